@@ -1,0 +1,170 @@
+"""The entry point: checks the arguments, and gives the run that users enter."""
+
+import os
+import shutil
+import threading
+import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import torch
+
+from superneurons._devices import host_memory
+from superneurons._devices.base import Device, SpillSettings
+from superneurons._devices.selection import open_device
+from superneurons._reporting.report import Report, make_report
+from superneurons._runtime.session import Session
+from superneurons._sizes import format_size, parse_size
+from superneurons._tiers import spill_file
+from superneurons._tiers.unified import UnifiedPool
+
+_TECHNIQUES = ("offload", "recompute")
+
+_active: "Run | None" = None
+_activation_lock = threading.Lock()
+
+
+def budget(
+    size: int | float | str = "auto",
+    *,
+    device: torch.device | str | int | None = None,
+    techniques: Iterable[str] | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    host_limit: int | float | str | None = None,
+    disk_limit: int | float | str | None = None,
+    exact: bool = True,
+) -> "Run":
+    """Keeps whatever runs inside the `with` within a memory budget, with the same bits as plain PyTorch.
+
+    Args:
+        size: Bytes, a string such as "6GiB" or "80%", or "auto" for all that is free. On a CPU it bounds
+            the process's resident size, and on CUDA `torch.cuda.max_memory_reserved()`.
+        device: Where the budget applies. By default the current accelerator, else the CPU.
+        techniques: Which of "offload" and "recompute" may be used. By default both.
+        spill_dir: A folder for offloaded bytes. By default a temporary folder on a real disk.
+        host_limit: The most host memory that a GPU may offload to. By default half of what is free.
+        disk_limit: The most disk space to use. By default nine tenths of what is free.
+        exact: False allows kernels that round differently from plain PyTorch's.
+    """
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, not {exact!r}.")
+    chosen = _check_techniques(techniques)
+    backend = open_device(device)
+    is_auto = isinstance(size, str) and size.strip().lower() == "auto"
+    budget_bytes = None if is_auto else parse_size(size, "The budget", backend.total_bytes)
+
+    folder = _choose_folder(spill_dir, backend) if spill_dir is not None or "offload" in chosen else None
+    host_bytes = disk_bytes = None
+    if host_limit is not None:
+        host_bytes = parse_size(host_limit, "host_limit", host_memory.total_bytes, allow_zero=True)
+    if disk_limit is not None:
+        disk_bytes = parse_size(
+            disk_limit, "disk_limit", lambda: shutil.disk_usage(folder or ".").total, allow_zero=True
+        )
+    tiers = backend.make_tiers(SpillSettings(folder, host_bytes, disk_bytes)) if "offload" in chosen else []
+    return Run(Session(backend, UnifiedPool(tiers), "recompute" in chosen), budget_bytes)
+
+
+def _check_techniques(techniques: Iterable[str] | None) -> tuple[str, ...]:
+    if techniques is None:
+        return _TECHNIQUES
+    chosen = (techniques,) if isinstance(techniques, str) else tuple(techniques)
+    for name in chosen:
+        if name not in _TECHNIQUES:
+            raise ValueError(f"Unknown technique {name!r}. Choose from {list(_TECHNIQUES)}.")
+    return chosen
+
+
+def _choose_folder(spill_dir: str | os.PathLike[str] | None, backend: Device) -> Path | None:
+    if spill_dir is None:
+        if (folder := spill_file.default_folder()) is None:
+            backend.note("No writable folder on a real disk was found. Set spill_dir to offload to disk.")
+        return folder
+    folder = Path(spill_dir).expanduser().absolute()
+    spill_file.check_folder(folder)
+    if spill_file.is_ram_backed(folder):
+        backend.note(
+            f"spill_dir {str(folder)!r} is in RAM, so spilling there frees none of the machine's memory."
+        )
+    return folder
+
+
+class Run:
+    """A budget that can be entered again and again, and keeps what it has learned."""
+
+    def __init__(self, session: Session, budget_bytes: int | None) -> None:
+        self._session = session
+        self._is_auto = budget_bytes is None
+        self._budget_bytes = budget_bytes or session.device.attainable_bytes()
+        self._activity: AbstractContextManager[None] | None = None
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        global _active
+        with _activation_lock:
+            if _active is not None:
+                raise RuntimeError(
+                    "A budget is already active, and budgets can't be nested: one covers the whole process. "
+                    "Remove the inner `with`, or leave the outer one first."
+                )
+            if self._is_auto:
+                self._budget_bytes = self._session.device.attainable_bytes()
+            activity = self._session.active(self._budget_bytes)
+            activity.__enter__()
+            self._activity, _active = activity, self
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        global _active
+        activity, self._activity = self._activity, None
+        if activity is None:
+            return
+        try:
+            activity.__exit__(kind, error, traceback)
+        finally:
+            if _active is self:
+                _active = None
+        for problem in self._problems():
+            if error is None and problem not in self._warned:
+                self._warned.add(problem)
+                warnings.warn(problem, RuntimeWarning, stacklevel=2)
+
+    def _problems(self) -> list[str]:
+        """Broken promises, which are warned of as well as reported."""
+        problems = list(self._session.device.problems)
+        if overshoot_bytes := self._session.tally.overshoot_bytes:
+            problems.append(
+                f"The peak was {format_size(overshoot_bytes)} over the budget: memory that PyTorch's allocator "
+                "doesn't manage, or another thread's, grew faster than room could be made. Leave more room for it."
+            )
+        return problems
+
+    def report(self) -> Report:
+        """What the run has done so far. It can be called inside the `with`, too."""
+        session = self._session
+        with session.lock:
+            session.update_tally()
+            return make_report(
+                session.tally,
+                self._budget_bytes,
+                str(session.device.torch_device),
+                session.device.describe_allocator(),
+                [tier.describe() for tier in session.pool.tiers],
+                [*self._problems(), *session.device.notes],
+            )
+
+
+def _disarm_in_child() -> None:
+    global _active, _activation_lock
+    run, _active, _activation_lock = _active, None, threading.Lock()
+    if run:
+        run._session.abandon_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disarm_in_child)

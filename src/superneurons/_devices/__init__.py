@@ -1,0 +1,1 @@
+"""The devices that a budget can apply to."""

@@ -1,0 +1,113 @@
+"""The CPU on the native heap pool, which measures each op exactly and calls back for room."""
+
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from superneurons import _torch_private as private
+from superneurons._devices import _pool
+from superneurons._devices.base import OpCost, Reclaim
+from superneurons._devices.cpu import CpuDevice
+from superneurons._sizes import MIB
+
+_HEADROOM_BETWEEN_STEPS_BYTES = 64 * MIB
+"""For loaders, loggers and NumPy, which may grow faster than the pool's watchdog can give way."""
+
+_FAILED_ALLOCATION = re.compile("alloc|memory|primitive")  # the last is how oneDNN puts it
+
+
+class PoolCounts(NamedTuple):
+    live_bytes: int
+    cached_bytes: int
+    stitched_bytes: int
+    faulted_bytes: int
+    resident_bytes: int
+    peak_resident_bytes: int
+
+
+def pool_counts() -> PoolCounts:
+    return PoolCounts(*_pool.counts())
+
+
+def attach_pool() -> bool:
+    """Whether PyTorch's allocations really reach the pool. Some builds bring an allocator of their own."""
+    if not _pool.attach():
+        return False
+    if not _pool.start(1 << 60, 1 << 60, lambda size_bytes: 0):
+        return pool_counts().resident_bytes > 0  # already running
+    try:
+        before = pool_counts().live_bytes
+        probe = torch.UntypedStorage(1 << 16)
+        return pool_counts().live_bytes - before >= probe.nbytes()
+    finally:
+        _pool.stop()
+
+
+class PooledCpuDevice(CpuDevice):
+    evicts_on_demand = has_hard_limit = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._margin_bytes = 0
+        self._measuring_thread = 0
+        self._evicting_seconds = 0.0
+
+    def describe_allocator(self) -> str:
+        return "native pool"
+
+    @contextmanager
+    def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
+        def timed_reclaim(size_bytes: int) -> int:
+            started = time.perf_counter()
+            freed_bytes = reclaim(size_bytes)
+            if threading.get_ident() == self._measuring_thread:
+                self._evicting_seconds += time.perf_counter() - started
+            return freed_bytes
+
+        private.never_compile(timed_reclaim)
+        with super().limit(budget_bytes, reclaim):
+            self._margin_bytes = self.margin_bytes(budget_bytes)
+            evict_above, refuse_above = (budget_bytes - self._margin_bytes // part for part in (1, 2))
+            if not _pool.start(evict_above, refuse_above, timed_reclaim):
+                raise RuntimeError("The native pool couldn't start its thread or read /proc/self/statm.")
+            try:
+                yield
+            finally:
+                _pool.stop()
+
+    def used_bytes(self) -> int:
+        counts = pool_counts()
+        return counts.resident_bytes - counts.cached_bytes
+
+    def free_bytes(self) -> int:
+        return self.budget_bytes - self._margin_bytes - self.used_bytes()
+
+    def shortfall_bytes(self, size_bytes: int) -> int:
+        return size_bytes - self.free_bytes()
+
+    def peak_bytes(self) -> int:
+        return max(super().peak_bytes(), pool_counts().peak_resident_bytes)
+
+    def measure(self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._measuring_thread = threading.get_ident()
+        self._evicting_seconds = 0.0
+        _pool.take_rise()
+        started = time.perf_counter()
+        result = kernel(*args, **kwargs)
+        cost.add_timing(time.perf_counter() - started - self._evicting_seconds)
+        cost.peak_bytes = _pool.take_rise()
+        return result
+
+    def refused_bytes(self, error: RuntimeError) -> int | None:
+        refusal = _pool.take_refusal()
+        if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
+            return None
+        return refusal + _pool.take_rise()
+
+    def finish_step(self) -> None:
+        _pool.leave_headroom(_HEADROOM_BETWEEN_STEPS_BYTES)

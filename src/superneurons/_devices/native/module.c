@@ -1,0 +1,107 @@
+/* The pool as a Python module. _pool.pyi documents it. */
+#include <Python.h>
+
+#include "pool.h"
+#include "redirect.h"
+
+static PyObject *reclaimer;
+static PyObject *error_type, *error_value, *error_traceback;
+
+static int raise_deferred(void *unused) {
+    if (!error_type) return 0;
+    PyErr_Restore(error_type, error_value, error_traceback);
+    error_type = error_value = error_traceback = NULL;
+    return -1;
+}
+
+/* Ctrl-C during a kernel surfaces in the next Python code, which is often this callback. An exception
+ * can't cross the kernel, so the eviction is tried again and the exception raised once Python resumes. */
+static bool reclaim(int64_t bytes) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *outer_type, *outer_value, *outer_traceback;
+    PyErr_Fetch(&outer_type, &outer_value, &outer_traceback);
+
+    PyObject *callback = Py_XNewRef(reclaimer), *result = NULL;
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    for (int attempt = 0; callback && !result && attempt < 3; attempt++) {
+        result = PyObject_CallFunction(callback, "L", (long long)bytes);
+        if (type) PyErr_Clear();
+        else PyErr_Fetch(&type, &value, &traceback);
+    }
+    bool freed = result && PyObject_IsTrue(result) == 1;
+    Py_XDECREF(result);
+    Py_XDECREF(callback);
+    if (type) {
+        Py_XDECREF(error_type);
+        Py_XDECREF(error_value);
+        Py_XDECREF(error_traceback);
+        error_type = type, error_value = value, error_traceback = traceback;
+        Py_AddPendingCall(raise_deferred, NULL);
+    }
+
+    PyErr_Restore(outer_type, outer_value, outer_traceback);
+    PyGILState_Release(gil);
+    return freed;
+}
+
+static PyObject *attach(PyObject *module, PyObject *unused) {
+    /* `free` goes first: it passes foreign pointers on, so it is harmless alone. */
+    return PyBool_FromLong(redirect_import("libc10.so", "free", pool_free) &&
+                           redirect_import("libc10.so", "posix_memalign", pool_allocate));
+}
+
+static PyObject *start(PyObject *module, PyObject *arguments) {
+    long long evict_above, refuse_above;
+    PyObject *callback;
+    if (!PyArg_ParseTuple(arguments, "LLO", &evict_above, &refuse_above, &callback)) return NULL;
+    if (!pool_start(evict_above, refuse_above, reclaim)) Py_RETURN_FALSE;
+    PyObject *previous = reclaimer;
+    reclaimer = Py_NewRef(callback);
+    Py_XDECREF(previous);
+    Py_RETURN_TRUE;
+}
+
+static PyObject *stop(PyObject *module, PyObject *unused) {
+    /* The watchdog may be waiting for the GIL. */
+    Py_BEGIN_ALLOW_THREADS
+    pool_stop();
+    Py_END_ALLOW_THREADS
+    Py_CLEAR(reclaimer);
+    Py_RETURN_NONE;
+}
+
+static PyObject *leave_headroom(PyObject *module, PyObject *bytes) {
+    long long count = PyLong_AsLongLong(bytes);
+    if (PyErr_Occurred()) return NULL;
+    pool_leave_headroom(count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *counts(PyObject *module, PyObject *unused) {
+    PoolCounts now = pool_counts();
+    return Py_BuildValue("LLLLLL", (long long)now.blocks.live_bytes, (long long)now.blocks.cached_bytes,
+                         (long long)now.blocks.stitched_bytes, (long long)now.blocks.faulted_bytes,
+                         (long long)now.resident_bytes, (long long)now.peak_resident_bytes);
+}
+
+static PyObject *take_refusal(PyObject *module, PyObject *unused) {
+    int64_t bytes = pool_take_refusal();
+    return bytes < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(bytes);
+}
+
+static PyObject *take_rise(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(pool_take_rise()); }
+
+static PyMethodDef methods[] = {
+    {"attach", attach, METH_NOARGS, NULL},
+    {"start", start, METH_VARARGS, NULL},
+    {"stop", stop, METH_NOARGS, NULL},
+    {"leave_headroom", leave_headroom, METH_O, NULL},
+    {"counts", counts, METH_NOARGS, NULL},
+    {"take_refusal", take_refusal, METH_NOARGS, NULL},
+    {"take_rise", take_rise, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_pool", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__pool(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,247 @@
+#include "pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MIB ((int64_t)1 << 20)
+/* Small tensors go to malloc, and the limit is checked once for this many bytes of them. */
+#define SMALL_BYTES_PER_CHECK (MIB / 4)
+/* The fastest that other code can fault pages in, which bounds how long the watchdog may sleep. */
+#define FAULT_BYTES_PER_NANOSECOND 16
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t stopping = PTHREAD_COND_INITIALIZER;
+static pthread_t owner, watchdog;
+static atomic_bool running;
+static Reclaim reclaim;
+static int statm = -1;
+static int64_t evict_above, refuse_above, peak_resident, peak_live, refusal = -1;
+static int64_t rise_base, rise, small_unchecked;
+static _Atomic int64_t freed_to_malloc;
+static _Thread_local bool reclaiming;
+
+static int64_t resident(void) {
+    char text[128], *second;
+    ssize_t length = pread(statm, text, sizeof text - 1, 0);
+    if (length <= 0) return 0;
+    text[length] = 0;
+    strtoll(text, &second, 10);
+    int64_t bytes = strtoll(second, NULL, 10) * sysconf(_SC_PAGESIZE);
+    if (bytes > peak_resident) peak_resident = bytes;
+    return bytes;
+}
+
+static void trim_malloc(void) {
+    freed_to_malloc = 0;
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+/* Drops the lock meanwhile: evicting frees blocks, and may wait for other threads that do. */
+static bool call_back(int64_t bytes) {
+    int64_t live_before = block_counts.live_bytes;
+    Reclaim callback = reclaim;
+    reclaiming = true;
+    pthread_mutex_unlock(&lock);
+    bool freed = callback(bytes);
+    pthread_mutex_lock(&lock);
+    reclaiming = false;
+    rise_base -= live_before - block_counts.live_bytes;
+    return freed;
+}
+
+/* Evicts until `size` more bytes fit, counting cached pages as free. Returns the resident size. */
+static int64_t make_room(int64_t size) {
+    for (bool can_evict = !reclaiming;;) {
+        int64_t now = resident();
+        int64_t excess = now - block_counts.cached_bytes + size - evict_above;
+        if (excess <= 0 || !running) return now;
+        if (freed_to_malloc >= MIB) trim_malloc();
+        else if (can_evict) can_evict = call_back(excess);
+        else return now;
+    }
+}
+
+static bool must_refuse(int64_t now, int64_t size) {
+    if (!running || reclaiming || !pthread_equal(pthread_self(), owner)) return false;
+    if (now - block_counts.cached_bytes + size <= refuse_above) return false;
+    trim_malloc();
+    if (resident() - block_counts.cached_bytes + size <= refuse_above) return false;
+    refusal = size;
+    return true;
+}
+
+static void *allocate_block(size_t size) {
+    void *address = blocks_reuse(size);
+    if (address) return address;
+    int64_t now = make_room(size);
+    if (must_refuse(now, size)) return NULL;
+    if ((address = blocks_reuse(size))) return address;
+
+    /* A generous limit is no reason to hoard: stay near the most that was ever live. */
+    int64_t live = block_counts.live_bytes + size;
+    int64_t worth_holding = (live > peak_live ? live : peak_live) / 16 * 17 + 32 * MIB;
+    int64_t growth = worth_holding - block_counts.live_bytes - block_counts.cached_bytes;
+    address = blocks_build(size, growth < evict_above - now ? growth : evict_above - now);
+    resident();
+    return address;
+}
+
+static bool admit_small(size_t bytes) {
+    small_unchecked += bytes;
+    if (small_unchecked < SMALL_BYTES_PER_CHECK) return true;
+    small_unchecked = 0;
+    int64_t now = make_room(bytes);
+    blocks_release(now + bytes - evict_above);
+    return !must_refuse(resident(), bytes);
+}
+
+int pool_allocate(void **result, size_t alignment, size_t bytes) {
+    if (!running || bytes > (size_t)1 << 56) return posix_memalign(result, alignment, bytes);
+    pthread_mutex_lock(&lock);
+    size_t size = blocks_size_for(bytes, alignment);
+    bool admitted = size ? (*result = allocate_block(size)) != NULL : admit_small(bytes);
+    if (block_counts.live_bytes > peak_live) peak_live = block_counts.live_bytes;
+    if (block_counts.live_bytes - rise_base > rise) rise = block_counts.live_bytes - rise_base;
+    pthread_mutex_unlock(&lock);
+    if (!admitted) return ENOMEM;
+    return size ? 0 : posix_memalign(result, alignment, bytes);
+}
+
+void pool_free(void *address) {
+    if (blocks_may_own(address)) {
+        pthread_mutex_lock(&lock);
+        bool ours = blocks_retire(address);
+        if (ours && !running) blocks_release(INT64_MAX);
+        pthread_mutex_unlock(&lock);
+        if (ours) return;
+    }
+    if (running) freed_to_malloc += malloc_usable_size(address);
+    free(address);
+}
+
+/* The interpreter, NumPy and library code grow without passing through the pool. */
+static void *watch(void *unused) {
+    pthread_mutex_lock(&lock);
+    while (running) {
+        blocks_release(resident() - evict_above);
+        int64_t now = make_room(0);
+        blocks_release(now - evict_above);
+        if (!running) break;
+
+        int64_t nanoseconds = (refuse_above - now) / FAULT_BYTES_PER_NANOSECOND;
+        /* With nothing cached and nothing evictable, looking again soon would only take the GIL. */
+        if (now > evict_above && !block_counts.cached_bytes) nanoseconds = 5000000;
+        nanoseconds = nanoseconds < 500000 ? 500000 : nanoseconds > 100000000 ? 100000000 : nanoseconds;
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec += (until.tv_nsec + nanoseconds) / 1000000000;
+        until.tv_nsec = (until.tv_nsec + nanoseconds) % 1000000000;
+        pthread_cond_timedwait(&stopping, &lock, &until);
+    }
+    pthread_mutex_unlock(&lock);
+    return unused;
+}
+
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+
+static void after_fork_in_parent(void) { pthread_mutex_unlock(&lock); }
+
+/* A child has no watchdog, and is not what the budget measures. */
+static void after_fork_in_child(void) {
+    if (running) close(statm);
+    running = false;
+    statm = -1;
+    stopping = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    blocks_release(INT64_MAX);
+    pthread_mutex_unlock(&lock);
+}
+
+static void initialize(void) {
+    blocks_init();
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+static bool start_watchdog(void) {
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    bool started = pthread_create(&watchdog, NULL, watch, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return started;
+}
+
+bool pool_start(int64_t evict_line, int64_t refuse_line, Reclaim callback) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, initialize);
+    pthread_mutex_lock(&lock);
+    bool started = !running && (statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC)) >= 0;
+    if (started) {
+        evict_above = evict_line;
+        refuse_above = refuse_line;
+        reclaim = callback;
+        owner = pthread_self();
+        peak_resident = peak_live = 0;
+        refusal = -1;
+        freed_to_malloc = MIB; /* it may hold any amount from before */
+        running = started = start_watchdog();
+        if (!started) close(statm);
+    }
+    pthread_mutex_unlock(&lock);
+    return started;
+}
+
+void pool_stop(void) {
+    pthread_mutex_lock(&lock);
+    bool was_running = atomic_exchange(&running, false);
+    pthread_cond_signal(&stopping);
+    pthread_mutex_unlock(&lock);
+    if (!was_running) return;
+    pthread_join(watchdog, NULL);
+
+    pthread_mutex_lock(&lock);
+    resident();
+    close(statm);
+    statm = -1;
+    blocks_release(INT64_MAX);
+    pthread_mutex_unlock(&lock);
+}
+
+void pool_leave_headroom(int64_t bytes) {
+    pthread_mutex_lock(&lock);
+    if (running) blocks_release(resident() + bytes - evict_above);
+    pthread_mutex_unlock(&lock);
+}
+
+PoolCounts pool_counts(void) {
+    pthread_mutex_lock(&lock);
+    int64_t now = resident();
+    PoolCounts counts = {block_counts, now, peak_resident};
+    pthread_mutex_unlock(&lock);
+    return counts;
+}
+
+int64_t pool_take_refusal(void) {
+    pthread_mutex_lock(&lock);
+    int64_t bytes = refusal;
+    refusal = -1;
+    pthread_mutex_unlock(&lock);
+    return bytes;
+}
+
+int64_t pool_take_rise(void) {
+    pthread_mutex_lock(&lock);
+    int64_t bytes = rise;
+    rise = 0;
+    rise_base = block_counts.live_bytes;
+    pthread_mutex_unlock(&lock);
+    return bytes;
+}

@@ -1,0 +1,39 @@
+/* An allocator that holds the whole process under a resident size, by calling back to evict. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "blocks.h"
+
+/* Asked to free this many bytes; returns whether it freed any. Runs on any thread, with no lock held. */
+typedef bool (*Reclaim)(int64_t bytes);
+
+typedef struct {
+    BlockCounts blocks;
+    int64_t resident_bytes;      /* of the process, now */
+    int64_t peak_resident_bytes; /* the most seen since the pool started */
+} PoolCounts;
+
+/* Above `evict_above` resident bytes the pool calls back. If that frees nothing, allocations by the
+ * starting thread fail above `refuse_above`; other threads have nobody to catch the error, and go on. */
+bool pool_start(int64_t evict_above, int64_t refuse_above, Reclaim reclaim);
+
+/* Blocks that are still live stay valid, and return to the kernel when they are freed. */
+void pool_stop(void);
+
+/* Drop-in replacements for posix_memalign and free. Foreign pointers are passed on. */
+int pool_allocate(void **result, size_t alignment, size_t bytes);
+void pool_free(void *address);
+
+/* Releases cached pages until the process is this far below the eviction line. */
+void pool_leave_headroom(int64_t bytes);
+
+PoolCounts pool_counts(void);
+
+/* The size of the latest refused allocation, or -1. Reading it clears it. */
+int64_t pool_take_refusal(void);
+
+/* The most that live bytes have risen since the last call, had nothing been evicted meanwhile. */
+int64_t pool_take_rise(void);

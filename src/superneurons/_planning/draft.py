@@ -1,0 +1,125 @@
+"""A plan under construction, with a running estimate of the memory that it leaves in use."""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+
+import numpy as np
+
+from superneurons._planning.plan import Action, Link, Plan
+from superneurons._planning.step import Step
+
+_MAX_SLOTS = 4096
+"""Longer steps are planned in slots of several ops, so that planning takes linear time."""
+
+_READ_SLACK = 1.5
+"""Fetches start this much earlier than their measured speed calls for, if there is room."""
+
+
+class Draft:
+    def __init__(self, step: Step, room_bytes: int) -> None:
+        self.step = step
+        self.actions: dict[int, Action] = {}
+        self._ops_per_slot = math.ceil(len(step.profile) / _MAX_SLOTS)
+        starts = np.arange(0, len(step.profile), self._ops_per_slot)
+        self._excess = np.maximum.reduceat(np.array(step.profile, dtype=np.int64), starts) - room_bytes
+        # A replay needs its sources, so recomputing one value can end the gaps of others early.
+        self._needed_at = {index: gap.until for index, gap in step.gaps.items()}
+        # Recomputed values that feed each other are rebuilt together. This is a union-find of them.
+        self._chain_of: dict[int, int] = {}
+        self._chain_bytes: dict[int, int] = {}
+        self._users: dict[int, list[int]] = {}
+
+    @property
+    def excess_bytes(self) -> int:
+        return int(self._excess.max())
+
+    def relief_bytes(self, index: int) -> int:
+        """The largest excess that evicting this value would reduce."""
+        return int(self._excess[self._absence(index)].max(initial=0))
+
+    def offload(self, index: int) -> None:
+        self._evict(index, Action.OFFLOAD)
+
+    def recompute(self, index: int, max_chain_bytes: float) -> None:
+        """Does nothing if the value would join a chain that rebuilds too much at once."""
+        sources = self.step.recipes[index].sources
+        neighbors = (*sources, *self._users.get(index, ()))
+        chains = {self.chain(other) for other in neighbors if self.actions.get(other) is Action.RECOMPUTE}
+        chain_bytes = self.step.sizes[index] + sum(self._chain_bytes[chain] for chain in chains)
+        if chains and chain_bytes > max_chain_bytes:
+            return
+        for chain in (*chains, index):
+            self._chain_of[chain] = index
+        self._chain_bytes[index] = chain_bytes
+        for source in sources:
+            self._users.setdefault(source, []).append(index)
+        self._evict(index, Action.RECOMPUTE)
+        self._need_sources_earlier(index)
+
+    def chain(self, index: int) -> int:
+        """The same number for all recomputed values that are rebuilt together."""
+        while (parent := self._chain_of[index]) != index:
+            self._chain_of[index] = self._chain_of[parent]
+            index = parent
+        return index
+
+    def keep_if_room(self, index: int) -> None:
+        absence = self._excess[self._absence(index)]
+        if not absence.size or absence.max() + self.step.sizes[index] <= 0:
+            absence += self.step.sizes[index]
+            del self.actions[index]
+
+    def finish(self, link: Link | None) -> Plan:
+        return Plan(self.actions, self._schedule_fetches(link) if link else {})
+
+    def _absence(self, index: int) -> slice:
+        first = self.step.gaps[index].after // self._ops_per_slot + 1
+        return slice(first, max(first, self._needed_at[index] // self._ops_per_slot))
+
+    def _evict(self, index: int, action: Action) -> None:
+        self.actions[index] = action
+        self._excess[self._absence(index)] -= self.step.sizes[index]
+
+    def _need_sources_earlier(self, index: int) -> None:
+        position = self._needed_at[index]
+        pending = [index]
+        while pending:
+            for source in self.step.recipes[pending.pop()].sources:
+                if self._needed_at.get(source, position) <= position:
+                    continue
+                old_end = self._absence(source).stop
+                self._needed_at[source] = position
+                if source in self.actions:
+                    self._excess[self._absence(source).stop : old_end] += self.step.sizes[source]
+                    if self.actions[source] is Action.RECOMPUTE:
+                        pending.append(source)
+
+    def _schedule_fetches(self, link: Link) -> dict[int, int]:
+        """Starts each fetch in time for its use and those queued behind it, or as soon as it fits."""
+        step = self.step
+        seconds = [op.seconds for op in step.trace.ops]
+        offloaded = sorted(
+            (index for index, action in self.actions.items() if action is Action.OFFLOAD),
+            key=lambda index: (self._needed_at[index], -index),
+        )
+        offloaded = [index for index in offloaded if self._needed_at[index] <= step.lifetimes[index].dies]
+        starts_at = [0.0, *accumulate(seconds)]
+
+        wanted: dict[int, int] = {}
+        deadline = math.inf
+        for index in reversed(offloaded):
+            deadline = min(deadline, starts_at[self._needed_at[index]])
+            deadline -= _READ_SLACK * link.read_seconds(step.sizes[index])
+            wanted[index] = bisect_right(starts_at, deadline) - 1
+
+        fetch_at: dict[int, int] = {}
+        earliest = 0
+        for index in offloaded:
+            absence = self._absence(index)
+            first = max(absence.start, earliest, wanted[index] // self._ops_per_slot)
+            crowded = np.flatnonzero(self._excess[first : absence.stop] + step.sizes[index] > 0)
+            earliest = first + int(crowded[-1]) + 1 if crowded.size else first
+            self._excess[earliest : absence.stop] += step.sizes[index]
+            fetch_at[index] = min(earliest * self._ops_per_slot, self._needed_at[index])
+        return fetch_at

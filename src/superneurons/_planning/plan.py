@@ -1,0 +1,38 @@
+"""What the planner is given and what it decides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class Action(Enum):
+    OFFLOAD = "offload"
+    RECOMPUTE = "recompute"
+    """Speed-centric: once any replay has rebuilt it, it stays."""
+    RECOMPUTE_EACH_TIME = "recompute each time"
+    """Memory-centric: a replay that only passes through it lets go of it again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The speed of the way out of device memory and back."""
+
+    write_bytes_per_second: float
+    read_bytes_per_second: float
+    latency_seconds: float = 0.0
+    compute_seconds_per_byte: float = 0.0
+    """What a copy takes from compute even when it is overlapped."""
+
+    def write_seconds(self, size_bytes: int) -> float:
+        return self.latency_seconds + size_bytes / self.write_bytes_per_second
+
+    def read_seconds(self, size_bytes: int) -> float:
+        return self.latency_seconds + size_bytes / self.read_bytes_per_second
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    actions: Mapping[int, Action] = field(default_factory=dict)
+    """By value. Any other value is kept."""
+    fetch_at: Mapping[int, int] = field(default_factory=dict)
+    """By offloaded value: the op before which its copy starts back. Otherwise it is fetched on demand."""

@@ -1,0 +1,74 @@
+"""A trace with everything that planning derives from it, worked out once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from superneurons._planning.liveness import BEFORE_STEP, Gap, analyze, memory_profile
+from superneurons._planning.trace import Trace
+
+MAX_RECIPE_OPS = 128
+"""The most ops between a value and the saved values that it is rebuilt from."""
+
+SMALL_SOURCE_BYTES = 64 << 10
+"""A recipe keeps sources up to this size alive. Larger ones have to last by themselves."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How to rebuild a value from its nearest saved or unreplayable ancestors."""
+
+    ops: tuple[int, ...]
+    sources: tuple[int, ...]
+    seconds: float
+
+
+class Step:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.lifetimes = analyze(trace)
+        self.profile = memory_profile(trace, self.lifetimes)
+        self.peak_bytes = max(self.profile, default=0)
+        self.sizes = [value.size_bytes for value in trace.values]
+        self.gaps: dict[int, Gap] = {
+            index: lifetime.gap
+            for index, lifetime in enumerate(self.lifetimes)
+            if lifetime.gap and self.sizes[index]
+        }
+
+    @cached_property
+    def recipes(self) -> dict[int, Recipe]:
+        """For each value with a gap that can be rebuilt at the end of it."""
+        found = ((index, self._find_recipe(index)) for index in self.gaps)
+        return {index: recipe for index, recipe in found if recipe}
+
+    def _is_replayable(self, index: int) -> bool:
+        born = self.lifetimes[index].born
+        return born != BEFORE_STEP and self.trace.ops[born].replayable
+
+    def _find_recipe(self, target: int) -> Recipe | None:
+        if not self._is_replayable(target):
+            return None
+        ops: set[int] = set()
+        sources: set[int] = set()
+        pending = [target]
+        while pending:
+            position = self.lifetimes[pending.pop()].born
+            if position in ops:
+                continue
+            ops.add(position)
+            if len(ops) > MAX_RECIPE_OPS:
+                return None
+            for index in self.trace.ops[position].reads:
+                if self.trace.values[index].saved:
+                    sources.add(index)
+                elif self._is_replayable(index):
+                    pending.append(index)
+                elif self._lasts(index, self.gaps[target].until):
+                    sources.add(index)
+                else:
+                    return None
+        seconds = sum(self.trace.ops[position].seconds for position in ops)
+        return Recipe(tuple(sorted(ops)), tuple(sorted(sources)), seconds)
+
+    def _lasts(self, index: int, position: int) -> bool:
+        return self.sizes[index] <= SMALL_SOURCE_BYTES or self.lifetimes[index].dies >= position - 1

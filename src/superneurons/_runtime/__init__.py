@@ -1,0 +1,1 @@
+"""Watches a running program, and evicts and restores what autograd saves."""

@@ -1,0 +1,160 @@
+"""The tensor cache: holds what backward will need, and moves it between its three states.
+
+Evicting only ever lets go of a storage that nobody else holds. So a running op locks its operands
+just by holding them, and no tensor that user code can reach is ever invalid.
+
+Allocating can evict, and Ctrl-C can strike anywhere. So each method allocates before it changes anything,
+and changes things in an order that leaves the entry restorable at every point.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from torch import UntypedStorage
+
+from superneurons import _torch_private as private
+from superneurons._devices.base import Device
+from superneurons._reporting.tally import Tally
+from superneurons._runtime.recipes import Recipe
+from superneurons._runtime.records import Entry, Version
+from superneurons._runtime.tracker import Tracker
+from superneurons._storages import as_bytes, unobserved
+from superneurons._tiers.unified import UnifiedPool
+
+Allocate = Callable[[int], UntypedStorage]
+
+
+class TensorCache:
+    def __init__(self, device: Device, pool: UnifiedPool, tracker: Tracker, tally: Tally) -> None:
+        self._device = device
+        self._pool = pool
+        self._tracker = tracker
+        self._tally = tally
+        self._entries: dict[weakref.ref[Entry], Version] = {}
+        self.deaths: deque[weakref.ref[Entry]] = deque()
+        self.clock = 0
+        """Advances whenever autograd saves or reads a tensor."""
+
+    def entries(self) -> list[Entry]:
+        return [entry for reference in list(self._entries) if (entry := reference())]
+
+    def collect(self) -> Iterator[Version]:
+        """The versions whose entry has died since the last call."""
+        while self.deaths:
+            yield self._entries.pop(self.deaths.popleft())
+
+    def hold(self, version: Version, storage: UntypedStorage) -> Entry:
+        if (entry := version.live_entry()) is None:
+            entry = Entry(version, storage, self.clock)
+            version.entry = weakref.ref(entry, self.deaths.append)
+            self._entries[version.entry] = version
+        return entry
+
+    def is_idle(self, entry: Entry) -> bool:
+        """Whether letting go of its storage would free memory."""
+        return entry.storage is not None and entry.version.owns_memory and private.is_sole_owner(entry)
+
+    def start_offload(self, entry: Entry) -> bool:
+        """Only for an idle entry, which nothing can write to while it is copied."""
+        if entry.spill is None:
+            assert entry.storage is not None
+            entry.spill = self._pool.store(entry.storage)
+            if entry.spill:
+                self._tally.offloaded_bytes[entry.version.op_name] += entry.version.size_bytes
+        return entry.spill is not None
+
+    def finish_offload(self, entry: Entry) -> bool:
+        """Waits for the copy and frees the memory, unless the copy failed or the entry is in use again."""
+        assert entry.spill
+        with self._tally.waiting():
+            if not self._pool.confirm(entry.spill):
+                self._tally.offloaded_bytes[entry.version.op_name] -= entry.version.size_bytes
+                entry.spill = None
+                return False
+        if not self.is_idle(entry):
+            return False
+        entry.storage = None
+        entry.arrival = None
+        return True
+
+    def start_fetch(self, entry: Entry, allocate: Allocate) -> None:
+        if entry.storage is None and entry.spill:
+            storage = allocate(entry.version.size_bytes)
+            entry.arrival = self._pool.load(entry.spill, storage)
+            self._tracker.bind(entry.version, storage)
+            entry.storage = storage
+
+    def finish_fetch(self, entry: Entry) -> None:
+        if entry.arrival:
+            try:
+                with self._tally.waiting():
+                    entry.arrival.wait()
+            except OSError:
+                entry.storage = entry.version.storage = None
+                entry.arrival = None
+                raise
+            entry.arrival = None
+
+    def forget_spill(self, entry: Entry) -> None:
+        """For a resident entry that may be written to from now on."""
+        spill, entry.spill = entry.spill, None
+        if spill:
+            spill.written.cancel()
+
+    def drop(self, entry: Entry, recipe: Recipe) -> bool:
+        assert entry.storage is not None
+        sources = []
+        for version in recipe.sources:
+            if (source := version.live_entry()) is None:
+                if (storage := version.live_storage()) is None:
+                    return False  # another thread let go of it just now
+                source = self.hold(version, storage)
+            sources.append(source)
+        for source in sources:
+            source.dependents = [reference for reference in source.dependents or () if reference()]
+            source.dependents.append(weakref.ref(entry))
+        entry.sample = self._device.sample(entry.storage)
+        entry.replay_seconds = recipe.seconds
+        entry.sources = sources
+        entry.storage = None
+        return True
+
+    def install(self, entry: Entry, storage: UntypedStorage) -> None:
+        """Makes a dropped entry resident, with what a replay has rebuilt."""
+        self._tracker.bind(entry.version, storage)
+        entry.storage = storage
+        entry.sources = None
+
+    def prepare_write(
+        self, old: Version, storage: UntypedStorage, op_name: str, allocate: Allocate
+    ) -> Version:
+        """Saved tensors follow the storage, as in plain PyTorch. Recipes keep the bytes that they read."""
+        entry = old.live_entry()
+        dependents = entry.dropped_dependents() if entry else []
+        copy = self._copy(storage, allocate) if dependents else None
+        new = self._tracker.succeed(old, storage, op_name)
+        old.weight = old.weight_version_at_exit = None
+        if entry is None:
+            return new
+
+        assert old.entry
+        self.forget_spill(entry)
+        new.entry, old.entry = old.entry, None
+        self._entries[new.entry] = entry.version = new
+        if copy is not None:
+            self._tracker.bind(old, copy)
+            old.owns_memory = True
+            snapshot = self.hold(old, copy)
+            # Copying may have dropped more of them.
+            dependents = entry.dropped_dependents()
+            snapshot.dependents, entry.dependents = entry.dependents, None
+            for dependent in dependents:
+                dependent.sources = [snapshot if item is entry else item for item in dependent.sources or ()]
+        return new
+
+    def _copy(self, storage: UntypedStorage, allocate: Allocate) -> UntypedStorage:
+        copy = allocate(storage.nbytes())
+        with unobserved():
+            as_bytes(copy).copy_(as_bytes(storage))
+        return copy

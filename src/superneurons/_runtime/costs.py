@@ -1,0 +1,84 @@
+"""Each op's time and memory, by the shapes that it runs at."""
+
+import math
+from collections.abc import Hashable
+from itertools import zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from superneurons._devices.base import Device, OpCost
+from superneurons._runtime import allowlist
+from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
+
+_MAX_SIGNATURES = 8192
+
+
+class CostTable:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._costs: dict[Hashable, OpCost] = {}
+
+    def look_up(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
+        """Every tensor argument must be a plain one."""
+        signature = (op, kwargs.get("dtype"), *map(_signature_part, args))
+        if (cost := self._costs.get(signature)) is None:
+            if len(self._costs) >= _MAX_SIGNATURES:
+                self._costs.clear()
+            cost = self._costs[signature] = self._guess(op, args, kwargs)
+        return cost
+
+    def _guess(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
+        tensors = tensors_in(args)
+        input_bytes = sum(tensor.nbytes for tensor in tensors)
+        output_bytes = _guess_output_bytes(op, args, kwargs, tensors)
+        is_convolution = "convolution" in op.name
+        # Convolutions copy their operands and results into the library's own layouts.
+        workspace_bytes = input_bytes + 2 * output_bytes if is_convolution else 0
+        passes = 10 if is_convolution or op.family in allowlist.MATRIX_PRODUCTS else 1
+        seconds = passes * (input_bytes + output_bytes) / self._device.guess_bytes_per_second
+        return OpCost(seconds, output_bytes, output_bytes + workspace_bytes)
+
+
+def _signature_part(argument: Any) -> Hashable:
+    """Floats are left out: they don't affect cost, and learning rates change every step."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.dtype
+    if type(argument) is list:
+        return tuple(map(_signature_part, argument))
+    return argument if type(argument) in (int, bool) else None
+
+
+def _guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
+    """For an op's first run, where room has to be made before it."""
+    if op.is_in_place:
+        return 0
+    dtype = kwargs.get("dtype")
+    item_bytes = dtype.itemsize if dtype else max((tensor.itemsize for tensor in tensors), default=4)
+    try:
+        return int(item_bytes * _guess_output_count(op, args, kwargs, tensors))
+    except (IndexError, TypeError, ZeroDivisionError):
+        return 0  # the arguments are invalid, and the kernel will say how
+
+
+def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
+    if op.is_pointwise:
+        aligned_sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+        return math.prod(map(max, aligned_sizes))
+    if op.family in allowlist.MATRIX_PRODUCTS:
+        left, right = tensors[-2:]
+        return math.prod(left.shape[:-1]) * math.prod(right.shape[1:][-1:])
+    if op.family in allowlist.CONVOLUTIONS:
+        image, weight = tensors[:2]
+        pixels = image.numel() // image.shape[1]
+        stride = math.prod(op.argument("stride", args, kwargs))
+        if op.argument("transposed", args, kwargs):
+            return int(pixels * stride * weight.shape[1] * op.argument("groups", args, kwargs))
+        return int(pixels // stride * weight.shape[0])
+    if op.family == "embedding":
+        return tensors[0].shape[-1] * tensors[1].numel()
+    if size := op.argument("size", args, kwargs) or op.argument("input_sizes", args, kwargs):
+        return int(math.prod(size))
+    if size := op.argument("output_size", args, kwargs):
+        return int(math.prod(tensors[0].shape[:2]) * math.prod(size))
+    return sum(tensor.numel() for tensor in tensors)

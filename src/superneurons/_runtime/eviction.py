@@ -1,0 +1,159 @@
+"""Chooses what leaves memory when room is needed: first what the plan can spare, then by LRU."""
+
+import heapq
+import math
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+from superneurons._planning.plan import Action, Link
+from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.recipes import Recipe, find_recipe
+from superneurons._runtime.records import Entry
+from superneurons._tiers.unified import UnifiedPool
+
+MIN_EVICTED_BYTES = 1024
+"""Below this, evicting takes as much bookkeeping as it frees."""
+
+_MAX_CHAIN_VISITS = 64
+
+
+class _Option(NamedTuple):
+    score: float
+    """Seconds to get it back, per byte freed and per tick since its last use. Lowest goes first."""
+    recipe: Recipe | None
+    """How to rebuild it, if it is to be dropped rather than offloaded."""
+
+
+class Evictor:
+    def __init__(self, cache: TensorCache, pool: UnifiedPool) -> None:
+        self._cache = cache
+        self._pool = pool
+        self._leaving: deque[weakref.ref[Entry]] = deque()
+        self._droppable: deque[weakref.ref[Entry]] = deque()
+        self._ranking: list[tuple[float, int, weakref.ref[Entry]]] = []
+        self._ranking_expires = 0
+        self._max_footprint_bytes = 0
+        self.unplanned_offloads: list[weakref.ref[Entry]] = []
+
+    def spare(self, entry: Entry) -> None:
+        """Takes an idle entry that the plan evicts. It stays in memory until the room is really needed."""
+        entry.is_expendable = True
+        if entry.action is not Action.OFFLOAD:
+            self._droppable.append(weakref.ref(entry))
+        elif self._cache.start_offload(entry):
+            self._leaving.append(weakref.ref(entry))
+
+    def reset(self) -> None:
+        for queue in (self._leaving, self._droppable, self._ranking, self.unplanned_offloads):
+            queue.clear()
+
+    def evict(self, wanted_bytes: int) -> int:
+        """Returns the bytes freed. It is positive if anything was."""
+        freed_bytes = self.evict_planned(wanted_bytes)
+        # Copies may be all that holds some storages, and keep others from counting as idle.
+        if not freed_bytes and self._pool.drain():
+            return 1
+        return freed_bytes or self._evict_least_recent(wanted_bytes)
+
+    def evict_planned(self, wanted_bytes: int) -> int:
+        freed_bytes = 0
+        while freed_bytes < wanted_bytes and (self._leaving or self._droppable):
+            queue = self._leaving if not self._droppable or self._has_finished_copy() else self._droppable
+            entry = queue.popleft()()
+            if entry and entry.is_expendable and entry.storage is not None:
+                recipe = None if entry.spill or queue is self._leaving else find_recipe(entry)
+                if entry.spill or (recipe and not entry.locks):
+                    freed_bytes += self._evict(entry, recipe)
+        return freed_bytes
+
+    def _has_finished_copy(self) -> bool:
+        if not self._leaving:
+            return False
+        entry = self._leaving[0]()
+        return entry is None or entry.spill is None or entry.spill.written.is_done()
+
+    def _evict(self, entry: Entry, recipe: Recipe | None) -> int:
+        if recipe:
+            freed = self._cache.is_idle(entry) and self._cache.drop(entry, recipe)
+        else:
+            freed = self._cache.start_offload(entry) and self._cache.finish_offload(entry)
+        return entry.version.size_bytes if freed else 0
+
+    def _evict_least_recent(self, wanted_bytes: int) -> int:
+        """Scores change as neighbours leave, so each is checked again when it reaches the top."""
+        link = self._pool.link()
+        if is_fresh := self._cache.clock >= self._ranking_expires:
+            self._rank(link)
+        freed_bytes = 0
+        while freed_bytes < wanted_bytes:
+            if not self._ranking:
+                if is_fresh:
+                    break
+                is_fresh = True
+                self._rank(link)
+                continue
+            score, tiebreak, reference = heapq.heappop(self._ranking)
+            entry = reference()
+            if entry is None or (option := self._best_option(entry, link)) is None:
+                continue
+            if self._ranking and option.score > 1.25 * max(score, self._ranking[0][0]):
+                heapq.heappush(self._ranking, (option.score, tiebreak, reference))
+            elif size_bytes := self._evict(entry, option.recipe):
+                freed_bytes += size_bytes
+                if entry.spill:
+                    self.unplanned_offloads.append(reference)
+            elif not option.recipe and (recipe := self._droppable_by(entry)):
+                freed_bytes += self._evict(entry, recipe)
+        return freed_bytes
+
+    def _rank(self, link: Link | None) -> None:
+        idle = [entry for entry in self._cache.entries() if self._cache.is_idle(entry)]
+        self._max_footprint_bytes = sum(entry.version.size_bytes for entry in idle) // 2
+        self._ranking = [
+            (option.score, tiebreak, weakref.ref(entry))
+            for tiebreak, entry in enumerate(idle)
+            if (option := self._best_option(entry, link))
+        ]
+        heapq.heapify(self._ranking)
+        self._ranking_expires = self._cache.clock + len(idle) // 4 + 1
+
+    def _droppable_by(self, entry: Entry) -> Recipe | None:
+        return None if entry.locks else find_recipe(entry)
+
+    def _best_option(self, entry: Entry, link: Link | None) -> _Option | None:
+        size_bytes = entry.version.size_bytes
+        if size_bytes < MIN_EVICTED_BYTES or not self._cache.is_idle(entry):
+            return None
+        seconds, recipe = math.inf, None
+        if link and (entry.spill or self._pool.is_usable):
+            seconds = link.read_seconds(size_bytes) + (0 if entry.spill else link.write_seconds(size_bytes))
+        if not entry.spill and (candidate := self._droppable_by(entry)):
+            chain_seconds, chain_bytes = _dropped_neighbors(entry, candidate)
+            # A replay needs room and a fetch doesn't, so when room is scarce a fetch is the safer promise.
+            is_safe = (
+                seconds == math.inf or candidate.footprint_bytes + chain_bytes <= self._max_footprint_bytes
+            )
+            if is_safe and candidate.seconds + chain_seconds < seconds:
+                seconds, recipe = candidate.seconds + chain_seconds, candidate
+        if seconds == math.inf:
+            return None
+        return _Option(seconds / size_bytes / (self._cache.clock - entry.last_used + 1), recipe)
+
+
+def _dropped_neighbors(entry: Entry, recipe: Recipe) -> tuple[float, int]:
+    """The replay time and size of the dropped entries that would form one chain with this one."""
+    sources = (version.live_entry() for version in recipe.sources)
+    pending = [source for source in sources if source and source.sources is not None]
+    pending += entry.dropped_dependents()
+    chain = set(pending)
+    while pending and len(chain) < _MAX_CHAIN_VISITS:
+        member = pending.pop()
+        for other in (*(member.sources or ()), *member.dropped_dependents()):
+            if other.sources is not None and other not in chain:
+                chain.add(other)
+                pending.append(other)
+    # A chain too long to walk is taken to be much longer.
+    weight = 8 if pending else 1
+    seconds = sum(member.replay_seconds for member in chain)
+    return weight * seconds, weight * sum(member.version.size_bytes for member in chain)

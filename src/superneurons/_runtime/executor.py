@@ -1,0 +1,114 @@
+"""Follows a plan through one step. A plan is a hint: the cache deals with whatever it didn't foresee."""
+
+import weakref
+
+from superneurons._devices.base import Device
+from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.eviction import Evictor
+from superneurons._runtime.playbook import Playbook, Schedule
+from superneurons._runtime.recorder import Recording
+from superneurons._runtime.records import Entry
+from superneurons._runtime.runner import Runner
+
+_SAME_SHAPES_TOLERANCE = 0.04
+_OTHER_SHAPES_TOLERANCE = 0.15
+
+
+class Executor:
+    def __init__(
+        self,
+        recording: Recording,
+        playbook: Playbook,
+        device: Device,
+        cache: TensorCache,
+        evictor: Evictor,
+        runner: Runner,
+    ) -> None:
+        self._recording = recording
+        self._playbook = playbook
+        self._device = device
+        self._cache = cache
+        self._evictor = evictor
+        self._runner = runner
+        self._room_bytes = device.free_bytes()
+        self._kind = playbook.expect()
+        self._entries: list[weakref.ref[Entry]] = []
+        self._saved_bytes = 0
+        self._scale: float | None = None  # of this step's tensors against the trace's
+        self.schedule: Schedule | None = None
+        self._next_fetch = 0
+        self._trace_offset: int | None = None  # from positions in this step to those in the trace
+        self._is_in_backward = False
+        self._sorted_offloads = 0
+
+    def on_save(self, entry: Entry, ordinal: int) -> None:
+        self._entries.append(weakref.ref(entry))
+        label = self._recording.labels[ordinal]
+        self._saved_bytes += entry.version.size_bytes
+        if self._kind and self._kind.recording.labels[ordinal : ordinal + 1] != [label]:
+            self._kind = self._playbook.find(self._recording.labels)
+            self._scale = self.schedule = self._trace_offset = None
+        if self._kind:
+            self._follow_scale(ordinal)
+        entry.action = self.schedule.actions.get(ordinal) if self.schedule else None
+
+    def _follow_scale(self, ordinal: int) -> None:
+        """Larger tensors in the same room are planned as the same tensors in less room."""
+        assert self._kind
+        traced = self._kind.bytes_saved_so_far
+        if not traced[ordinal]:
+            return
+        scale = max(self._saved_bytes, 1) / traced[ordinal]
+        if self._scale is None or abs(scale / self._scale - 1) > _OTHER_SHAPES_TOLERANCE / 2:
+            tolerance = _SAME_SHAPES_TOLERANCE if scale == 1 else _OTHER_SHAPES_TOLERANCE
+            self.schedule = self._playbook.schedule(self._kind, self._room_bytes / scale, tolerance)
+            self._scale, self._next_fetch = scale, 0
+
+    def on_release(self, entry: Entry) -> None:
+        if entry.action and self._recording.ordinal(entry.version) not in self._recording.unpacked_at:
+            self._evictor.spare(entry)
+
+    def on_unpack(self, ordinal: int | None) -> None:
+        """To be called before the unpack is recorded."""
+        self._is_in_backward = True
+        if self._kind and ordinal is not None and ordinal not in self._recording.unpacked_at:
+            traced_at = self._kind.recording.unpacked_at.get(ordinal)
+            if traced_at is not None:
+                self._trace_offset = traced_at - len(self._recording.rows)
+
+    def prefetch(self) -> None:
+        if not self._is_in_backward:
+            return
+        if self.schedule and self._trace_offset is not None:
+            fetches = self.schedule.fetches
+            position = len(self._recording.rows) + self._trace_offset
+            while self._next_fetch < len(fetches) and fetches[self._next_fetch][0] <= position:
+                ordinal = fetches[self._next_fetch][1]
+                entry = self._entries[ordinal]() if ordinal < len(self._entries) else None
+                if entry and not self._fetch_as_planned(entry):
+                    return
+                self._next_fetch += 1
+        if self._evictor.unplanned_offloads:
+            self._read_ahead()
+
+    def _fetch_as_planned(self, entry: Entry) -> bool:
+        entry.is_expendable = False
+        if entry.storage is None and entry.spill:
+            if not self._runner.make_room_for_prefetch(entry.version.size_bytes):
+                return False
+            self._cache.start_fetch(entry, self._device.allocate)
+        return True
+
+    def _read_ahead(self) -> None:
+        """Backward reads roughly in reverse, so fetch the most recently used into room that no op needs."""
+        offloads = self._evictor.unplanned_offloads
+        if len(offloads) != self._sorted_offloads:
+            offloads.sort(key=lambda reference: entry.last_used if (entry := reference()) else 0)
+        while offloads:
+            entry = offloads[-1]()
+            if entry and entry.storage is None and entry.spill:
+                if self._device.free_bytes() < entry.version.size_bytes + self._runner.largest_op_bytes:
+                    break
+                self._cache.start_fetch(entry, self._device.allocate)
+            offloads.pop()
+        self._sorted_offloads = len(offloads)

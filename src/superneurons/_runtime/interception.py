@@ -1,0 +1,178 @@
+"""Connects PyTorch to an observer, and leaves it as it was afterwards."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons import _torch_private as private
+from superneurons._runtime.observer import Observer
+from superneurons._runtime.ops import Op
+from superneurons._runtime.records import Exposure
+from superneurons._torch_private import Attribute, Kernel
+
+_EXPOSING = {
+    Attribute(Tensor, "numpy"): Exposure.POINTER,
+    Attribute(Tensor, "data_ptr"): Exposure.POINTER,
+    Attribute(Tensor, "__dlpack__"): Exposure.POINTER,
+    Attribute(torch.utils.dlpack, "to_dlpack"): Exposure.POINTER,
+    Attribute(torch, "to_dlpack"): Exposure.POINTER,
+    Attribute(UntypedStorage, "data_ptr"): Exposure.POINTER,
+    Attribute(UntypedStorage, "resize_"): Exposure.RESIZED,
+}
+
+_observer: Observer | None = None
+"""Kernels stay registered, and compiled code may keep a wrapper, so both look here for whom to tell."""
+
+
+class BackwardWrapper(Protocol):
+    def __call__(self, run: Callable[[], Any], *, creates_graph: bool) -> Any: ...
+
+
+def _make_kernel(full_name: str) -> Kernel:
+    op: Op | None = None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal op
+        if op is None:
+            op = Op(full_name)
+        observer = _observer
+        with private.not_intercepting(), private.no_torch_function():
+            return observer.on_op(op, args, kwargs) if observer else op.kernel(*args, **kwargs)
+
+    return kernel
+
+
+private.never_compile(_make_kernel(""))
+for _method in (Observer.pack, Observer.unpack, Observer.on_unseen_write, Observer.on_custom_function):
+    private.never_compile(_method)
+
+
+def intercept_new_ops() -> None:
+    private.intercept_new_ops(_make_kernel)
+
+
+@contextmanager
+def _replaced(attribute: Attribute, replacement: object) -> Iterator[None]:
+    owner, name = attribute
+    original = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
+    @functools.wraps(original)
+    def exposing(target: Any, *args: Any, **kwargs: Any) -> Any:
+        if (observer := _observer) and isinstance(target, Tensor | UntypedStorage):
+            observer.on_unseen_write(target, exposure)
+        return original(target, *args, **kwargs)
+
+    private.never_compile(exposing)
+    return exposing
+
+
+def _reporting_writes(original: Kernel) -> Kernel:
+    """Compiled code announces the inputs that it is about to modify."""
+
+    def announce(tensors: Any) -> Any:
+        tensors = list(tensors)
+        if observer := _observer:
+            for tensor in tensors:
+                observer.on_unseen_write(tensor, Exposure.NONE)
+        return original(tensors)
+
+    private.never_compile(announce)
+    return announce
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    if observer := _observer:
+        observer.on_custom_function((*args, *kwargs.values()))
+    return private.apply_function(function, args, kwargs)
+
+
+private.never_compile(_apply, nor_its_callees=False)
+
+
+def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        creates_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+        return wrap(functools.partial(original, outputs, *args, **kwargs), creates_graph=creates_graph)
+
+    private.never_compile(run_backward, nor_its_callees=False)
+    return run_backward
+
+
+class _Hooks:
+    """Our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._pack, self._unpack = observer.pack, observer.unpack
+        self._thread = threading.local()
+        self._forbid = getattr(*private.FORBID_HOOKS)
+        self._allow = getattr(*private.ALLOW_HOOKS)
+
+    def push(self) -> None:
+        private.push_saved_tensor_hooks(self._pack, self._unpack)
+
+    def pop(self) -> bool:
+        if are_ours := private.current_pack_hook() is self._pack:
+            private.pop_saved_tensor_hooks()
+        return are_ours
+
+    def forbid(self, *args: Any, **kwargs: Any) -> None:
+        if self.pop():
+            self._thread.stepped_aside = True
+        self._forbid(*args, **kwargs)
+
+    def allow(self) -> None:
+        self._allow()
+        if vars(self._thread).pop("stepped_aside", False):
+            self.push()
+
+
+private.never_compile(_Hooks.forbid)
+private.never_compile(_Hooks.allow)
+
+
+def _set_observer(observer: Observer | None) -> None:
+    global _observer
+    _observer = observer
+
+
+@contextmanager
+def observing(observer: Observer, wrap_backward: BackwardWrapper) -> Iterator[bool]:
+    """Yields whether saved tensors reach the observer. The user's own hooks, if any, come first."""
+    intercept_new_ops()
+    hooks = _Hooks(observer)
+    replacements: dict[Attribute, object] = {
+        private.APPLY_FUNCTION: classmethod(_apply),
+        private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
+        private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
+        private.FORBID_HOOKS: hooks.forbid,
+        private.ALLOW_HOOKS: hooks.allow,
+    }
+    for attribute, exposure in _EXPOSING.items():
+        replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
+
+    with ExitStack() as stack:
+        stack.callback(_set_observer, None)
+        _set_observer(observer)
+        for attribute, replacement in replacements.items():
+            stack.enter_context(_replaced(attribute, replacement))
+        stack.callback(private.set_intercepting, False)
+        private.set_intercepting(True)
+        if has_hooks := private.current_pack_hook() is None:
+            stack.callback(hooks.pop)
+            hooks.push()
+        yield has_hooks

@@ -1,0 +1,106 @@
+"""The kinds of step that a run has seen, and the plans made for each."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from superneurons._planning.plan import Action
+from superneurons._planning.planner import make_plan
+from superneurons._planning.simulator import Outcome
+from superneurons._planning.step import Step
+from superneurons._runtime.recorder import Recording
+from superneurons._tiers.unified import UnifiedPool
+
+_MAX_KINDS = 8
+_MAX_SCHEDULES = 16
+_SLACK = 0.01
+"""The share of the room that a plan leaves unused, so that it outlasts small changes in the room."""
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A plan in terms of saved values' ordinals, which carry over from one step to the next."""
+
+    room_bytes: float
+    actions: dict[int, Action]
+    fetches: list[tuple[int, int]]
+    """(position in the trace, ordinal), in order."""
+    predicted: Outcome
+
+
+class StepKind:
+    """Steps that save the results of the same ops in the same order, whatever their shapes."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.schedules: list[Schedule] = []
+
+    @cached_property
+    def step(self) -> Step:
+        return Step(self.recording.to_trace())
+
+    @cached_property
+    def bytes_saved_so_far(self) -> list[int]:
+        return list(accumulate(self.recording.saved_sizes()))
+
+
+Labels = tuple[str, ...]
+
+
+class Playbook:
+    def __init__(self, pool: UnifiedPool, may_recompute: bool) -> None:
+        self._pool = pool
+        self._may_recompute = may_recompute
+        self._kinds: dict[Labels, StepKind] = {}  # least recently seen first
+        self._sightings: dict[Labels, int] = {}
+        self._successors: dict[Labels, Labels] = {}
+        self._last: Labels = ()
+
+    def expect(self) -> StepKind | None:
+        return self._kinds.get(self._successors.get(self._last, self._last)) or self._kinds.get(self._last)
+
+    def find(self, labels_so_far: list[str]) -> StepKind | None:
+        for kind in reversed(self._kinds.values()):
+            if kind.recording.labels[: len(labels_so_far)] == labels_so_far:
+                return kind
+        return None
+
+    def learn(self, recording: Recording) -> None:
+        labels = tuple(recording.labels)
+        kind = self._kinds.pop(labels, None)
+        sightings = self._sightings[labels] = self._sightings.get(labels, 0) + 1
+        # A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up.
+        is_stale = sightings in (2, 16, 256)
+        if kind is None or is_stale or sum(recording.saved_sizes()) > 1.1 * kind.bytes_saved_so_far[-1]:
+            kind = StepKind(recording)
+        self._kinds[labels] = kind
+        if self._last in self._kinds:
+            self._successors[self._last] = labels
+        self._last = labels
+        if len(self._kinds) > _MAX_KINDS:
+            oldest = next(iter(self._kinds))
+            del self._kinds[oldest], self._sightings[oldest]
+            self._successors.pop(oldest, None)
+
+    def schedule(self, kind: StepKind, room_bytes: float, tolerance: float) -> Schedule | None:
+        """None if the step fits. A plan for up to `tolerance` less room is good enough."""
+        step = kind.step
+        if step.peak_bytes <= room_bytes:
+            return None
+        room_bytes = max(room_bytes, 1)
+        suitable = [item for item in kind.schedules if 1 - tolerance <= item.room_bytes / room_bytes <= 1]
+        if suitable:
+            return max(suitable, key=lambda item: item.room_bytes)
+
+        room_bytes *= 1 - max(_SLACK, tolerance / 4)
+        link = self._pool.link(step.peak_bytes - int(room_bytes))
+        proposal = make_plan(step, int(room_bytes), link, self._may_recompute)
+        ordinals = {index: ordinal for ordinal, index in enumerate(kind.recording.saved)}
+        actions = {ordinals[index]: action for index, action in proposal.plan.actions.items()}
+        fetches = [(position, ordinals[index]) for index, position in proposal.plan.fetch_at.items()]
+        fetches.sort(key=lambda fetch: fetch[0])
+        kind.schedules = [
+            *kind.schedules[1 - _MAX_SCHEDULES :],
+            Schedule(room_bytes, actions, fetches, proposal.outcome),
+        ]
+        return kind.schedules[-1]

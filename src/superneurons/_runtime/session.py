@@ -1,0 +1,162 @@
+"""Wires the runtime together, and turns it on and off."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from superneurons import _torch_private as private
+from superneurons._devices.base import Device
+from superneurons._errors import BudgetError
+from superneurons._planning.step import SMALL_SOURCE_BYTES
+from superneurons._reporting.tally import Tally
+from superneurons._runtime import interception
+from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.eviction import Evictor
+from superneurons._runtime.executor import Executor
+from superneurons._runtime.observer import Observer
+from superneurons._runtime.playbook import Playbook
+from superneurons._runtime.replay import Restorer
+from superneurons._runtime.runner import Runner
+from superneurons._runtime.shortage import needed_budget_bytes
+from superneurons._runtime.steps import Steps
+from superneurons._runtime.tracker import Tracker
+from superneurons._sizes import format_size
+from superneurons._tiers.unified import UnifiedPool
+
+_HOOKS_NOTE = (
+    "Other saved-tensor hooks were active around the budget, so nothing could be evicted. "
+    "Enter the budget first."
+)
+
+
+class Session:
+    def __init__(self, device: Device, pool: UnifiedPool, may_recompute: bool) -> None:
+        self.device = device
+        self.pool = pool
+        self.tally = tally = Tally()
+        self.lock = lock = threading.RLock()
+        self.tracker = tracker = Tracker()
+        self.cache = cache = TensorCache(device, pool, tracker, tally)
+        self.evictor = evictor = Evictor(cache, pool)
+        self.runner = runner = Runner(device, pool, evictor, lock)
+        self.playbook = playbook = Playbook(pool, may_recompute)
+        executor = partial(
+            Executor, playbook=playbook, device=device, cache=cache, evictor=evictor, runner=runner
+        )
+        self.steps = steps = Steps(device, tracker, cache, evictor, playbook, tally, executor)
+        restorer = Restorer(device, cache, runner, tally, lock)
+        self.observer = Observer(device, tracker, cache, runner, restorer, steps, lock, may_recompute)
+        self._backward_depth = 0
+        self._observation = contextlib.ExitStack()
+        self._is_forked_copy = False
+        self._entered_at: float | None = None
+
+    @contextlib.contextmanager
+    def active(self, budget_bytes: int) -> Iterator[None]:
+        interception.intercept_new_ops()
+        with self.device.limit(budget_bytes, self.runner.reclaim):
+            self._check_room_at_entry()
+            self._entered_at = time.perf_counter()
+            self.pool.open()
+            try:
+                with self._observation:
+                    self.runner.is_limiting = True
+                    if not self._observation.enter_context(
+                        interception.observing(self.observer, self._backward)
+                    ):
+                        self.device.note(_HOOKS_NOTE, is_problem=True)
+                    yield
+            except RuntimeError as error:
+                if ours := self.runner.translate(error):
+                    raise ours from error
+                raise
+            finally:
+                if not self._is_forked_copy:
+                    self._wind_down()
+
+    def _check_room_at_entry(self) -> None:
+        used_bytes, budget_bytes = self.device.used_bytes(), self.device.budget_bytes
+        if used_bytes > budget_bytes:
+            needed_bytes = needed_budget_bytes(self.device, used_bytes)
+            raise BudgetError(
+                f"The budget is {format_size(budget_bytes)}, but {format_size(used_bytes)} is already in use on "
+                f"{self.device.torch_device} before any step. The budget covers everything, weights included.\n"
+                f"Raise it to {format_size(needed_bytes, round_up=True)} plus room for a step, or free memory first.",
+                budget_bytes,
+                needed_bytes,
+            )
+
+    def _backward(self, run: Callable[[], Any], *, creates_graph: bool) -> Any:
+        self._backward_depth += 1
+        try:
+            result = run()
+        except BaseException as error:
+            if self._backward_depth == 1:
+                with self.lock:
+                    self.steps.close()
+            if ours := self.runner.translate(error):
+                raise ours from error
+            raise
+        finally:
+            self._backward_depth -= 1
+        if not self._backward_depth and not creates_graph:
+            self._finish_backward()
+        return result
+
+    def _finish_backward(self) -> None:
+        with self.lock:
+            self.steps.on_backward_end()
+            self.pool.reap()
+            self.pool.recover()
+            # Extensions are often loaded by the first steps. Looking takes a millisecond, so do it rarely.
+            if self.tally.steps.bit_count() == 1:
+                interception.intercept_new_ops()
+
+    def _wind_down(self) -> None:
+        with self.lock:
+            try:
+                self.steps.close()
+                self._protect_surviving_graphs()
+            finally:
+                self.runner.is_limiting = False
+                self.pool.close()
+                self.steps.collect()
+                self.update_tally()
+                self._entered_at = None
+
+    def _protect_surviving_graphs(self) -> None:
+        """Writes go unseen from here on, so no recipe may rely on a storage that the user can reach."""
+        for version in self.tracker.versions():
+            entry = version.live_entry()
+            if (entry and (entry.spill or self.cache.is_idle(entry))) or (
+                storage := version.live_storage()
+            ) is None:
+                continue
+            if entry and version.weight is not None and version.size_bytes > SMALL_SOURCE_BYTES:
+                # Copying the weights could take as much memory as the model, so edits are detected instead.
+                if version.weight_version_at_exit is None:
+                    version.weight_version_at_exit = private.version_of(version.weight)
+                continue
+            with contextlib.suppress(BudgetError, OSError):
+                self.cache.prepare_write(version, storage, version.op_name, self.runner.allocate)
+
+    def update_tally(self) -> None:
+        if self._entered_at is not None:
+            now = time.perf_counter()
+            self.tally.seconds += now - self._entered_at
+            self._entered_at = now
+            self.tally.add_peak(self.device.peak_bytes(), self.device.budget_bytes)
+
+    def abandon_after_fork(self) -> None:
+        """A child has none of our threads, and its memory is not what the budget measures."""
+        self._is_forked_copy = True
+        self.runner.is_limiting = False
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self._observation.close()
+
+
+private.never_compile(Session._backward, nor_its_callees=False)
+private.never_compile(Session._finish_backward)

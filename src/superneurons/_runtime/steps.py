@@ -1,0 +1,108 @@
+"""Finds where steps begin and end, and passes what happens in one to its recording and its executor.
+
+A step begins when autograd saves a tensor. It ends with the backward pass that uses most of what it saved.
+"""
+
+from collections.abc import Callable
+
+from superneurons._devices.base import Device
+from superneurons._reporting.tally import Tally
+from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.eviction import Evictor
+from superneurons._runtime.executor import Executor
+from superneurons._runtime.playbook import Playbook
+from superneurons._runtime.recorder import Recording
+from superneurons._runtime.records import Entry
+from superneurons._runtime.tracker import Tracker
+
+_MAX_OPS = 500_000
+"""Past this, what is being recorded is taken to be a loop that never runs backward."""
+
+
+class Steps:
+    def __init__(
+        self,
+        device: Device,
+        tracker: Tracker,
+        cache: TensorCache,
+        evictor: Evictor,
+        playbook: Playbook,
+        tally: Tally,
+        make_executor: Callable[[Recording], Executor],
+    ) -> None:
+        self._device = device
+        self._tracker = tracker
+        self._cache = cache
+        self._evictor = evictor
+        self._playbook = playbook
+        self._tally = tally
+        self._make_executor = make_executor
+        self.recording: Recording | None = None
+        self._executor: Executor | None = None
+
+    def catch_up(self) -> None:
+        """Takes note of what has been freed since the last event, and starts the copies that are due."""
+        self.collect()
+        recording, executor = self.recording, self._executor
+        if not recording or not executor:
+            return
+        if 2 * recording.abandoned > len(recording.saved) or len(recording.rows) > _MAX_OPS:
+            self.close()
+            return
+        for entry in recording.poll_releases(self._cache.is_idle):
+            executor.on_release(entry)
+        executor.prefetch()
+
+    def collect(self) -> None:
+        recording = self.recording
+        if self._tracker.deaths:
+            for version in self._tracker.collect():
+                if recording:
+                    recording.add_release(version)
+        if self._cache.deaths:
+            for version in self._cache.collect():
+                if recording:
+                    recording.add_entry_death(version)
+
+    def open(self) -> None:
+        if self.recording is None:
+            recording = Recording()
+            self._executor = self._make_executor(recording)
+            self.recording = recording
+
+    def on_save(self, entry: Entry) -> None:
+        assert self.recording
+        assert self._executor
+        if (ordinal := self.recording.add_save(entry)) is not None:
+            self._executor.on_save(entry, ordinal)
+
+    def on_unpack(self, entry: Entry) -> None:
+        if self.recording and self._executor:
+            self._executor.on_unpack(self.recording.ordinal(entry.version))
+            self.recording.add_unpack(entry.version)
+
+    def on_backward_end(self) -> None:
+        self.collect()
+        recording, executor = self.recording, self._executor
+        if (
+            recording
+            and executor
+            and 2 * (len(recording.unpacked_at) + recording.abandoned) > len(recording.saved)
+        ):
+            self._playbook.learn(recording)
+            self._tally.steps += 1
+            self._tally.planned_steps += executor.schedule is not None
+            self.close()
+
+    def close(self) -> None:
+        self.recording = None
+        self._executor = None
+        self._evictor.reset()
+        self.cut_recipes()
+        self._device.finish_step()
+
+    def cut_recipes(self) -> None:
+        """A running total or a carried state would otherwise keep every call that ever led to it."""
+        for version in self._tracker.versions():
+            if version.call and not version.live_entry() and (storage := version.live_storage()) is not None:
+                self._tracker.succeed(version, storage, version.op_name)

@@ -1,0 +1,57 @@
+"""Storages as raw bytes, and tensors as views of them."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons import _torch_private as private
+
+# Unlike a ctypes array, this doesn't make a new type for every size.
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+
+
+def host_bytes(storage: UntypedStorage) -> memoryview:
+    """A CPU storage's bytes. The caller must keep the storage alive."""
+    size_bytes = storage.nbytes()
+    return _view_memory(private.address_of(storage), size_bytes, _WRITABLE) if size_bytes else memoryview(b"")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own tensor work, which no mode, hook or transform of the user's should see."""
+    with private.only_kernels(), private.no_torch_function():
+        yield
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Layout(NamedTuple):
+    """Everything that makes a tensor of a storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    conjugate: bool
+    negative: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        offset = int(tensor.storage_offset())
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.strides)
+        if self.conjugate or self.negative:
+            private.set_lazy_bits(tensor, self.conjugate, self.negative)
+        return tensor

@@ -1,0 +1,1 @@
+"""Where evicted bytes go."""

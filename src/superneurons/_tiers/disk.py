@@ -1,0 +1,178 @@
+"""The disk tier: one thread writes and one reads, and every spill carries a checksum."""
+
+import mmap
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+from torch import UntypedStorage
+
+from superneurons._errors import SpillError
+from superneurons._planning.plan import Link
+from superneurons._tiers.base import Speed, Spill, Tier, Transfer
+from superneurons._tiers.ranges import Lease, Ranges, aligned
+from superneurons._tiers.spill_file import SpillFile
+from superneurons._tiers.worker import Worker
+
+_LATENCY_SECONDS = 200e-6
+_DIRECT_CHUNK_BYTES = 16 << 20
+
+
+class Window(Protocol):
+    """A storage's bytes, as a disk thread reaches them."""
+
+    @property
+    def direct(self) -> memoryview:
+        """The whole pages at its start that the disk can use in place, if any."""
+
+    def read(self, offset: int, into: memoryview) -> None: ...
+
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+
+@dataclass(slots=True)
+class _Extent:
+    file: SpillFile
+    lease: Lease
+    checksum: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _DiskSpill:
+    tier: "DiskTier"
+    extent: _Extent
+    written: Transfer
+
+    def load(self, into: UntypedStorage) -> Transfer:
+        return self.tier.load(self.extent, into)
+
+
+class _Lane:
+    """One direction of travel."""
+
+    def __init__(self, name: str, staging_bytes: int) -> None:
+        self.worker = Worker(f"superneurons-{name}")
+        self.speed = Speed(500e6)
+        self.cpu_speed = Speed(5e9)
+        self._staging_bytes = staging_bytes
+
+    @cached_property
+    def _staging(self) -> memoryview:
+        return memoryview(mmap.mmap(-1, self._staging_bytes))
+
+    def pieces(self, window: Window, size_bytes: int) -> Iterator[tuple[int, memoryview, int]]:
+        """Each piece's offset, its page-aligned buffer, and how many of its bytes are staged (0: none)."""
+        started, cpu_started = time.perf_counter(), time.thread_time()
+        direct = window.direct
+        for offset in range(0, len(direct), _DIRECT_CHUNK_BYTES):
+            yield offset, direct[offset : offset + _DIRECT_CHUNK_BYTES], 0
+        for offset in range(len(direct), size_bytes, self._staging_bytes):
+            staged = min(self._staging_bytes, size_bytes - offset)
+            yield offset, self._staging[: aligned(staged)], staged
+        seconds = time.perf_counter() - started
+        self.speed.add(size_bytes, max(seconds - _LATENCY_SECONDS, seconds / 2))
+        self.cpu_speed.add(size_bytes, time.thread_time() - cpu_started)
+
+
+class DiskTier(Tier):
+    def __init__(
+        self,
+        folder: Path,
+        limit_bytes: int | None,
+        open_window: Callable[[UntypedStorage], Window],
+        *,
+        staging_bytes: int,
+        shares_cores_with_compute: bool,
+    ) -> None:
+        self._folder = folder
+        # By default, leave others a tenth of what is free.
+        self.limit_bytes = shutil.disk_usage(folder).free // 10 * 9 if limit_bytes is None else limit_bytes
+        self._open_window = open_window
+        self._shares_cores = shares_cores_with_compute
+        self._ranges = Ranges(self.limit_bytes)
+        self._file: SpillFile | None = None
+        self._out, self._in = _Lane("write", staging_bytes), _Lane("read", staging_bytes)
+        self._process = os.getpid()
+
+    def describe(self) -> str:
+        return f"disk ({str(self._folder)!r})"
+
+    def link(self) -> Link:
+        cpu_seconds_per_byte = sum(1 / lane.cpu_speed.bytes_per_second for lane in (self._out, self._in)) / 2
+        return Link(
+            self._out.speed.bytes_per_second,
+            self._in.speed.bytes_per_second,
+            _LATENCY_SECONDS,
+            cpu_seconds_per_byte if self._shares_cores else 0.0,
+        )
+
+    def open(self) -> None:
+        self._out.worker.runs_inline = self._in.worker.runs_inline = False
+
+    def close(self) -> None:
+        self._out.worker.stop()
+        self._in.worker.stop()
+        if self._ranges.is_unused():
+            self._file = None
+
+    def store(self, storage: UntypedStorage) -> Spill | None:
+        if self._file is None:
+            try:
+                self._file = SpillFile(self._folder)
+            except OSError as error:
+                raise self._failure("create a spill file", error) from None
+        if (lease := self._ranges.take(storage.nbytes())) is None:
+            return None
+        extent = _Extent(self._file, lease)
+        job = self._out.worker.submit(partial(self._write, extent, self._open_window(storage)))
+        return _DiskSpill(self, extent, job)
+
+    def load(self, extent: _Extent, into: UntypedStorage) -> Transfer:
+        if os.getpid() != self._process:
+            raise SpillError(
+                "This graph was offloaded by the parent process, which may since have reused the space. "
+                "Run its forward pass again in the child."
+            )
+        return self._in.worker.submit(partial(self._read, extent, self._open_window(into)))
+
+    def _write(self, extent: _Extent, window: Window) -> None:
+        digest = xxhash.xxh3_64()
+        try:
+            for offset, buffer, staged in self._out.pieces(window, extent.lease.size_bytes):
+                if staged:
+                    window.read(offset, buffer[:staged])
+                digest.update(buffer[: staged or None])
+                extent.file.write(buffer, extent.lease.offset + offset)
+        except OSError as error:
+            raise self._failure("write to the spill file", error) from None
+        extent.checksum = digest.intdigest()
+
+    def _read(self, extent: _Extent, window: Window) -> None:
+        digest = xxhash.xxh3_64()
+        try:
+            for offset, buffer, staged in self._in.pieces(window, extent.lease.size_bytes):
+                extent.file.read(buffer, extent.lease.offset + offset)
+                digest.update(buffer[: staged or None])
+                if staged:
+                    window.write(offset, buffer[:staged])
+        except OSError as error:
+            raise self._failure("read the spill file", error) from None
+        if digest.intdigest() != extent.checksum:
+            raise SpillError(
+                f"The spill file in {str(self._folder)!r} is damaged: its checksum doesn't match. "
+                "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
+            )
+
+    def _failure(self, attempt: str, cause: OSError) -> SpillError:
+        error = SpillError(
+            f"Couldn't {attempt} in {str(self._folder)!r}: {cause.strerror or cause}. "
+            "Free some space there, set spill_dir to another disk, or raise the budget."
+        )
+        error.errno = cause.errno
+        return error

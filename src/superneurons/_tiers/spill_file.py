@@ -1,0 +1,110 @@
+"""An unnamed file that bypasses the page cache, and the choice of a folder for it."""
+
+import contextlib
+import errno
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+import psutil
+
+from superneurons._errors import SpillError
+
+if sys.platform != "win32":
+    import fcntl
+
+
+def is_ram_backed(folder: Path) -> bool:
+    real = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    # Of several mounts at one point, the last is on top.
+    closest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return closest is not None and closest.fstype in ("tmpfs", "ramfs", "devtmpfs")
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as cause:
+        error = SpillError(
+            f"Can't write to spill_dir {str(folder)!r}: {cause.strerror}. "
+            "Give a folder that exists and is writable, or leave spill_dir out."
+        )
+        error.errno = cause.errno
+        raise error from None
+
+
+def default_folder() -> Path | None:
+    """A writable folder on a real disk. Spilling into RAM would free nothing."""
+    for name in (os.environ.get("TMPDIR"), os.environ.get("TEMP"), "/var/tmp", "/tmp", "~/.cache", "~", "."):
+        with contextlib.suppress(OSError):
+            if name and not is_ram_backed(folder := Path(os.path.expanduser(name)).absolute()):
+                check_folder(folder)
+                return folder
+    return None
+
+
+class SpillFile:
+    """Only its owner can open it, and it vanishes with the process, however that ends.
+
+    Offsets, lengths and buffers must be aligned to pages.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        file = tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-")  # noqa: SIM115
+        self.close = weakref.finalize(self, file.close)
+        self._file = file
+        self._position_lock = threading.Lock()
+        self._is_direct = _bypass_page_cache(file.fileno())
+
+    def write(self, data: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            count = self._write_some(data[done:], offset + done)
+            if not count:
+                raise OSError(errno.EIO, "the disk accepted no bytes")
+            done += count
+        self._forget_cached_pages(offset, done)
+
+    def read(self, into: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(into):
+            count = self._read_some(into[done:], offset + done)
+            if not count:
+                raise OSError(errno.EIO, "the file is shorter than what was written")
+            done += count
+        self._forget_cached_pages(offset, done)
+
+    def _write_some(self, data: memoryview, offset: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self._file.fileno(), data, offset)
+        with self._position_lock:
+            self._file.seek(offset)
+            return self._file.write(data)
+
+    def _read_some(self, into: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [into], offset)
+        with self._position_lock:
+            self._file.seek(offset)
+            return self._file.readinto(into) or 0
+
+    def _forget_cached_pages(self, offset: int, size_bytes: int) -> None:
+        """The page cache counts against a container's memory limit."""
+        if not self._is_direct and hasattr(os, "posix_fadvise"):
+            os.fdatasync(self._file.fileno())
+            os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
+
+
+def _bypass_page_cache(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_DIRECT)
+            return True
+        if sys.platform == "darwin":
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            return True
+    return False

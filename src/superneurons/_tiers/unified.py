@@ -1,0 +1,92 @@
+"""The Unified Tensor Pool: all tiers behind one interface, each overflowing into the next."""
+
+import contextlib
+from collections import deque
+
+from torch import UntypedStorage
+
+from superneurons._errors import SpillError
+from superneurons._planning.plan import Link
+from superneurons._tiers.base import Spill, Tier, Transfer
+
+
+class UnifiedPool:
+    def __init__(self, tiers: list[Tier]) -> None:
+        self.tiers = [tier for tier in tiers if tier.limit_bytes]
+        self.failure: tuple[int | None, str] | None = None
+        """Why a write failed. No more are tried until `recover`."""
+        self.ran_out = bool(tiers) and not self.tiers
+        """Whether the tiers' limits have turned a storage away."""
+        self._in_flight: deque[Transfer] = deque()
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.tiers) and self.failure is None
+
+    def link(self, expected_bytes: int = 0) -> Link | None:
+        """The speed of the slowest tier that this much traffic would reach."""
+        for tier in self.tiers:
+            expected_bytes -= tier.limit_bytes
+            if expected_bytes <= 0 or tier is self.tiers[-1]:
+                return tier.link()
+        return None
+
+    def store(self, storage: UntypedStorage) -> Spill | None:
+        if not self.is_usable:
+            return None
+        self.reap()
+        try:
+            for tier in self.tiers:
+                if spill := tier.store(storage):
+                    self._in_flight.append(spill.written)
+                    return spill
+        except SpillError as error:
+            self.failure = (error.errno, str(error))
+        else:
+            self.ran_out = True
+        return None
+
+    def confirm(self, spill: Spill) -> bool:
+        """Waits for a write, and says whether it can be relied on."""
+        try:
+            spill.written.wait()
+        except SpillError as error:
+            self.failure = (error.errno, str(error))
+            return False
+        return True
+
+    def load(self, spill: Spill, into: UntypedStorage) -> Transfer:
+        self.reap()
+        self._in_flight.append(transfer := spill.load(into))
+        return transfer
+
+    def reap(self) -> None:
+        """Lets finished copies release what they hold."""
+        while self._in_flight and self._in_flight[0].is_done():
+            self._finish_oldest()
+
+    def drain(self) -> bool:
+        """Waits for every copy, and says whether there were any."""
+        had_copies = bool(self._in_flight)
+        while self._in_flight:
+            self._finish_oldest()
+        return had_copies
+
+    def _finish_oldest(self) -> None:
+        # Whoever needs the result waits again, and gets the error then.
+        with contextlib.suppress(SpillError):
+            self._in_flight[0].wait()
+        self._in_flight.popleft()
+
+    def recover(self) -> None:
+        self.failure = None
+
+    def open(self) -> None:
+        self.recover()
+        for tier in self.tiers:
+            tier.open()
+
+    def close(self) -> None:
+        self.drain()
+        for tier in self.tiers:
+            tier.close()

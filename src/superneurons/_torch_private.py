@@ -1,0 +1,323 @@
+"""Every private name of torch that the package uses. Checked against torch 2.11 to 2.14."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+
+def _key_set(*names: str) -> Any:
+    keys = _C.DispatchKeySet(_C._parse_dispatch_key(names[0]))
+    for name in names[1:]:
+        keys = keys.add(_C._parse_dispatch_key(name))
+    return keys
+
+
+# Intercepting ops
+#
+# Ops are watched from a dispatch key that torch reserves but doesn't use, just above the kernels.
+# A TorchDispatchMode would change results: ATen takes other paths whenever one is active.
+
+_KEY_NAME = "Fake"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_OUR_KEY = _key_set(_KEY_NAME)
+_PYTHON_KEYS = _key_set(_KEY_NAME, "Python", "PythonTLSSnapshot")
+_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
+Kernel = Callable[..., Any]
+
+_libraries: dict[str, torch.library.Library] = {}
+_examined_ops: set[str] = set()
+
+
+class Schema(NamedTuple):
+    namespace: str
+    name: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    result_count: int
+    tags: tuple[torch.Tag, ...]
+    kernel: Kernel
+
+
+def describe_op(full_name: str) -> Schema:
+    qualified, _, overload = full_name.partition(".")
+    namespace, _, name = qualified.partition("::")
+    op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    arguments = op._schema.arguments
+    return Schema(
+        namespace,
+        name,
+        tuple(argument.name for argument in arguments),
+        tuple(
+            argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
+        ),
+        len(op._schema.returns),
+        tuple(op.tags),
+        op._op,
+    )
+
+
+def _touches_bytes(full_name: str) -> bool:
+    """False for views, for ops without tensors, and for ops that only call other ops."""
+    qualified, _, overload = full_name.partition(".")
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    if has_kernel(full_name, _KEY) or qualified in _UNDECLARED_VIEWS:
+        return False
+    if has_kernel(full_name, _Key.CompositeImplicitAutograd) and not (
+        has_kernel(full_name, _Key.CPU) or has_kernel(full_name, _Key.CUDA)
+    ):
+        return False
+    try:
+        schema = _C._dispatch_find_schema_or_throw(qualified, overload).schema()
+    except RuntimeError:
+        return False
+    if qualified.startswith("aten::") and not schema.is_mutable and any(r.alias_info for r in schema.returns):
+        return False
+    return "Tensor" in str(schema)
+
+
+def intercept_new_ops(make_kernel: Callable[[str], Kernel]) -> None:
+    """Gives each op a kernel at our key. They stay registered, and run only where the key is on.
+
+    One fallback for all ops would be simpler, but torch asserts when one runs under a dispatch mode.
+    """
+    if not _libraries:
+        if _C._dispatch_has_backend_fallback(_KEY):
+            raise RuntimeError(
+                f"superneurons needs the dispatch key {_KEY_NAME!r}, which is already in use. "
+                "Use torch 2.11 to 2.14, without torchdistx."
+            )
+        _libraries["_"] = torch.library.Library("_", "IMPL")
+        _libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+        for higher_order_op in torch._ops._higher_order_ops.values():
+            higher_order_op.fallthrough(_KEY)
+    for full_name in _C._dispatch_get_all_op_names():
+        if full_name in _examined_ops:
+            continue
+        if _touches_bytes(full_name):
+            namespace, _, name = full_name.partition("::")
+            if namespace not in _libraries:
+                _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+            _libraries[namespace].m.impl(name, _KEY_NAME, make_kernel(full_name), False)  # type: ignore[union-attr]
+        _examined_ops.add(full_name)
+
+
+def set_intercepting(enabled: bool) -> None:
+    """For this thread, and for the backward passes that it starts."""
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, enabled)
+
+
+def not_intercepting() -> AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_OUR_KEY)  # type: ignore[no-any-return]
+
+
+no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+
+_KERNEL_INCLUDES = _key_set("BackendSelect", "ADInplaceOrView")
+_VIEW_EXCLUDES = _PYTHON_KEYS | _key_set(
+    "AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA"
+)
+_KERNEL_EXCLUDES = _VIEW_EXCLUDES | _key_set("ADInplaceOrView")
+
+
+def only_kernels() -> AbstractContextManager[None]:
+    """Runs ops as they run below our key: with no autograd, autocast, transform or mode."""
+    return _C._ForceDispatchKeyGuard(_KERNEL_INCLUDES, _KERNEL_EXCLUDES)  # type: ignore[no-any-return]
+
+
+def tracking_versions() -> AbstractContextManager[None]:
+    """Like `only_kernels`, except that views share their base's version counter."""
+    return _C._ForceDispatchKeyGuard(_KERNEL_INCLUDES, _VIEW_EXCLUDES)  # type: ignore[no-any-return]
+
+
+def never_compile(function: Kernel, *, nor_its_callees: bool = True) -> None:
+    """Like `torch.compiler.disable`, without importing the compiler or adding a frame."""
+    frames = _C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+# Tensors and storages
+
+_dispatch_keys = _C._dispatch_keys
+
+
+def plain_tensor_test(device: torch.device) -> Callable[[Tensor], bool]:
+    """A test for dense tensors on this device whose bytes are their own storage's."""
+    backend = device.type.upper()
+    dense = _key_set(backend).raw_repr()
+    harmless = _key_set(
+        backend, "AutogradFunctionality", "ADInplaceOrView", f"Autocast{backend}", "Conjugate", "Negative"
+    ).raw_repr()
+    index = device.index
+
+    def is_plain(tensor: Tensor) -> bool:
+        keys = _dispatch_keys(tensor).raw_repr()
+        return (
+            keys & dense == dense and not keys & ~harmless and (index is None or tensor.get_device() == index)
+        )
+
+    return is_plain
+
+
+def has_plain_shape(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+is_tracing: Callable[[], bool] = _C._meta_in_tls_dispatch_include
+"""Whether ops are running on the compiler's fake tensors."""
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
+    _C._set_conj(tensor, conjugate)
+    _C._set_neg(tensor, negative)
+
+
+address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
+
+
+def _python_references(owner: Any) -> int:
+    return sys.getrefcount(owner.storage)
+
+
+class _Owner(NamedTuple):
+    storage: object
+
+
+_SOLE_REFERENCES = _python_references(_Owner(object()))
+
+
+def is_sole_owner(owner: Any) -> bool:
+    """Whether nothing but `owner.storage` keeps that storage alive, in C++ or in Python."""
+    return _C._storage_Use_Count(owner.storage._cdata) == 1 and _python_references(owner) == _SOLE_REFERENCES
+
+
+# Autograd
+
+push_saved_tensor_hooks: Callable[[Kernel, Kernel], None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def current_pack_hook() -> object:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def running_backward_node() -> str | None:
+    node = _C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+class Attribute(NamedTuple):
+    owner: Any
+    name: str
+
+
+RUN_BACKWARD = Attribute(torch.autograd, "_engine_run_backward")
+FORBID_HOOKS = Attribute(_C._autograd, "_saved_tensors_hooks_disable")
+ALLOW_HOOKS = Attribute(_C._autograd, "_saved_tensors_hooks_enable")
+ANNOUNCE_WRITE = Attribute(_C, "_increment_version")
+# `Function.apply` looks this up on every call, so it also serves callers that bound `apply` earlier.
+APPLY_FUNCTION = Attribute(torch.autograd.function._SingleLevelFunction, "apply")
+
+
+def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return super(APPLY_FUNCTION.owner, function).apply(*args, **kwargs)
+
+
+never_compile(apply_function, nor_its_callees=False)
+
+
+# Settings that choose between kernels with different rounding
+
+
+class Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _flag(name: str) -> Setting:
+    setter = getattr(_C, f"_set_{name}")
+    return Setting(
+        getattr(_C, f"_get_{name}"),
+        lambda value: setter(*value) if isinstance(value, tuple) else setter(value),
+    )
+
+
+def _precision(backend: str, op: str) -> Setting:
+    return Setting(
+        lambda: _C._get_fp32_precision_getter(backend, op),
+        lambda value: _C._set_fp32_precision_setter(backend, op, value),
+    )
+
+
+KERNEL_SETTINGS = {
+    "cpu": (
+        Setting(torch.get_num_threads, torch.set_num_threads),
+        _flag("mkldnn_enabled"),
+        _flag("mkldnn_deterministic"),
+        _flag("nnpack_enabled"),
+        _flag("cpu_allow_fp16_reduced_precision_reduction"),
+        _precision("mkldnn", "matmul"),
+        _precision("mkldnn", "conv"),
+    ),
+    "cuda": (
+        _flag("cudnn_enabled"),
+        _flag("cudnn_benchmark"),
+        _flag("cudnn_deterministic"),
+        _flag("cublas_allow_fp16_reduced_precision_reduction"),
+        _flag("cublas_allow_bf16_reduced_precision_reduction"),
+        _flag("cublas_allow_fp16_accumulation"),
+        _precision("cuda", "matmul"),
+        _precision("cuda", "conv"),
+    ),
+}
+
+
+# CUDA
+
+
+def current_cuda_stream_id(device_index: int) -> int:
+    return _C._cuda_getCurrentRawStream(device_index)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def expandable_cuda_segments() -> Iterator[None]:
+    """Lets the allocator stitch free pages together, unless the user has chosen otherwise."""
+    from_environment = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    settings = getattr(_C, "_accelerator_getAllocatorSettings", str)() or from_environment
+    if "expandable_segments" in settings or torch.cuda.get_allocator_backend() != "native":
+        yield
+        return
+    # Each call resets whatever it doesn't mention, except this one option.
+    prefix = f"{settings}," if settings else ""
+    _C._accelerator_setAllocatorSettings(f"{prefix}expandable_segments:True")
+    try:
+        yield
+    finally:
+        _C._accelerator_setAllocatorSettings(f"{prefix}expandable_segments:False")
+        _C._accelerator_setAllocatorSettings(settings)
