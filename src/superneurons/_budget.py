@@ -139,8 +139,8 @@ class Run:
         problems = list(self._session.device.problems)
         if overshoot_bytes := self._session.tally.overshoot_bytes:
             problems.append(
-                f"The peak was {format_size(overshoot_bytes)} over the budget: memory that PyTorch's allocator "
-                "doesn't manage, or another thread's, grew faster than room could be made. Leave more room for it."
+                f"The peak was {format_size(overshoot_bytes)} over the budget: memory outside PyTorch's "
+                "allocator, or another thread's, grew faster than room could be made. Leave more room for it."
             )
         return problems
 

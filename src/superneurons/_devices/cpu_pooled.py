@@ -72,13 +72,15 @@ class PooledCpuDevice(CpuDevice):
         private.never_compile(timed_reclaim)
         with super().limit(budget_bytes, reclaim):
             self._margin_bytes = self.margin_bytes(budget_bytes)
-            evict_above, refuse_above = (budget_bytes - self._margin_bytes // part for part in (1, 2))
-            if not _pool.start(evict_above, refuse_above, timed_reclaim):
+            if not _pool.start(*self._evict_and_refuse_lines(), timed_reclaim):
                 raise RuntimeError("The native pool couldn't start its thread or read /proc/self/statm.")
             try:
                 yield
             finally:
                 _pool.stop()
+
+    def _evict_and_refuse_lines(self) -> tuple[int, int]:
+        return self.budget_bytes - self._margin_bytes, self.budget_bytes - self._margin_bytes // 2
 
     def used_bytes(self) -> int:
         counts = pool_counts()

@@ -76,7 +76,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
-        """The allocator's cap is only a backstop, since each time it is hit the allocator empties its cache."""
+        """The allocator's cap is only a backstop, since hitting it empties the allocator's cache."""
         self.budget_bytes = budget_bytes
         with self._driver.cap_reserved(max(budget_bytes - _SEGMENT_BYTES, 0)):
             self._sampled_peak_bytes = self._free_at_least_bytes = 0

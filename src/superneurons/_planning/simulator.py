@@ -199,5 +199,5 @@ class _Simulation:
             temporaries -= spent
             self.used_bytes -= sum(sizes[index] for index in spent - reused)
         self.replayed_ops += len(positions)
-        for index in [unneeded for index in rebuilt for unneeded in self._unpin_sources(index)]:
-            self._free(index)
+        for source in [unneeded for index in rebuilt for unneeded in self._unpin_sources(index)]:
+            self._free(source)

@@ -100,28 +100,25 @@ def _layout_only(argument: Tensor | None, op: Op) -> Operand | None:
     return Operand(None, Layout.of(argument))
 
 
+def _thaw(argument: Any, device: torch.device, storages: dict[Version, UntypedStorage]) -> Any:
+    if type(argument) is list:
+        return [_thaw(item, device, storages) for item in argument]
+    if not isinstance(argument, Operand):
+        return argument
+    layout = argument.layout
+    if argument.version is None:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+    # Some kernels choose their algorithm by whether a gradient will be needed.
+    return layout.over(storages[argument.version]).requires_grad_(argument.requires_grad)
+
+
 @contextmanager
 def replay_arguments(
-    call: Call, device: Device, storage_of: Callable[[Version], UntypedStorage]
+    call: Call, device: Device, storages: dict[Version, UntypedStorage]
 ) -> Iterator[tuple[Arguments, Keywords]]:
     """A call's arguments, with its random state and kernel settings in force."""
-
-    def thaw(argument: Any) -> Any:
-        if type(argument) is list:
-            return [thaw(item) for item in argument]
-        if not isinstance(argument, Operand):
-            return argument
-        layout = argument.layout
-        if argument.version is None:
-            return torch.empty_strided(
-                layout.shape, layout.strides, dtype=layout.dtype, device=device.torch_device
-            )
-        # Some kernels choose their algorithm by whether a gradient will be needed.
-        return layout.over(storage_of(argument.version)).requires_grad_(argument.requires_grad)
-
-    args = tuple(thaw(call.args))
-    kwargs = {name: thaw(argument) for name, argument in call.kwargs.items()}
-    del thaw  # it refers to itself, and would keep the storages until a collection
+    args = tuple(_thaw(call.args, device.torch_device, storages))
+    kwargs = {name: _thaw(argument, device.torch_device, storages) for name, argument in call.kwargs.items()}
     with ExitStack() as stack:
         for setting, value in zip(
             private.KERNEL_SETTINGS[device.torch_device.type], call.settings, strict=False

@@ -15,6 +15,9 @@ from superneurons._tiers.unified import UnifiedPool
 MIN_EVICTED_BYTES = 1024
 """Below this, evicting takes as much bookkeeping as it frees."""
 
+BATCH_BYTES = 1 << 20
+"""Smaller requests are rounded up to this, so that the allocator calls back rarely."""
+
 _MAX_CHAIN_VISITS = 64
 
 
@@ -50,6 +53,7 @@ class Evictor:
 
     def evict(self, wanted_bytes: int) -> int:
         """Returns the bytes freed. It is positive if anything was."""
+        wanted_bytes = max(wanted_bytes, BATCH_BYTES)
         freed_bytes = self.evict_planned(wanted_bytes)
         # Copies may be all that holds some storages, and keep others from counting as idle.
         if not freed_bytes and self._pool.drain():

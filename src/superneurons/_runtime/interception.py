@@ -96,7 +96,8 @@ def _reporting_writes(original: Kernel) -> Kernel:
 
 
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
-    if observer := _observer:
+    # PyTorch's own, such as the one behind backward hooks, write nothing unseen.
+    if (observer := _observer) and not function.__module__.startswith("torch.nn."):
         observer.on_custom_function((*args, *kwargs.values()))
     return private.apply_function(function, args, kwargs)
 

@@ -121,7 +121,7 @@ class _Rebuild:
                 original, storages[first] = storages[first], runner.allocate(first.size_bytes)
                 as_bytes(storages[first]).copy_(as_bytes(original))
                 del original
-        with replay_arguments(call, self._restorer.device, storages.__getitem__) as (args, kwargs):
+        with replay_arguments(call, self._restorer.device, storages) as (args, kwargs):
             results = tensors_in([runner.run(call.op, args, kwargs, call.cost)])
         self._restorer.tally.replayed_ops += 1
         self._restorer.tally.replay_seconds += call.cost.seconds

@@ -28,8 +28,7 @@ class Runner:
 
     def reclaim(self, size_bytes: int) -> int:
         with self._lock:
-            # Small requests are rounded up, so that choosing victims is paid for rarely.
-            return self._evictor.evict(max(size_bytes, MIB)) if self.is_limiting else 0
+            return self._evictor.evict(size_bytes) if self.is_limiting else 0
 
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""

@@ -82,9 +82,9 @@ class Session:
         if used_bytes > budget_bytes:
             needed_bytes = needed_budget_bytes(self.device, used_bytes)
             raise BudgetError(
-                f"The budget is {format_size(budget_bytes)}, but {format_size(used_bytes)} is already in use on "
-                f"{self.device.torch_device} before any step. The budget covers everything, weights included.\n"
-                f"Raise it to {format_size(needed_bytes, round_up=True)} plus room for a step, or free memory first.",
+                f"The budget is {format_size(budget_bytes)}, but {format_size(used_bytes)} is already in use "
+                f"on {self.device.torch_device}. A budget covers everything, weights included.\nRaise it to "
+                f"{format_size(needed_bytes, round_up=True)} plus room for a step, or free memory first.",
                 budget_bytes,
                 needed_bytes,
             )

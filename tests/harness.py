@@ -1,0 +1,148 @@
+"""Runs small programs under forced eviction, and compares them with plain PyTorch.
+
+The pressure here is simulated, so that tiny tensors are evicted whatever else the process holds.
+test_memory.py checks real budgets against the kernel's and the allocator's own peaks.
+"""
+
+import contextlib
+import functools
+import random
+from unittest import mock
+
+import pytest
+import torch
+from stand_in import StandInDriver
+from torch.utils._pytree import tree_flatten_with_path
+
+import superneurons
+from superneurons._budget import Run
+from superneurons._devices.base import SpillSettings
+from superneurons._devices.cpu import CpuDevice
+from superneurons._devices.cuda import CudaDevice
+from superneurons._devices.cuda_driver import CudaDriver
+from superneurons._runtime import eviction
+from superneurons._runtime.session import Session
+from superneurons._tiers.spill_file import default_folder
+from superneurons._tiers.unified import UnifiedPool
+
+AMPLE = 1 << 45
+OFFLOAD, RECOMPUTE, BOTH = ("offload",), ("recompute",), ("offload", "recompute")
+
+HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
+needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), "stand-in", pytest.param("cuda", marks=needs_cuda)]
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+every_technique = pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE, BOTH], ids="+".join)
+
+spill_folder = functools.cache(default_folder)
+
+
+def device_of(backend):
+    return "cuda" if backend == "cuda" else "cpu"
+
+
+class Squeezed:
+    """A device on which the cache's resident entries have `room_bytes`, and nothing else counts."""
+
+    has_hard_limit = True
+
+    def free_bytes(self):
+        entries = self.cache.entries()
+        return self.room_bytes - sum(
+            entry.version.size_bytes for entry in entries if entry.storage is not None
+        )
+
+    def shortfall_bytes(self, size_bytes):
+        return size_bytes - self.free_bytes()
+
+
+class SqueezedCpu(Squeezed, CpuDevice):
+    @contextlib.contextmanager
+    def limit(self, budget_bytes, reclaim):
+        self.budget_bytes = budget_bytes
+        yield
+
+
+class SqueezedCuda(Squeezed, CudaDevice):
+    pass
+
+
+def _squeezed_pool():
+    from superneurons._devices.cpu_pooled import PooledCpuDevice
+
+    class SqueezedPool(Squeezed, PooledCpuDevice):
+        """Each new block calls back from inside its op, and so does the watchdog from its own thread."""
+
+        def _evict_and_refuse_lines(self):
+            return 0, AMPLE
+
+    return SqueezedPool()
+
+
+def squeezed_run(
+    backend="cpu", techniques=BOTH, room_bytes=0, *, host_limit=1 << 28, disk_limit=None, device=None
+):
+    device = (
+        device
+        or {
+            "cpu": SqueezedCpu,
+            "pool": _squeezed_pool,
+            "stand-in": lambda: SqueezedCuda(StandInDriver()),
+            "cuda": lambda: SqueezedCuda(CudaDriver(torch.device("cuda", 0))),
+        }[backend]()
+    )
+    settings = SpillSettings(spill_folder(), host_limit, disk_limit)
+    pool = UnifiedPool(device.make_tiers(settings) if "offload" in techniques else [])
+    session = Session(device, pool, "recompute" in techniques)
+    device.cache, device.room_bytes = session.cache, room_bytes
+    return Run(session, AMPLE)
+
+
+@contextlib.contextmanager
+def evicting_any_size():
+    with mock.patch.object(eviction, "MIN_EVICTED_BYTES", 1), mock.patch.object(eviction, "BATCH_BYTES", 1):
+        yield
+
+
+def observe(program, run=None, device="cpu"):
+    """What a program returns, with the random state that it leaves."""
+    torch.manual_seed(0)
+    random.seed(0)
+    on_device = torch.device(device) if device != "cpu" else contextlib.nullcontext()
+    with on_device, evicting_any_size(), run or contextlib.nullcontext():
+        result = program()
+    return result, torch.get_rng_state(), torch.cuda.get_rng_state() if device == "cuda" else None
+
+
+def bits(value):
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    if value.is_nested:
+        return [bits(part) for part in value.unbind()]
+    dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
+    flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.reshape(-1))
+    return value.dtype, tuple(value.shape), flat.view(torch.uint8).numpy().tobytes()
+
+
+def differences(expected, actual):
+    (expected_leaves, expected_shape), (actual_leaves, actual_shape) = map(
+        tree_flatten_with_path, (expected, actual)
+    )
+    if expected_shape != actual_shape:
+        return ["structure"]
+    pairs = zip(expected_leaves, actual_leaves, strict=True)
+    return ["".join(map(str, path)) for (path, left), (_, right) in pairs if bits(left) != bits(right)]
+
+
+def assert_same_bits(program, run, device="cpu"):
+    expected = observe(program, device=device)
+    assert differences(expected, observe(program, run, device)) == []
+    return run.report()
+
+
+def assert_evicted(report, techniques):
+    assert report.offloaded_bytes or report.recomputed_ops
+    assert "offload" in techniques or not report.offloaded_bytes
+    assert "recompute" in techniques or not report.recomputed_ops

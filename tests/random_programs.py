@@ -1,0 +1,168 @@
+"""Seeded random training programs: branches, views, in-place and random ops, buffers, several backwards."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+
+SIDE = 32  # a float32 square is one page, which the native pool serves
+
+
+class Program:
+    """Runs the same three steps each time that it is called. Every tensor is a SIDE × SIDE matrix."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def __call__(self):
+        self.weights = [torch.nn.Parameter(torch.randn(SIDE, SIDE) / SIDE**0.5) for _ in range(3)]
+        self.buffers = [torch.randn(SIDE, SIDE) for _ in range(2)]
+        self.statistics = [torch.zeros(SIDE), torch.ones(SIDE)]
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(self.seed)
+        optimizer = torch.optim.SGD(self.weights, lr=0.01, momentum=0.5)
+        history = []
+        for step in range(3):
+            # Two programs in three repeat their step, so that plans are followed as well as departed from.
+            self.choices = random.Random(self.seed * 3 + (step if self.seed % 3 == 0 else 0))
+            history.append(self.step())
+            history.append([None if weight.grad is None else weight.grad.clone() for weight in self.weights])
+            torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return history, self.weights, self.buffers, self.statistics, self.generator.get_state()
+
+    def step(self):
+        self.live = [(torch.randn(SIDE, SIDE) @ self.weights[0]).tanh().sin()]
+        outcomes = []
+        for _ in range(self.choices.randint(8, 30)):
+            (move,) = self.choices.choices(list(MOVES), list(MOVES.values()))
+            outcomes.append(self.attempt(move))
+            while len(self.live) > self.choices.randint(1, 5):
+                self.live.pop(self.choices.randrange(len(self.live) - 1))
+        loss = sum(tensor.mean() for tensor in self.live)
+        self.live.clear()
+        return outcomes, loss.detach(), self.attempt(lambda _: loss.backward())
+
+    def attempt(self, move):
+        """An edit that autograd rejects must be rejected by us too."""
+        try:
+            result = move(self)
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            return "rejected"
+        if result is not None:
+            self.live.append(result)
+        return "ran"
+
+    def pick(self):
+        return self.choices.choice(self.live)
+
+    def view(self, tensor):
+        row = self.choices.randrange(SIDE)
+        views = [
+            lambda t: t,
+            torch.t,
+            lambda t: t[row].expand(SIDE, SIDE),
+            lambda t: t.T.flatten().view_as(t),
+        ]
+        return self.choices.choice(views)(tensor)
+
+    def part(self, tensor):
+        start = self.choices.randrange(SIDE // 2)
+        return self.choices.choice([tensor, tensor[start:], tensor[:, start::3], tensor.T[start]])
+
+    def unary(self):
+        functions = [torch.sin, torch.tanh, F.relu, F.gelu, F.silu, torch.neg, lambda t: t.softmax(0)]
+        functions += [lambda t: t.cumsum(1) / 8, lambda t: t.sort(1)[0], lambda t: F.layer_norm(t, (SIDE,))]
+        return self.choices.choice(functions)(self.view(self.pick()))
+
+    def join(self):
+        functions = [torch.add, torch.mul, torch.maximum, lambda a, b: a @ b / SIDE]
+        functions += [lambda a, b: torch.where(a > 0, a, b), lambda a, b: torch.cat([a[:5], b[5:]])]
+        return self.choices.choice(functions)(self.view(self.pick()), self.view(self.pick()))
+
+    def linear(self):
+        with torch.autocast(
+            torch.get_default_device().type, torch.bfloat16, enabled=self.choices.random() < 0.2
+        ):
+            return F.linear(self.pick(), self.choices.choice(self.weights)).float()
+
+    def convolve(self):
+        kernel = self.choices.choice(self.weights).flatten()[:144].view(4, 4, 3, 3)
+        images = F.conv2d(self.pick().reshape(4, 4, 8, 8), kernel, padding=1)
+        return F.max_pool2d(images, 3, 1, 1).view(SIDE, SIDE)
+
+    def branch_on_data(self):
+        tensor = self.pick()
+        return tensor.cos() if tensor[0, 0] > 0 else tensor * 0.5
+
+    def noise(self):
+        functions = [
+            F.dropout,
+            lambda t: F.rrelu(t, training=True),
+            lambda t: t * torch.rand_like(t),
+            lambda t: t * torch.randn(t.shape, generator=self.generator),
+        ]
+        return self.choices.choice(functions)(self.pick())
+
+    def normalize(self):
+        return F.batch_norm(self.pick(), *self.statistics, training=self.choices.random() < 0.7)
+
+    def read_buffer(self):
+        return (self.pick() + self.view(self.choices.choice(self.buffers))).sin()
+
+    def write_buffer(self):
+        target = self.part(self.choices.choice(self.buffers))
+        self.choices.choice(
+            [target.normal_, target.zero_, lambda: target.add_(self.pick().detach().mean())]
+        )()
+
+    def edit_fresh(self):
+        result = self.pick() + 1
+        self.live.append((result * 2).sin())
+        self.choices.choice([torch.Tensor.neg_, lambda t: t.mul_(0.5), lambda t: t.fill_(1)])(
+            self.part(result)
+        )
+        return result.add_(self.pick()).relu_()
+
+    def edit_unversioned(self):
+        target = self.part(self.choices.choice([*self.live, *self.weights]).data)
+        if target.is_cpu and self.choices.random() < 0.5:
+            target.numpy()[...] *= 0.75
+        else:
+            target.mul_(0.75)
+
+    def edit_live(self):
+        self.part(self.pick()).mul_(0.5)
+
+    def backward_early(self):
+        self.pick().mean().backward(retain_graph=True)
+
+    def differentiate(self):
+        (slope,) = torch.autograd.grad(self.pick().sin().sum(), self.weights[0], create_graph=True)
+        return slope.tanh()
+
+    def without_grad(self):
+        with torch.no_grad():
+            constant = self.pick().cos()
+        return self.pick() * constant
+
+
+MOVES = {
+    Program.unary: 20,
+    Program.join: 20,
+    Program.linear: 12,
+    Program.convolve: 3,
+    Program.branch_on_data: 3,
+    Program.noise: 10,
+    Program.normalize: 5,
+    Program.read_buffer: 6,
+    Program.write_buffer: 5,
+    Program.edit_fresh: 8,
+    Program.edit_unversioned: 3,
+    Program.edit_live: 0.5,
+    Program.backward_early: 2,
+    Program.differentiate: 1,
+    Program.without_grad: 2,
+}

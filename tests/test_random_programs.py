@@ -1,0 +1,36 @@
+"""`pytest tests/test_random_programs.py --programs 5000` runs the long version."""
+
+import random
+
+import pytest
+import torch
+from harness import BOTH, HAS_POOL, OFFLOAD, RECOMPUTE, device_of, differences, observe, squeezed_run
+from random_programs import Program
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+BACKENDS = ["cpu", "stand-in", *["pool"] * HAS_POOL, *["cuda"] * torch.cuda.is_available()]
+PROGRAMS_PER_TEST = 50
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("programs"), PROGRAMS_PER_TEST))
+
+
+def test_same_bits_at_random_budgets(first_seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    evicting = 0
+    for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
+        choices = random.Random(seed)
+        backend, techniques = choices.choice(BACKENDS), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
+        run = squeezed_run(backend, techniques, room_bytes=choices.choice([0, choices.randrange(50_000)]))
+        device = device_of(backend)
+        expected = observe(Program(seed), device=device)
+        try:
+            assert differences(expected, observe(Program(seed), run, device)) == []
+        except Exception as error:
+            error.add_note(f"seed {seed}, {backend}, {techniques}")
+            raise
+        report = run.report()
+        evicting += bool(report.offloaded_bytes or report.recomputed_ops)
+    assert evicting >= 0.8 * PROGRAMS_PER_TEST
