@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from fresh import warm_math_library
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
@@ -8,12 +9,16 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=150, help="how many random programs to run")
     parser.addoption("--all-operators", action="store_true", help="sweep all of op_db instead of a slice")
+    parser.addoption("--full-size", action="store_true", help="also train the full-size models")
+    parser.addoption("--require-pool", action="store_true", help="fail if the native pool is unavailable")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full_size") and not config.getoption("full_size"):
+            item.add_marker(pytest.mark.skip(reason="needs --full-size"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_math_library():
-    """MKL's first threaded call of a vector function can round differently from all later ones."""
-    import torch
-
-    for function in (torch.exp, torch.log, torch.sin, torch.cos, torch.tanh, torch.sqrt, torch.erf):
-        function(torch.ones(1 << 16))
+def _warm_math_library():
+    warm_math_library()

@@ -55,7 +55,7 @@ def program_for(operator, sample):
                 if is_dense(result) and result.device == probe.device
             ]
             values = tree_map_only(torch.Tensor, lambda result: result.detach().clone(), results)
-            loss = sum(((result * probe).abs().sum() for result in tensors), probe.sin())
+            loss = sum(((result * probe).abs().sum() for result in tensors), (probe + 1).sin())
             del results, tensors
             return values, torch.autograd.grad(loss, [probe, *leaves], allow_unused=True)
         except Exception as error:

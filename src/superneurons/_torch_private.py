@@ -232,6 +232,10 @@ def running_backward_node() -> str | None:
     return None if node is None else str(node.name())
 
 
+def is_in_builtin_backward() -> bool:
+    return type(_C._current_autograd_node()).__name__ in vars(_C._functions)
+
+
 class Attribute(NamedTuple):
     owner: Any
     name: str

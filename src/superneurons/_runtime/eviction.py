@@ -58,7 +58,13 @@ class Evictor:
         # Copies may be all that holds some storages, and keep others from counting as idle.
         if not freed_bytes and self._pool.drain():
             return 1
-        return freed_bytes or self._evict_least_recent(wanted_bytes)
+        has_failed_before = self._pool.failure is not None
+        freed_bytes = freed_bytes or self._evict_least_recent(wanted_bytes)
+        if not freed_bytes and has_failed_before:
+            # The disk may have room again, and there is nothing else to try.
+            self._pool.recover()
+            return self._evict_least_recent(wanted_bytes)
+        return freed_bytes
 
     def evict_planned(self, wanted_bytes: int) -> int:
         freed_bytes = 0

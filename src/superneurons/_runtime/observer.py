@@ -218,8 +218,9 @@ class Observer:
                 self._cache.clock += 1
                 entry.last_used = self._cache.clock
             storage = self._restorer.restore(entry)
-            with self._lock:
-                # Backward may edit it in ways that we don't see.
-                self._cache.forget_spill(entry)
-            self._make_room_for_unseen_code()
+            if not private.is_in_builtin_backward():
+                with self._lock:
+                    # It may be edited in ways that we don't see.
+                    self._cache.forget_spill(entry)
+                self._make_room_for_unseen_code()
             return saved.view(storage)

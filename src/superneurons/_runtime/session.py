@@ -119,6 +119,7 @@ class Session:
         with self.lock:
             try:
                 self.steps.close()
+                self.pool.drain()
                 self._protect_surviving_graphs()
             finally:
                 self.runner.is_limiting = False
@@ -131,9 +132,7 @@ class Session:
         """Writes go unseen from here on, so no recipe may rely on a storage that the user can reach."""
         for version in self.tracker.versions():
             entry = version.live_entry()
-            if (entry and (entry.spill or self.cache.is_idle(entry))) or (
-                storage := version.live_storage()
-            ) is None:
+            if (entry and self.cache.is_idle(entry)) or (storage := version.live_storage()) is None:
                 continue
             if entry and version.weight is not None and version.size_bytes > SMALL_SOURCE_BYTES:
                 # Copying the weights could take as much memory as the model, so edits are detected instead.

@@ -24,7 +24,6 @@ def explain_shortage(device: Device, pool: UnifiedPool, doing: str, need_bytes: 
     if pool.failure:
         error = SpillError(pool.failure[1])
         error.errno = pool.failure[0]
-        pool.recover()
         return error
 
     held_bytes = device.used_bytes()

@@ -49,7 +49,8 @@ class Tracker:
         """The versions whose storage has died since the last call."""
         while self.deaths:
             identity, version = self._watched.pop(self.deaths.popleft())
-            if self._versions.get(identity) is version:
+            # A new storage may have the same identity by now, and even hold the same version.
+            if self._versions.get(identity) is version and id(version.live_storage()) != identity:
                 del self._versions[identity]
             yield version
 

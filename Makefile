@@ -1,0 +1,39 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+ARGS ?=
+
+VENV := .venv-$(TORCH)
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
+
+.PHONY: demo test test-long lint bench clean
+
+demo: $(VENV)/installed
+	$(BIN)/superneurons demo $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-long: $(VENV)/installed-dev
+	$(BIN)/pytest --programs 5000 --all-operators --full-size $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+clean:
+	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_devices/*.so
+
+$(VENV)/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[dev]"
+	touch $@

@@ -1,0 +1,123 @@
+"""Trains in a process of its own, a step at a time, so that peaks are separate and timings interleave."""
+
+import contextlib
+import hashlib
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Protocol, Self
+
+import torch
+
+from superneurons._budget import Run, budget
+from superneurons._devices import host_memory
+from superneurons._reporting.report import Report
+from superneurons._storages import host_bytes
+
+
+class Trainee(Protocol):
+    """Once built, it holds its weights, gradients and optimizer state."""
+
+    model: torch.nn.Module
+
+    def step(self) -> torch.Tensor:
+        """Trains for one step and returns the loss."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    seconds: float
+    loss: float
+    peak_bytes: int
+    """The kernel's or the CUDA allocator's, for the whole life of the process."""
+
+
+class _Worker:
+    def __init__(self, build: Callable[[], Trainee], device: torch.device) -> None:
+        self._device = device
+        self._trainee = build()
+        self._run: Run | None = None
+
+    def held_bytes(self) -> int:
+        is_cuda = self._device.type == "cuda"
+        return torch.cuda.memory_reserved(self._device) if is_cuda else host_memory.resident_bytes()
+
+    def enter_budget(self, size_bytes: int, techniques: list[str] | None) -> None:
+        self._run = budget(f"{size_bytes}B", device=self._device, techniques=techniques).__enter__()
+
+    def step(self) -> StepResult:
+        started = time.perf_counter()
+        loss = self._trainee.step().item()
+        seconds = time.perf_counter() - started
+        if self._device.type == "cuda":
+            return StepResult(seconds, loss, torch.cuda.max_memory_reserved(self._device))
+        return StepResult(seconds, loss, host_memory.lifetime_peak_bytes())
+
+    def finish(self) -> tuple[str, Report | None]:
+        if self._run:
+            self._run.__exit__(None, None, None)
+        model, digest = self._trainee.model, hashlib.sha256()
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        random_state = torch.cuda.get_rng_state() if self._device.type == "cuda" else torch.get_rng_state()
+        for tensor in (*model.state_dict().values(), *gradients, random_state):
+            copy = tensor.to("cpu", copy=True).untyped_storage()
+            digest.update(host_bytes(copy))
+        return digest.hexdigest(), self._run.report() if self._run else None
+
+
+def _serve(connection: Connection, build: Callable[[], Trainee], device: torch.device) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends us
+    worker = _Worker(build, device)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = connection.recv()
+            try:
+                reply = method(worker, *arguments)
+            except Exception as error:
+                reply = error
+            connection.send(reply)
+
+
+class Contender:
+    def __init__(self, build: Callable[[], Trainee], device: torch.device) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, build, device))
+        self._process.start()
+        theirs.close()
+        self.results: list[StepResult] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _call(self, method: Callable[..., object], *arguments: object) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            reply = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise ChildProcessError("A training process died. The machine may be out of memory.") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def held_bytes(self) -> int:
+        return int(self._call(_Worker.held_bytes))
+
+    def enter_budget(self, size_bytes: int, techniques: list[str] | None = None) -> None:
+        self._call(_Worker.enter_budget, size_bytes, techniques)
+
+    def step(self) -> StepResult:
+        self.results.append(self._call(_Worker.step))
+        return self.results[-1]
+
+    def finish(self) -> tuple[str, Report | None]:
+        """A digest of the weights, buffers, gradients and random state, and the budget's report."""
+        digest, report = self._call(_Worker.finish)
+        return digest, report

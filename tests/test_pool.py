@@ -1,0 +1,69 @@
+"""The native pool: its fuzzer, also under sanitizers, and its use by PyTorch."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import HAS_POOL, needs_pool
+
+import superneurons
+
+NATIVE = Path(__file__).parents[1] / "src/superneurons/_devices/native"
+MIB = 1 << 20
+
+
+def test_the_pool_is_available_where_it_is_required(request):
+    if not request.config.getoption("require_pool"):
+        pytest.skip("needs --require-pool")
+    assert HAS_POOL
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+@pytest.mark.parametrize(
+    ("sanitizers", "arguments"),
+    [
+        (None, ["1500", "100", "check-peak"]),
+        ("address,undefined", ["1000", "300"]),
+        ("thread", ["120", "300"]),
+    ],
+)
+def test_fuzzer(tmp_path, sanitizers, arguments):
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if sanitizers else []
+    probe = subprocess.run(
+        f"echo 'int main(){{}}' | cc {' '.join(flags)} -xc - && ./a.out",
+        shell=True,
+        cwd=tmp_path,
+        check=False,
+    )
+    if probe.returncode:
+        pytest.skip("this sanitizer doesn't run here")
+    sources = [NATIVE / "pool.c", NATIVE / "blocks.c", Path(__file__).parent / "native/fuzz_pool.c"]
+    options = ["-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{NATIVE}"]
+    subprocess.run(["cc", *options, *flags, *sources, "-o", tmp_path / "fuzz"], check=True)
+    for seed in ("1", "2"):
+        result = subprocess.run(
+            [tmp_path / "fuzz", seed, *arguments], capture_output=True, text=True, check=False
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+
+
+@needs_pool
+def test_free_ranges_are_stitched_instead_of_growing():
+    from superneurons._devices.cpu_pooled import pool_counts
+
+    with superneurons.budget(device="cpu"):
+        start = pool_counts()
+        pieces = [torch.full((MIB,), float(number)) for number in range(16)]
+        assert pool_counts().live_bytes - start.live_bytes == 64 * MIB
+        del pieces[::2]
+        before = pool_counts()
+        whole = torch.full((8 * MIB,), -1.0)
+        after = pool_counts()
+    assert after.stitched_bytes - before.stitched_bytes == 32 * MIB
+    assert after.faulted_bytes == before.faulted_bytes
+    assert [piece.unique().item() for piece in (*pieces, whole)] == [*range(1, 16, 2), -1]
+    del pieces, whole
+    assert pool_counts()[:2] == (start.live_bytes, 0)

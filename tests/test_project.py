@@ -1,0 +1,117 @@
+"""The package as users get it, and the rules of its layout."""
+
+import ast
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from harness import HAS_POOL
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src/superneurons"
+LAYERS = [
+    *("_sizes", "_errors", "_torch_private", "_storages", "_planning", "_tiers", "_devices", "_reporting"),
+    *("_runtime", "_budget", "__init__", "_cli", "__main__"),
+]
+
+
+def test_imports_run_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("superneurons"):
+                target = [*node.module.split("."), node.names[0].name][1].replace("__version__", "__init__")
+                assert LAYERS.index(target) <= LAYERS.index(layer), f"{path.name} imports {target}"
+
+
+def test_one_module_holds_every_private_torch_name():
+    users = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", path.read_text())
+    ]
+    assert users == ["_torch_private.py"]
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the project as a git repository."""
+    folder = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+    )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run(
+        "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy", cwd=folder
+    )
+    return folder
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="assumes a POSIX layout")
+@pytest.mark.parametrize("route", ["wheel", "git, no compiler"])
+def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
+    """Dependencies are borrowed from this environment, so nothing is downloaded."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = (tmp_path / "venv/lib").glob("*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    python = tmp_path / "venv/bin/python"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    pip, offline = (python, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
+    if route == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source, env=environment)
+        run(*pip, "install", "--ignore-installed", *offline, *tmp_path.glob("*.whl"), env=environment)
+        command = [tmp_path / "venv/bin/superneurons"]
+    else:
+        run(
+            *pip,
+            "install",
+            "--ignore-installed",
+            *offline,
+            f"git+{source.as_uri()}",
+            env=environment | {"CC": "false"},
+        )
+        command = [python, "-m", "superneurons"]
+    shutil.rmtree(source)
+
+    output = run(*command, "demo", "--steps", "2", "--device", "cpu", cwd=tmp_path, env=environment)
+    assert re.search(r"superneurons .* identical", output)
+    assert ("cpu, native pool" in output) == (route == "wheel" and HAS_POOL)
+    assert "offloaded" in output or "recomputed" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [(["--budget", "8"], 2, "Did you mean '8GiB'"), (["--steps", "0"], 2, "above zero")],
+)
+def test_the_command_explains_bad_input(arguments, status, message):
+    result = subprocess.run(
+        [sys.executable, "-m", "superneurons", "demo", *arguments],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == status
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.full_size
+def test_the_example_fine_tunes_a_pretrained_model_within_its_budget():
+    output = run(sys.executable, ROOT / "examples/finetune_distilgpt2.py", "--steps", "4")
+    assert "over the budget" not in output
+    assert "offloaded" in output or "recomputed" in output
