@@ -48,7 +48,7 @@ class Outcome:
 def _train(build, backend, steps, spare_bytes, size, options):
     device = "cuda" if backend == "cuda" else "cpu"
     if backend == "no pool":
-        sys.modules["superneurons._devices._pool"] = None
+        sys.modules["superneurons._devices.cpu_pooled"] = None
     torch.use_deterministic_algorithms(True, warn_only=True) if device == "cuda" else None
     warm_math_library()
     torch.manual_seed(0)

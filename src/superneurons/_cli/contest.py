@@ -56,7 +56,11 @@ class _Worker:
             return StepResult(seconds, loss, torch.cuda.max_memory_reserved(self._device))
         return StepResult(seconds, loss, host_memory.lifetime_peak_bytes())
 
+    def report(self) -> Report | None:
+        return self._run.report() if self._run else None
+
     def finish(self) -> tuple[str, Report | None]:
+        report = self.report()
         if self._run:
             self._run.__exit__(None, None, None)
         model, digest = self._trainee.model, hashlib.sha256()
@@ -65,7 +69,7 @@ class _Worker:
         for tensor in (*model.state_dict().values(), *gradients, random_state):
             copy = tensor.to("cpu", copy=True).untyped_storage()
             digest.update(host_bytes(copy))
-        return digest.hexdigest(), self._run.report() if self._run else None
+        return digest.hexdigest(), report
 
 
 def _serve(connection: Connection, build: Callable[[], Trainee], device: torch.device) -> None:
@@ -94,6 +98,9 @@ class Contender:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._process.kill()
         self._process.join()
 
@@ -116,6 +123,9 @@ class Contender:
     def step(self) -> StepResult:
         self.results.append(self._call(_Worker.step))
         return self.results[-1]
+
+    def report(self) -> Any:
+        return self._call(_Worker.report)
 
     def finish(self) -> tuple[str, Report | None]:
         """A digest of the weights, buffers, gradients and random state, and the budget's report."""

@@ -1,0 +1,124 @@
+"""Time against peak memory, for us and the peers. Each has its own process, and they step in turn."""
+
+import argparse
+import statistics
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from peers import Trainee
+from turns import MIB, RESULTS, median_ratio, save, take_turns, times
+from workloads import WORKLOADS
+
+import superneurons
+from superneurons._cli.contest import Contender
+
+WARM_UP = 2
+AMPLE = "ours, ample"
+
+
+def compare(model: str, peers: list[str], shares: list[str], steps: int, device: torch.device, scale: int):
+    with ExitStack() as stack:
+
+        def start(peer: str) -> Contender:
+            return stack.enter_context(Contender(partial(Trainee, model, peer, device, scale), device))
+
+        contenders = {peer: start(peer) for peer in ("plain", *peers)}
+        contenders |= {f"ours, {share}": start("plain") for share in ("ample", *shares)}
+        held = {name: contender.held_bytes() for name, contender in contenders.items()}
+        step_bytes = contenders["plain"].step().peak_bytes - held["plain"]
+        budgets = {AMPLE: held[AMPLE] + 2 * step_bytes}
+        contenders[AMPLE].enter_budget(budgets[AMPLE])
+        for share in shares:
+            name = f"ours, {share}"
+            if share == "floor":
+                for _ in range(WARM_UP):
+                    contenders[AMPLE].step()
+                budgets[name] = contenders[AMPLE].report().smallest_budget_bytes
+            else:
+                budgets[name] = held[name] + step_bytes // int(share.removeprefix("1/"))
+            contenders[name].enter_budget(budgets[name], ["offload", "recompute"])
+            try:
+                contenders[name].step()
+            except superneurons.BudgetError:
+                print(f"{model}: {share} of the step memory is below our floor")
+                contenders.pop(name).close()
+        take_turns(contenders, WARM_UP + steps)
+
+        endings = {name: contender.finish() for name, contender in contenders.items()}
+        rows = {}
+        for name, contender in contenders.items():
+            digest, report = endings[name]
+            rows[name] = {
+                "budget_bytes": budgets.get(name),
+                "peak_bytes": contender.results[-1].peak_bytes,
+                "same_bits": digest == endings["plain"][0],
+                "first_step_seconds": contender.results[0].seconds,
+                "seconds": times(contender, WARM_UP),
+                "report": report and str(report),
+                "predicted_peak_bytes": report and report.predicted_peak_bytes,
+                "predicted_seconds": report and report.predicted_step_seconds,
+            }
+    return {"held_bytes": held["plain"], "step_bytes": step_bytes, "contenders": rows}
+
+
+def show(model: str, result: dict) -> None:
+    rows = result["contenders"]
+    references = [name for name in ("plain", "checkpoint", AMPLE) if name in rows]
+    print(f"\n{model}: holds {result['held_bytes'] // MIB} MiB, step memory {result['step_bytes'] // MIB} MiB")
+    print("| | budget MiB | peak MiB | step s |", *(f"÷ {name} |" for name in references), "same bits |")
+    for name, row in rows.items():
+        ratios = (f"{median_ratio(row['seconds'], rows[other]['seconds']):.2f}" for other in references)
+        budget = row["budget_bytes"] // MIB if row["budget_bytes"] else ""
+        cells = (name, budget, row["peak_bytes"] // MIB, f"{statistics.median(row['seconds']):.2f}", *ratios)
+        print("|", *(f"{cell} |" for cell in cells), "yes |" if row["same_bits"] else "no |", flush=True)
+
+
+def plot(results: dict) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.4 * len(results), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(results), squeeze=False, sharey=True)[0]
+    for panel, (model, result) in zip(panels, results.items(), strict=True):
+        rows = result["contenders"]
+        points = {
+            name: (row["peak_bytes"] / MIB, median_ratio(row["seconds"], rows["plain"]["seconds"]))
+            for name, row in rows.items()
+        }
+        ours = sorted(points.pop(name) for name in rows if name.startswith("ours"))
+        panel.plot(*zip(*ours, strict=True), "o-", label="superneurons")
+        for (name, point), marker in zip(points.items(), "s^vDP", strict=False):
+            panel.plot(*point, marker, label=name)
+        panel.set(title=model, xlabel="peak, MiB")
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("step time ÷ plain PyTorch's")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(RESULTS / "compare.png", dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", default=["checkpoint", "selective", "compile"])
+    parser.add_argument("--shares", nargs="*", default=["1/3", "1/5", "floor"], help="of the step memory")
+    parser.add_argument("--steps", type=int, default=5, help=f"timed steps, after {WARM_UP} that aren't")
+    parser.add_argument("--no-plot", action="store_true", help="the plot needs matplotlib")
+    arguments = parser.parse_args()
+    peers, scale = arguments.peers, 1
+    if arguments.device.type == "cuda":
+        peers = [*peers, "save_on_cpu"]
+        # All the contenders share the card, and together take up to 24 GiB at scale 1.
+        scale = max(torch.cuda.mem_get_info(arguments.device)[0] // (24 << 30), 1)
+
+    results = {}
+    for model in arguments.models:
+        results[model] = compare(model, peers, arguments.shares, arguments.steps, arguments.device, scale)
+        show(model, results[model])
+        save("compare", results, arguments.device)
+    if not arguments.no_plot:
+        plot(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""What a budget costs a step that fits, where that shows most: 900 layers of tiny ops."""
+
+import argparse
+import contextlib
+import statistics
+from functools import partial
+
+import torch
+from torch import nn
+from turns import median_ratio, save, take_turns, times
+
+from superneurons._cli.contest import Contender
+
+WARM_UP = 5
+
+
+class Trainee:
+    def __init__(self, device: torch.device, has_hooks: bool) -> None:
+        torch.manual_seed(0)
+        layers = (layer for _ in range(300) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()))
+        self.model = nn.Sequential(*layers).to(device)
+        self._batch = torch.randn(16, 32, device=device)
+        self._optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+        self._context = hooks if has_hooks else contextlib.nullcontext()
+
+    def step(self) -> torch.Tensor:
+        with self._context:
+            loss = self.model(self._batch).square().mean()
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.detach()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    device = parser.parse_args().device
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(Contender(partial(Trainee, device, name == "bare hooks"), device))
+            for name in ("plain", "bare hooks", "ours")
+        }
+        contenders["ours"].enter_budget(4 << 30)
+        take_turns(contenders, WARM_UP + 100)
+        seconds = {name: times(contender, WARM_UP) for name, contender in contenders.items()}
+        for name, each in seconds.items():
+            print(
+                f"{name:<11} {1000 * statistics.median(each):6.1f} ms, {median_ratio(each, seconds['plain']):.2f}×;"
+                f" first step {1000 * contenders[name].results[0].seconds:.0f} ms"
+            )
+    save("overhead", seconds, device)
+
+
+if __name__ == "__main__":
+    main()
