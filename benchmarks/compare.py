@@ -65,7 +65,9 @@ def compare(model: str, peers: list[str], shares: list[str], steps: int, device:
 def show(model: str, result: dict) -> None:
     rows = result["contenders"]
     references = [name for name in ("plain", "checkpoint", AMPLE) if name in rows]
-    print(f"\n{model}: holds {result['held_bytes'] // MIB} MiB, step memory {result['step_bytes'] // MIB} MiB")
+    print(
+        f"\n{model}: holds {result['held_bytes'] // MIB} MiB, step memory {result['step_bytes'] // MIB} MiB"
+    )
     print("| | budget MiB | peak MiB | step s |", *(f"÷ {name} |" for name in references), "same bits |")
     for name, row in rows.items():
         ratios = (f"{median_ratio(row['seconds'], rows[other]['seconds']):.2f}" for other in references)

@@ -21,7 +21,9 @@ class Trainee:
         self.model = nn.Sequential(*layers).to(device)
         self._batch = torch.randn(16, 32, device=device)
         self._optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: tensor.detach(), lambda tensor: tensor
+        )
         self._context = hooks if has_hooks else contextlib.nullcontext()
 
     def step(self) -> torch.Tensor:
@@ -46,8 +48,9 @@ def main() -> None:
         take_turns(contenders, WARM_UP + 100)
         seconds = {name: times(contender, WARM_UP) for name, contender in contenders.items()}
         for name, each in seconds.items():
+            ratio = median_ratio(each, seconds["plain"])
             print(
-                f"{name:<11} {1000 * statistics.median(each):6.1f} ms, {median_ratio(each, seconds['plain']):.2f}×;"
+                f"{name:<11} {1000 * statistics.median(each):6.1f} ms, {ratio:.2f}×;"
                 f" first step {1000 * contenders[name].results[0].seconds:.0f} ms"
             )
     save("overhead", seconds, device)

@@ -1,4 +1,4 @@
-"""The models and batches that figures are quoted for. All but the U-Net are unmodified Hugging Face classes."""
+"""The models and batches that figures are quoted for. All but the U-Net are Hugging Face's, unmodified."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,7 +80,10 @@ class UNet(nn.Module):
 
 def unet(scale: int) -> Workload:
     model = UNet()
-    batch = {"hidden": torch.randn(12 * scale, 3, 256, 256), "labels": torch.randint(4, (12 * scale, 256, 256))}
+    batch = {
+        "hidden": torch.randn(12 * scale, 3, 256, 256),
+        "labels": torch.randint(4, (12 * scale, 256, 256)),
+    }
     return Workload(model, batch, [*model.down, *model.up])
 
 

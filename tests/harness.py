@@ -20,16 +20,19 @@ from superneurons._devices.base import SpillSettings
 from superneurons._devices.cpu import CpuDevice
 from superneurons._devices.cuda import CudaDevice
 from superneurons._devices.cuda_driver import CudaDriver
-from superneurons._runtime import eviction
+from superneurons._runtime import eviction, pager
 from superneurons._runtime.session import Session
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.unified import UnifiedPool
 
 AMPLE = 1 << 45
 OFFLOAD, RECOMPUTE, BOTH = ("offload",), ("recompute",), ("offload", "recompute")
+PAGE, ALL = ("page",), (*BOTH, "page")
 
 HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
+HAS_PAGING = superneurons.budget(device="cpu")._session.pager.is_enabled
+needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), "stand-in", pytest.param("cuda", marks=needs_cuda)]
@@ -50,9 +53,8 @@ class Squeezed:
 
     def free_bytes(self):
         entries = self.cache.entries()
-        return self.room_bytes - sum(
-            entry.version.size_bytes for entry in entries if entry.storage is not None
-        )
+        held_bytes = sum(entry.version.size_bytes for entry in entries if entry.storage is not None)
+        return self.room_bytes - held_bytes
 
     def shortfall_bytes(self, size_bytes):
         return size_bytes - self.free_bytes()
@@ -82,7 +84,14 @@ def _squeezed_pool():
 
 
 def squeezed_run(
-    backend="cpu", techniques=BOTH, room_bytes=0, *, host_limit=1 << 28, disk_limit=None, device=None
+    backend="cpu",
+    techniques=BOTH,
+    room_bytes=0,
+    *,
+    host_limit=1 << 28,
+    disk_limit=None,
+    device=None,
+    exact=True,
 ):
     device = (
         device
@@ -94,15 +103,22 @@ def squeezed_run(
         }[backend]()
     )
     settings = SpillSettings(spill_folder(), host_limit, disk_limit)
-    pool = UnifiedPool(device.make_tiers(settings) if "offload" in techniques else [])
-    session = Session(device, pool, "recompute" in techniques)
+    tiers = device.make_tiers(settings) if {"offload", "page"} & set(techniques) else []
+    pool = UnifiedPool(tiers, takes_activations="offload" in techniques)
+    mover = device.make_mover(pool.tiers) if "page" in techniques else None
+    if isinstance(mover, str):
+        pytest.skip(mover)
+    session = Session(device, pool, "recompute" in techniques, mover, exact)
     device.cache, device.room_bytes = session.cache, room_bytes
     return Run(session, AMPLE)
 
 
 @contextlib.contextmanager
 def evicting_any_size():
-    with mock.patch.object(eviction, "MIN_EVICTED_BYTES", 1), mock.patch.object(eviction, "BATCH_BYTES", 1):
+    with (
+        mock.patch.multiple(eviction, MIN_EVICTED_BYTES=1, BATCH_BYTES=1),
+        mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
+    ):
         yield
 
 
@@ -143,6 +159,7 @@ def assert_same_bits(program, run, device="cpu"):
 
 
 def assert_evicted(report, techniques):
-    assert report.offloaded_bytes or report.recomputed_ops
+    assert report.offloaded_bytes or report.recomputed_ops or report.page_written_bytes
+    assert "page" in techniques or not report.page_written_bytes
     assert "offload" in techniques or not report.offloaded_bytes
     assert "recompute" in techniques or not report.recomputed_ops

@@ -2,7 +2,10 @@ import pytest
 import torch
 from hard_cases import CASES, CPU_ONLY
 from harness import (
+    ALL,
+    BACKENDS,
     BOTH,
+    PAGE,
     assert_evicted,
     assert_same_bits,
     device_of,
@@ -28,6 +31,16 @@ def test_everything_evicted(program, backend, techniques):
         pytest.skip("uses host pointers")
     report = assert_same_bits(program, squeezed_run(backend, techniques), device_of(backend))
     assert_evicted(report, techniques)
+
+
+@pytest.mark.parametrize("techniques", [PAGE, ALL], ids="+".join)
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@every_case
+def test_everything_paged(program, backend, techniques):
+    if backend == "cuda" and program in CPU_ONLY:
+        pytest.skip("uses host pointers")
+    report = assert_same_bits(program, squeezed_run(backend, techniques), device_of(backend))
+    assert report.page_written_bytes
 
 
 @pytest.mark.parametrize("backend", ["cpu", "stand-in"])

@@ -40,7 +40,10 @@ def test_fuzzer(tmp_path, sanitizers, arguments):
     )
     if probe.returncode:
         pytest.skip("this sanitizer doesn't run here")
-    sources = [NATIVE / "pool.c", NATIVE / "blocks.c", Path(__file__).parent / "native/fuzz_pool.c"]
+    sources = [
+        *(NATIVE / f"{name}.c" for name in ("pool", "blocks", "paging", "guard")),
+        Path(__file__).parent / "native/fuzz_pool.c",
+    ]
     options = ["-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{NATIVE}"]
     subprocess.run(["cc", *options, *flags, *sources, "-o", tmp_path / "fuzz"], check=True)
     for seed in ("1", "2"):

@@ -4,7 +4,19 @@ import random
 
 import pytest
 import torch
-from harness import BOTH, HAS_POOL, OFFLOAD, RECOMPUTE, device_of, differences, observe, squeezed_run
+from harness import (
+    ALL,
+    BOTH,
+    HAS_PAGING,
+    HAS_POOL,
+    OFFLOAD,
+    PAGE,
+    RECOMPUTE,
+    device_of,
+    differences,
+    observe,
+    squeezed_run,
+)
 from random_programs import Program
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -23,6 +35,8 @@ def test_same_bits_at_random_budgets(first_seed, monkeypatch):
     for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
         choices = random.Random(seed)
         backend, techniques = choices.choice(BACKENDS), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
+        if backend == "pool" and HAS_PAGING and choices.random() < 0.6:
+            techniques = choices.choice([PAGE, ALL])
         run = squeezed_run(backend, techniques, room_bytes=choices.choice([0, choices.randrange(50_000)]))
         device = device_of(backend)
         expected = observe(Program(seed), device=device)
@@ -32,5 +46,5 @@ def test_same_bits_at_random_budgets(first_seed, monkeypatch):
             error.add_note(f"seed {seed}, {backend}, {techniques}")
             raise
         report = run.report()
-        evicting += bool(report.offloaded_bytes or report.recomputed_ops)
+        evicting += bool(report.offloaded_bytes or report.recomputed_ops or report.page_written_bytes)
     assert evicting >= 0.8 * PROGRAMS_PER_TEST

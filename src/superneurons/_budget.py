@@ -15,13 +15,14 @@ import torch
 from superneurons._devices import host_memory
 from superneurons._devices.base import Device, SpillSettings
 from superneurons._devices.selection import open_device
-from superneurons._reporting.report import Report, make_report
+from superneurons._reporting.report import Report
+from superneurons._runtime.reporter import make_report
 from superneurons._runtime.session import Session
 from superneurons._sizes import format_size, parse_size
 from superneurons._tiers import spill_file
 from superneurons._tiers.unified import UnifiedPool
 
-_TECHNIQUES = ("offload", "recompute")
+_TECHNIQUES = ("offload", "recompute", "page")
 
 _active: "Run | None" = None
 _activation_lock = threading.Lock()
@@ -43,7 +44,8 @@ def budget(
         size: Bytes, a string such as "6GiB" or "80%", or "auto" for all that is free. On a CPU it bounds
             the process's resident size, and on CUDA `torch.cuda.max_memory_reserved()`.
         device: Where the budget applies. By default the current accelerator, else the CPU.
-        techniques: Which of "offload" and "recompute" may be used. By default both.
+        techniques: Which of "offload", "recompute" and "page" may be used. By default all that the device
+            supports, except "page" on CUDA.
         spill_dir: A folder for offloaded bytes. By default a temporary folder on a real disk.
         host_limit: The most host memory that a GPU may offload to. By default half of what is free.
         disk_limit: The most disk space to use. By default nine tenths of what is free.
@@ -56,7 +58,8 @@ def budget(
     is_auto = isinstance(size, str) and size.strip().lower() == "auto"
     budget_bytes = None if is_auto else parse_size(size, "The budget", backend.total_bytes)
 
-    folder = _choose_folder(spill_dir, backend) if spill_dir is not None or "offload" in chosen else None
+    spills = "offload" in chosen or "page" in chosen
+    folder = _choose_folder(spill_dir, backend) if spill_dir is not None or spills else None
     host_bytes = disk_bytes = None
     if host_limit is not None:
         host_bytes = parse_size(host_limit, "host_limit", host_memory.total_bytes, allow_zero=True)
@@ -64,8 +67,14 @@ def budget(
         disk_bytes = parse_size(
             disk_limit, "disk_limit", lambda: shutil.disk_usage(folder or ".").total, allow_zero=True
         )
-    tiers = backend.make_tiers(SpillSettings(folder, host_bytes, disk_bytes)) if "offload" in chosen else []
-    return Run(Session(backend, UnifiedPool(tiers), "recompute" in chosen), budget_bytes)
+    tiers = backend.make_tiers(SpillSettings(folder, host_bytes, disk_bytes)) if spills else []
+    pool = UnifiedPool(tiers, takes_activations="offload" in chosen)
+    mover = backend.make_mover(pool.tiers)
+    if isinstance(mover, str) and techniques is not None and "page" in chosen:
+        raise ValueError(f'"page" isn\'t available here: {mover}. Leave it out of techniques.')
+    pages = "page" in chosen and (techniques is not None or backend.pages_by_default)
+    pager = mover if pages and not isinstance(mover, str) else None
+    return Run(Session(backend, pool, "recompute" in chosen, pager, exact), budget_bytes)
 
 
 def _check_techniques(techniques: Iterable[str] | None) -> tuple[str, ...]:
@@ -149,14 +158,7 @@ class Run:
         session = self._session
         with session.lock:
             session.update_tally()
-            return make_report(
-                session.tally,
-                self._budget_bytes,
-                str(session.device.torch_device),
-                session.device.describe_allocator(),
-                [tier.describe() for tier in session.pool.tiers],
-                [*self._problems(), *session.device.notes],
-            )
+            return make_report(session, self._budget_bytes, [*self._problems(), *session.device.notes])
 
 
 def _disarm_in_child() -> None:

@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses. Checked against torch 2.11 to 2.14."""
 
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -183,8 +184,7 @@ is_tracing: Callable[[], bool] = _C._meta_in_tls_dispatch_include
 """Whether ops are running on the compiler's fake tensors."""
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -198,6 +198,18 @@ def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
 
 
 address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
+
+
+CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: Any, second: UntypedStorage) -> None:
+    first._swap_data_ptr_(second)
+
+
+def storage_at(address: int, size_bytes: int, device: torch.device) -> UntypedStorage:
+    """It doesn't own that memory."""
+    return _C._construct_storage_from_data_pointer(address, device, size_bytes)  # type: ignore[no-any-return]
 
 
 def _python_references(owner: Any) -> int:
@@ -245,6 +257,8 @@ RUN_BACKWARD = Attribute(torch.autograd, "_engine_run_backward")
 FORBID_HOOKS = Attribute(_C._autograd, "_saved_tensors_hooks_disable")
 ALLOW_HOOKS = Attribute(_C._autograd, "_saved_tensors_hooks_enable")
 ANNOUNCE_WRITE = Attribute(_C, "_increment_version")
+GROUP_PARAMETERS = Attribute(sys.modules["torch.optim.optimizer"], "_group_tensors_by_device_and_dtype")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `Function.apply` looks this up on every call, so it also serves callers that bound `apply` earlier.
 APPLY_FUNCTION = Attribute(torch.autograd.function._SingleLevelFunction, "apply")
 

@@ -37,8 +37,7 @@ class _Block(nn.Module):
         query, key, value = self.attention_in(hidden).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
-        hidden = hidden + self.mlp(hidden)
-        return hidden
+        return torch.add(hidden, self.mlp(hidden))
 
 
 class _Transformer(nn.Module):

@@ -11,6 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from superneurons import _torch_private as private
+from superneurons._devices.movers import Mover
 from superneurons._tiers.base import Tier
 
 Reclaim = Callable[[int], int]
@@ -50,6 +51,7 @@ class Device(ABC):
     """Whether the allocator itself calls back for room. Otherwise room is made before each op."""
     has_hard_limit = True
     """Whether an allocation past the budget fails."""
+    pages_by_default = True
     guess_bytes_per_second: float
     """How fast an elementwise op runs, for ops that haven't been timed."""
 
@@ -57,6 +59,7 @@ class Device(ABC):
         self.torch_device = torch_device
         self.is_plain = private.plain_tensor_test(torch_device)
         self.budget_bytes = 0
+        self.is_paging = False
         self.notes: list[str] = []
         self.problems: list[str] = []
         """Like notes, but each means that a promise may have been broken."""
@@ -78,12 +81,20 @@ class Device(ABC):
     @abstractmethod
     def make_tiers(self, settings: SpillSettings) -> list[Tier]: ...
 
+    def make_mover(self, tiers: list[Tier]) -> Mover | str:
+        """Or why storages can't be paged here."""
+        return "it needs the native pool"
+
     @abstractmethod
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> AbstractContextManager[None]: ...
 
     @abstractmethod
+    def margin(self) -> tuple[int, float]:
+        """Eviction starts below a budget by so many bytes plus a share of it."""
+
     def margin_bytes(self, budget_bytes: int) -> int:
-        """How far below a budget eviction starts."""
+        fixed_bytes, share = self.margin()
+        return fixed_bytes + int(budget_bytes * share)
 
     @abstractmethod
     def used_bytes(self) -> int:

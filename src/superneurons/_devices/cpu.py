@@ -69,10 +69,24 @@ class CpuDevice(Device):
         self._entry_bytes = self._sampled_peak_bytes = host_memory.resident_bytes()
         yield
 
-    def margin_bytes(self, budget_bytes: int) -> int:
+    def margin(self) -> tuple[int, float]:
         """Kernels page in code and fill buffers of their own, for each thread, before we can react."""
-        wanted = (20 + 2 * torch.get_num_threads()) * MIB + budget_bytes // 200
-        return max(min(wanted, (budget_bytes - self._entry_bytes) // 4), 4 * MIB)
+        return (20 + 2 * torch.get_num_threads()) * MIB, 0.005
+
+    def margin_bytes(self, budget_bytes: int) -> int:
+        """A budget with little to spare gets a smaller one, unless paging can make more."""
+        wanted = super().margin_bytes(budget_bytes)
+        return (
+            wanted if self.is_paging else max(min(wanted, (budget_bytes - self._entry_bytes) // 4), 4 * MIB)
+        )
+
+    def allocate(self, size_bytes: int) -> UntypedStorage:
+        storage = super().allocate(size_bytes)
+        if not self.evicts_on_demand:
+            # Until its pages are touched, it would look like free room.
+            touched = host_bytes(storage)[::ALIGNMENT]
+            touched[:] = bytes(len(touched))
+        return storage
 
     def used_bytes(self) -> int:
         resident_bytes = host_memory.resident_bytes()

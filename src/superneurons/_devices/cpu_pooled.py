@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from superneurons import _torch_private as private
-from superneurons._devices import _pool
+from superneurons._devices import _pool, cpu_paging
 from superneurons._devices.base import OpCost, Reclaim
 from superneurons._devices.cpu import CpuDevice
+from superneurons._devices.movers import Mover
 from superneurons._sizes import MIB
+from superneurons._tiers.base import Tier
+from superneurons._tiers.disk import DiskTier
 
 _HEADROOM_BETWEEN_STEPS_BYTES = 64 * MIB
 """For loaders, loggers and NumPy, which may grow faster than the pool's watchdog can give way."""
@@ -60,6 +63,13 @@ class PooledCpuDevice(CpuDevice):
     def describe_allocator(self) -> str:
         return "native pool"
 
+    def make_mover(self, tiers: list[Tier]) -> Mover | str:
+        if not cpu_paging.is_supported():
+            return "it needs 4 KiB pages and /proc/self/pagemap"
+        if not tiers or not isinstance(tiers[0], DiskTier):
+            return "it needs a spill_dir and a disk_limit above zero"
+        return cpu_paging.FileMover(tiers[0])
+
     @contextmanager
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
         def timed_reclaim(size_bytes: int) -> int:
@@ -84,7 +94,7 @@ class PooledCpuDevice(CpuDevice):
 
     def used_bytes(self) -> int:
         counts = pool_counts()
-        return counts.resident_bytes - counts.cached_bytes
+        return counts.resident_bytes - counts.cached_bytes if counts.resident_bytes else super().used_bytes()
 
     def free_bytes(self) -> int:
         return self.budget_bytes - self._margin_bytes - self.used_bytes()

@@ -13,7 +13,9 @@ from superneurons import _torch_private as private
 from superneurons._devices import host_memory
 from superneurons._devices.base import Device, OpCost, Reclaim, SpillSettings
 from superneurons._devices.cuda_driver import AllocatorStats, CudaDriver
+from superneurons._devices.cuda_paging import PointerMover
 from superneurons._devices.cuda_streams import ComputeStreams, DeviceWindow, Stopwatch, StreamCopier
+from superneurons._devices.movers import Mover
 from superneurons._sizes import MIB
 from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
@@ -30,6 +32,7 @@ _FALLBACK_NOTE = (
 
 
 class CudaDevice(Device):
+    pages_by_default = False
     guess_bytes_per_second = 500e9
 
     def __init__(self, driver: CudaDriver) -> None:
@@ -74,6 +77,13 @@ class CudaDevice(Device):
             )
         return tiers
 
+    def make_mover(self, tiers: list[Tier]) -> Mover | str:
+        if not private.CAN_SWAP_MEMORY:
+            return "on CUDA it needs torch 2.13 or later"
+        if not tiers or not isinstance(tiers[0], PinnedTier):
+            return "it needs a host_limit above zero"
+        return PointerMover(tiers[0])
+
     @contextmanager
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
         """The allocator's cap is only a backstop, since hitting it empties the allocator's cache."""
@@ -83,8 +93,8 @@ class CudaDevice(Device):
             self._at_entry = self._at_last_step = self._stats()
             yield
 
-    def margin_bytes(self, budget_bytes: int) -> int:
-        return 2 * _SEGMENT_BYTES + budget_bytes * self._fragmentation_percent // 100
+    def margin(self) -> tuple[int, float]:
+        return 2 * _SEGMENT_BYTES, self._fragmentation_percent / 100
 
     def used_bytes(self) -> int:
         return self._stats().active_bytes

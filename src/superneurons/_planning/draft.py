@@ -12,13 +12,14 @@ from superneurons._planning.step import Step
 _MAX_SLOTS = 4096
 """Longer steps are planned in slots of several ops, so that planning takes linear time."""
 
-_READ_SLACK = 1.5
+READ_SLACK = 1.5
 """Fetches start this much earlier than their measured speed calls for, if there is room."""
 
 
 class Draft:
-    def __init__(self, step: Step, room_bytes: int) -> None:
+    def __init__(self, step: Step, room_bytes: int, read_slack: float = READ_SLACK) -> None:
         self.step = step
+        self._read_slack = read_slack
         self.actions: dict[int, Action] = {}
         self._ops_per_slot = math.ceil(len(step.profile) / _MAX_SLOTS)
         starts = np.arange(0, len(step.profile), self._ops_per_slot)
@@ -40,6 +41,15 @@ class Draft:
 
     def offload(self, index: int) -> None:
         self._evict(index, Action.OFFLOAD)
+
+    def pack(self, index: int) -> None:
+        self._evict(index, Action.PACK)
+
+    def apply(self, index: int, action: Action) -> None:
+        if action in (Action.OFFLOAD, Action.PACK):
+            self._evict(index, action)
+        else:
+            self.recompute(index, math.inf)
 
     def recompute(self, index: int, max_chain_bytes: float) -> None:
         """Does nothing if the value would join a chain that rebuilds too much at once."""
@@ -66,12 +76,16 @@ class Draft:
 
     def keep_if_room(self, index: int) -> None:
         absence = self._excess[self._absence(index)]
-        if not absence.size or absence.max() + self.step.sizes[index] <= 0:
-            absence += self.step.sizes[index]
+        if not absence.size or absence.max() + self._freed_bytes(index) <= 0:
+            absence += self._freed_bytes(index)
             del self.actions[index]
 
     def finish(self, link: Link | None) -> Plan:
         return Plan(self.actions, self._schedule_fetches(link) if link else {})
+
+    def _freed_bytes(self, index: int) -> int:
+        value = self.step.trace.values[index]
+        return value.size_bytes - (value.packed_bytes if self.actions[index] is Action.PACK else 0)
 
     def _absence(self, index: int) -> slice:
         first = self.step.gaps[index].after // self._ops_per_slot + 1
@@ -79,7 +93,7 @@ class Draft:
 
     def _evict(self, index: int, action: Action) -> None:
         self.actions[index] = action
-        self._excess[self._absence(index)] -= self.step.sizes[index]
+        self._excess[self._absence(index)] -= self._freed_bytes(index)
 
     def _need_sources_earlier(self, index: int) -> None:
         position = self._needed_at[index]
@@ -91,7 +105,7 @@ class Draft:
                 old_end = self._absence(source).stop
                 self._needed_at[source] = position
                 if source in self.actions:
-                    self._excess[self._absence(source).stop : old_end] += self.step.sizes[source]
+                    self._excess[self._absence(source).stop : old_end] += self._freed_bytes(source)
                     if self.actions[source] is Action.RECOMPUTE:
                         pending.append(source)
 
@@ -99,10 +113,11 @@ class Draft:
         """Starts each fetch in time for its use and those queued behind it, or as soon as it fits."""
         step = self.step
         seconds = [op.seconds for op in step.trace.ops]
-        offloaded = sorted(
-            (index for index, action in self.actions.items() if action is Action.OFFLOAD),
-            key=lambda index: (self._needed_at[index], -index),
-        )
+        offloaded = [index for index, action in self.actions.items() if action is Action.OFFLOAD]
+        offloaded.sort(key=lambda index: (step.gaps[index].after, index))
+        totals = accumulate(step.sizes[index] for index in offloaded)
+        links = dict(zip(offloaded, map(link.serving, totals), strict=True))
+        offloaded.sort(key=lambda index: (self._needed_at[index], -index))
         offloaded = [index for index in offloaded if self._needed_at[index] <= step.lifetimes[index].dies]
         starts_at = [0.0, *accumulate(seconds)]
 
@@ -110,7 +125,7 @@ class Draft:
         deadline = math.inf
         for index in reversed(offloaded):
             deadline = min(deadline, starts_at[self._needed_at[index]])
-            deadline -= _READ_SLACK * link.read_seconds(step.sizes[index])
+            deadline -= self._read_slack * links[index].read_seconds(step.sizes[index])
             wanted[index] = bisect_right(starts_at, deadline) - 1
 
         fetch_at: dict[int, int] = {}

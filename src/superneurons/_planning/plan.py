@@ -1,5 +1,6 @@
 """What the planner is given and what it decides."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -11,6 +12,7 @@ class Action(Enum):
     """Speed-centric: once any replay has rebuilt it, it stays."""
     RECOMPUTE_EACH_TIME = "recompute each time"
     """Memory-centric: a replay that only passes through it lets go of it again."""
+    PACK = "pack"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,13 @@ class Link:
     latency_seconds: float = 0.0
     compute_seconds_per_byte: float = 0.0
     """What a copy takes from compute even when it is overlapped."""
+    capacity_bytes: float = math.inf
+    overflow: "Link | None" = None
+    """The way to the next tier, for what doesn't fit in this one."""
+
+    def serving(self, offloaded_bytes: int) -> "Link":
+        """The link for the copy that brings a step's total to this many bytes."""
+        return self.overflow if self.overflow and offloaded_bytes > self.capacity_bytes else self
 
     def write_seconds(self, size_bytes: int) -> float:
         return self.latency_seconds + size_bytes / self.write_bytes_per_second

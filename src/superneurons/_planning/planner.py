@@ -1,14 +1,17 @@
-"""Chooses keep, offload or recompute for each saved value.
+"""Chooses keep, offload, recompute or pack for each saved value.
 
-A draft recomputes the values that are cheapest per byte until the excess is down to a quota, and offloads
-the rest, earliest first, since those have the most compute to hide behind. The simulator judges drafts
-across quotas and across limits on how much one replay may rebuild.
+A draft recomputes or packs the values that are cheapest per byte until the excess is down to a quota, and
+offloads the rest, earliest first, since those have the most compute to hide behind. The simulator judges
+drafts across quotas and across limits on how much one replay may rebuild. A local search then refines the
+best one, for as long as the step's length makes that worthwhile.
 """
 
 import math
+import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from superneurons._planning.draft import Draft
+from superneurons._planning.draft import READ_SLACK, Draft
 from superneurons._planning.plan import Action, Link, Plan
 from superneurons._planning.simulator import Outcome, simulate
 from superneurons._planning.step import Step
@@ -16,9 +19,13 @@ from superneurons._planning.step import Step
 _SEARCH_OPS = 400_000
 """Roughly how many ops a search may simulate in all, which gives long steps fewer drafts."""
 
+_REFINING_OPS_PER_SECOND = 20_000
+"""Simulated ops for each second that the step takes: about a fifth of one step's time."""
 
-@dataclass(frozen=True, slots=True)
-class Proposal:
+_GOOD_ENOUGH = 1.01
+
+
+class Proposal(NamedTuple):
     plan: Plan
     outcome: Outcome
 
@@ -27,7 +34,8 @@ def make_plan(step: Step, room_bytes: int, link: Link | None, may_recompute: boo
     """The fastest plan found that fits, or else the one with the lowest peak. No `link`, no offload."""
     if step.peak_bytes <= room_bytes:
         return Proposal(Plan(), simulate(step, Plan()))
-    return _Search(step, room_bytes, link, may_recompute).run()
+    search = _Search(step, room_bytes, link, may_recompute)
+    return search.refine(search.run())
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +54,19 @@ class _Search:
         self.tried: dict[_Settings, Proposal] = {}
         recipes = step.recipes if may_recompute else {}
         self.replay_cost = {index: recipe.seconds / step.sizes[index] for index, recipe in recipes.items()}
-        self.cheapest_first = sorted(recipes, key=self.replay_cost.__getitem__)
+        self.choices: dict[int, list[Action | None]] = {
+            index: [None, *[Action.OFFLOAD] * bool(link), *[Action.RECOMPUTE] * (index in recipes)]
+            for index in step.gaps
+        }
+        self.best_packed: set[int] = set()
+        for index in step.gaps if may_recompute else ():
+            if (value := step.trace.values[index]).packed_bytes:
+                self.choices[index].append(Action.PACK)
+                cost = value.packing_seconds / (value.size_bytes - value.packed_bytes)
+                if cost < self.replay_cost.get(index, math.inf):
+                    self.replay_cost[index] = cost
+                    self.best_packed.add(index)
+        self.cheapest_first = sorted(self.replay_cost, key=self.replay_cost.__getitem__)
         # Copies that are mostly latency go last.
         worthwhile_bytes = link.latency_seconds * link.write_bytes_per_second if link else 0
         self.earliest_first = sorted(
@@ -70,6 +90,39 @@ class _Search:
                 for share in (best.offload_share - distance, best.offload_share + distance):
                     self._consider(_Settings(min(max(share, 0), 1), best.max_chain_bytes))
         return self.tried[self._best()]
+
+    def refine(self, best: Proposal) -> Proposal:
+        """Changes a few values' actions at a time. It also takes slightly worse plans, to get past them."""
+        simulated_ops = min(self.step.seconds * _REFINING_OPS_PER_SECOND, _SEARCH_OPS)
+        attempts = int(simulated_ops) // len(self.step.profile)
+        indices = [index for index, choices in self.choices.items() if len(choices) > 1]
+        chance = random.Random(0)
+        current = best
+        for attempt in range(attempts if indices else 0):
+            if self._rank(best) <= (False, 0, self.step.seconds * _GOOD_ENOUGH):
+                break
+            actions = dict(current.plan.actions)
+            for index in chance.choices(indices, k=chance.randint(1, 3)):
+                actions.pop(index, None)
+                if action := chance.choice(self.choices[index]):
+                    actions[index] = action
+            proposal = self._judge(self._complete(actions, chance.choice([READ_SLACK, math.inf])))
+            thrashes, overshoot_bytes, seconds = self._rank(current)
+            tolerance = (best.outcome.seconds - self.step.seconds) * 0.3 * (1 - attempt / attempts)
+            if self._rank(proposal) <= (
+                thrashes,
+                overshoot_bytes,
+                seconds + tolerance * chance.random() ** 2,
+            ):
+                current = proposal
+                best = min(best, current, key=self._rank)
+        return best
+
+    def _complete(self, actions: dict[int, Action], read_slack: float) -> Plan:
+        draft = Draft(self.step, self.room_bytes, read_slack)
+        for index, action in actions.items():
+            draft.apply(index, action)
+        return Plan(actions, draft.finish(self.link).fetch_at)
 
     def _rank(self, proposal: Proposal) -> tuple[bool, int, float]:
         outcome = proposal.outcome
@@ -114,7 +167,11 @@ class _Search:
 
     def _recompute_down_to(self, draft: Draft, quota_bytes: float, max_chain_bytes: float) -> None:
         for index in self.cheapest_first:
-            if draft.relief_bytes(index) > quota_bytes:
+            if draft.relief_bytes(index) <= quota_bytes:
+                continue
+            if index in self.best_packed:
+                draft.pack(index)
+            else:
                 draft.recompute(index, max_chain_bytes)
 
     def _regret(self, draft: Draft, index: int) -> tuple[bool, float]:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from superneurons._planning.liveness import BEFORE_STEP
 from superneurons._planning.plan import Action, Link, Plan
@@ -24,13 +25,35 @@ class Outcome:
     offloaded_bytes: int
 
 
-def simulate(step: Step, plan: Plan, link: Link | None = None, room_bytes: float = math.inf) -> Outcome:
-    """An op that would exceed `room_bytes` first waits for copies that are on their way out."""
-    return _Simulation(step, plan, link, room_bytes).run()
+class Span(NamedTuple):
+    """A stretch of simulated work."""
+
+    kind: str
+    """One of op, replay, write and read."""
+    subject: int
+    """An op's position, or for a copy, its value."""
+    start_seconds: float
+    seconds: float
+    position: int
+    used_bytes: int
+
+
+def simulate(
+    step: Step,
+    plan: Plan,
+    link: Link | None = None,
+    room_bytes: float = math.inf,
+    spans: list[Span] | None = None,
+) -> Outcome:
+    """An op that would exceed `room_bytes` first waits for copies on their way out. Fills `spans`."""
+    return _Simulation(step, plan, link, room_bytes, spans).run()
 
 
 class _Simulation:
-    def __init__(self, step: Step, plan: Plan, link: Link | None, room_bytes: float) -> None:
+    def __init__(
+        self, step: Step, plan: Plan, link: Link | None, room_bytes: float, spans: list[Span] | None
+    ) -> None:
+        self.spans = spans
         self.step = step
         self.plan = plan
         self.link = link or Link(math.inf, math.inf)
@@ -41,28 +64,28 @@ class _Simulation:
         self.outbound: deque[int] = deque()
         self.written_at: dict[int, float] = {}  # still in memory, with a copy on its way out
         self.arrives_at: dict[int, float] = {}  # back in memory, with its bytes on their way in
+        self.link_of: dict[int, Link] = {}
         self.offloaded: set[int] = set()
+        self.packed: set[int] = set()
         self.dropped: set[int] = set()
         self.pins: Counter[int] = Counter()  # how many dropped values are rebuilt from each value
         self.only_pinned: set[int] = set()
 
     def run(self) -> Outcome:
         step, ops = self.step, self.step.trace.ops
-        dying, leaving, returning = defaultdict(list), defaultdict(list), defaultdict(list)
-        for index, lifetime in enumerate(step.lifetimes):
-            dying[lifetime.dies].append(index)
+        dying, leaving, returning = step.dying, defaultdict(list), defaultdict(list)
         for index in sorted(self.plan.actions):
             leaving[step.gaps[index].after].append(index)
         for index, position in self.plan.fetch_at.items():
             returning[position].append(index)
 
-        self.used_bytes -= sum(step.sizes[index] for index in dying[BEFORE_STEP])
+        self.used_bytes -= sum(step.sizes[index] for index in dying.get(BEFORE_STEP, ()))
         for self.position, op in enumerate(ops):
             for index in returning.get(self.position, ()):
                 self._start_fetch(index)
             for index in op.reads:
                 self._require(index)
-            self._compute(self.position, sum(step.sizes[index] for index in op.makes))
+            self._compute(self.position, "op")
             for index in leaving.get(self.position, ()):
                 self._evict(index)
             for index in dying.get(self.position, ()):
@@ -79,9 +102,14 @@ class _Simulation:
             self.offloaded_bytes,
         )
 
-    def _compute(self, position: int, output_bytes: int) -> None:
+    def _log(self, kind: str, subject: int, start_seconds: float, seconds: float) -> None:
+        if self.spans is not None:
+            self.spans.append(Span(kind, subject, start_seconds, seconds, self.position, self.used_bytes))
+
+    def _compute(self, position: int, kind: str) -> None:
         op = self.step.trace.ops[position]
-        self._allocate(output_bytes + op.workspace_bytes)
+        self._allocate(self.step.output_bytes[position] + op.workspace_bytes)
+        self._log(kind, position, self.now, op.seconds)
         self.now += op.seconds
         self.used_bytes -= op.workspace_bytes
 
@@ -107,15 +135,25 @@ class _Simulation:
     def _evict(self, index: int) -> None:
         size_bytes = self.step.sizes[index]
         if self.plan.actions[index] is Action.OFFLOAD:
-            self.writer_free_at = max(self.now, self.writer_free_at) + self.link.write_seconds(size_bytes)
-            self.written_at[index] = self.writer_free_at
-            self.outbound.append(index)
             self.offloaded_bytes += size_bytes
-            self.now += size_bytes * self.link.compute_seconds_per_byte
+            link = self.link_of[index] = self.link.serving(self.offloaded_bytes)
+            start, seconds = max(self.now, self.writer_free_at), link.write_seconds(size_bytes)
+            self._log("write", index, start, seconds)
+            self.written_at[index] = self.writer_free_at = start + seconds
+            self.outbound.append(index)
+            self.now += size_bytes * link.compute_seconds_per_byte
+        elif self.plan.actions[index] is Action.PACK:
+            self.packed.add(index)
+            self._convert(index, size_bytes, self.step.trace.values[index].packed_bytes)
         else:
             self.dropped.add(index)
             self.pins.update(self.step.recipes[index].sources)
             self.used_bytes -= size_bytes
+
+    def _convert(self, index: int, old_bytes: int, new_bytes: int) -> None:
+        self._allocate(new_bytes)
+        self.used_bytes -= old_bytes
+        self.now += self.step.trace.values[index].packing_seconds / 2
 
     def _start_fetch(self, index: int) -> None:
         self.written_at.pop(index, None)
@@ -123,13 +161,18 @@ class _Simulation:
             size_bytes = self.step.sizes[index]
             self.offloaded.remove(index)
             self._allocate(size_bytes)
-            self.reader_free_at = max(self.now, self.reader_free_at) + self.link.read_seconds(size_bytes)
-            self.arrives_at[index] = self.reader_free_at
-            self.now += size_bytes * self.link.compute_seconds_per_byte
+            link = self.link_of[index]
+            start, seconds = max(self.now, self.reader_free_at), link.read_seconds(size_bytes)
+            self._log("read", index, start, seconds)
+            self.arrives_at[index] = self.reader_free_at = start + seconds
+            self.now += size_bytes * link.compute_seconds_per_byte
 
     def _require(self, index: int) -> None:
         if index in self.dropped:
             self._rebuild(index)
+        elif index in self.packed:
+            self.packed.remove(index)
+            self._convert(index, self.step.trace.values[index].packed_bytes, self.step.sizes[index])
         elif index in self.plan.actions:
             self._start_fetch(index)
             self._wait_until(self.arrives_at.pop(index, 0.0))
@@ -144,6 +187,8 @@ class _Simulation:
                 pending += self._unpin_sources(index)
             elif index in self.offloaded:
                 self.offloaded.remove(index)
+            elif index in self.packed:
+                self.used_bytes -= self.step.trace.values[index].packed_bytes
             else:
                 self.written_at.pop(index, None)
                 self.used_bytes -= self.step.sizes[index]
@@ -187,7 +232,7 @@ class _Simulation:
             spent = {index for index in temporaries.intersection(op.reads) if not uses[index]}
             reused = spent.intersection(values[index].overwrites for index in op.makes)
             self.used_bytes -= sum(sizes[index] for index in reused)
-            self._compute(position, sum(sizes[index] for index in op.makes))
+            self._compute(position, "replay")
             for index in op.makes:
                 stays = index == target or self.plan.actions.get(index) is Action.RECOMPUTE
                 if index in self.dropped and stays:

@@ -1,6 +1,6 @@
 """A trace with everything that planning derives from it, worked out once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from superneurons._planning.liveness import BEFORE_STEP, Gap, analyze, memory_profile
@@ -11,6 +11,9 @@ MAX_RECIPE_OPS = 128
 
 SMALL_SOURCE_BYTES = 64 << 10
 """A recipe keeps sources up to this size alive. Larger ones have to last by themselves."""
+
+MIN_PAGE_BYTES = 32 << 10
+"""Smaller storages are never paged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,11 @@ class Step:
         self.profile = memory_profile(trace, self.lifetimes)
         self.peak_bytes = max(self.profile, default=0)
         self.sizes = [value.size_bytes for value in trace.values]
+        self.output_bytes = [sum(self.sizes[index] for index in op.makes) for op in trace.ops]
+        self.seconds = sum(op.seconds for op in trace.ops)
+        self.dying: dict[int, list[int]] = {}
+        for index, lifetime in enumerate(self.lifetimes):
+            self.dying.setdefault(lifetime.dies, []).append(index)
         self.gaps: dict[int, Gap] = {
             index: lifetime.gap
             for index, lifetime in enumerate(self.lifetimes)
@@ -40,6 +48,19 @@ class Step:
         """For each value with a gap that can be rebuilt at the end of it."""
         found = ((index, self._find_recipe(index)) for index in self.gaps)
         return {index: recipe for index, recipe in found if recipe}
+
+    @cached_property
+    def with_state_paged(self) -> "Step":
+        """The step if what is merely held, such as a gradient, takes no memory after its last use."""
+        values = tuple(
+            replace(value, held_until=-1)
+            if not value.saved and value.size_bytes >= MIN_PAGE_BYTES and lifetime.born != BEFORE_STEP
+            else value
+            for value, lifetime in zip(self.trace.values, self.lifetimes, strict=True)
+        )
+        paged = Step(Trace(self.trace.ops, values))
+        paged.recipes = self.recipes  # a paged source is still there to read
+        return paged
 
     def _is_replayable(self, index: int) -> bool:
         born = self.lifetimes[index].born

@@ -29,6 +29,10 @@ class Value:
     """Autograd keeps it through this op, even if nothing reads it."""
     overwrites: int | None = None
     """The value whose storage it takes over, if its op works in place."""
+    packed_bytes: int = 0
+    """Its size when packed without loss, if it can be."""
+    packing_seconds: float = 0.0
+    """To pack it and unpack it again."""
 
 
 @dataclass(frozen=True, slots=True)

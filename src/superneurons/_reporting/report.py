@@ -1,104 +1,51 @@
 """What a run did and what it cost."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
-from superneurons._reporting.tally import Tally
-from superneurons._reporting.text import printable
-from superneurons._sizes import format_size
-
-_MAX_ROWS = 12
-
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    op: str
-    action: str
-    size_bytes: int
+from superneurons._reporting import stored, tables
+from superneurons._reporting.findings import Prediction, Totals
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class Report:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report(Totals):
     """Totals over every time that the run was entered. Print it for a table."""
 
-    budget_bytes: int
-    peak_bytes: int
-    offloaded_bytes: int
-    recomputed_bytes: int
-    recomputed_ops: int
-    steps: int
-    planned_steps: int
-    device: str
-    allocator: str
-    seconds: float
-    recompute_seconds: float
-    waiting_seconds: float
-    notes: tuple[str, ...]
-    _tiers: tuple[str, ...] = field(compare=False)
-    _rows: tuple[_Row, ...] = field(compare=False)
+    _predict: Callable[[], Prediction | None] = field(compare=False)
+    """Planning for several budgets takes a while, so it waits until someone asks."""
+
+    @cached_property
+    def _prediction(self) -> Prediction | None:
+        return self._predict()
+
+    @property
+    def smallest_budget_bytes(self) -> int | None:
+        """Predicted from the largest step so far. None before the first."""
+        return self._prediction.floor.budget_bytes if self._prediction else None
+
+    def predicted_step_seconds(self) -> dict[int, float]:
+        """Forward and backward, by budget in bytes, from the smallest to one that needs no eviction."""
+        forecasts = self._prediction.forecasts if self._prediction else ()
+        return {forecast.budget_bytes: forecast.step_seconds for forecast in forecasts}
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, [*self._summary(), *self._table(), *self.notes]))
+        return tables.describe(self)
 
-    def _summary(self) -> list[str]:
-        def share(seconds: float) -> str:
-            return f"{seconds / self.seconds if self.seconds else 0:.0%}"
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a page for `.html`, a timeline for `.trace.json`, the table for `.txt`, and else JSON."""
+        stored.save(Path(path), self, self._prediction)
 
-        lines = {
-            "peak": f"{format_size(self.peak_bytes)} of a {format_size(self.budget_bytes)} budget",
-            "device": f"{self.device}, {self.allocator}",
-            "steps": f"{self.steps} in {self.seconds:.1f} s, {self.planned_steps} of them planned",
-        }
-        if self.offloaded_bytes:
-            lines["offloaded"] = (
-                f"{format_size(self.offloaded_bytes)} to {' and '.join(self._tiers)}; "
-                f"waiting for copies took {share(self.waiting_seconds)} of the time"
-            )
-        if self.recomputed_ops:
-            lines["recomputed"] = (
-                f"{format_size(self.recomputed_bytes)} by replaying {self.recomputed_ops} ops, "
-                f"which took {share(self.recompute_seconds)} of the time"
-            )
-        if not self._rows:
-            lines["evicted"] = "nothing"
-        return [f"{name:<11} {text}" for name, text in lines.items()]
-
-    def _table(self) -> list[str]:
-        if not self._rows:
-            return []
-        shown, rest = self._rows[:_MAX_ROWS], self._rows[_MAX_ROWS:]
-        cells = [(row.op, row.action, row.size_bytes) for row in shown]
-        if rest:
-            cells.append((f"{len(rest)} more", "", sum(row.size_bytes for row in rest)))
-        texts = [(op, action, format_size(size / max(self.steps, 1))) for op, action, size in cells]
-        texts.insert(0, ("result of", "action", "per step"))
-        width = max(len(op) for op, _, _ in texts)
-        return ["", *(f"{op:<{width}}  {action:<9}  {size:>9}" for op, action, size in texts)]
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Reads a report that was saved as JSON."""
+        totals, prediction = stored.load(Path(path))
+        report = cls(**vars(totals), _predict=_nothing)
+        vars(report)["_prediction"] = prediction
+        return report
 
 
-def make_report(
-    tally: Tally, budget_bytes: int, device: str, allocator: str, tiers: list[str], notes: list[str]
-) -> Report:
-    totals = {"offload": tally.offloaded_bytes, "recompute": tally.rebuilt_bytes}
-    rows = [
-        _Row(op or "inputs, compiled code", action, size_bytes)
-        for action, by_op in totals.items()
-        for op, size_bytes in by_op.items()
-        if size_bytes
-    ]
-    return Report(
-        budget_bytes=budget_bytes,
-        peak_bytes=tally.peak_bytes,
-        offloaded_bytes=tally.offloaded_bytes.total(),
-        recomputed_bytes=tally.rebuilt_bytes.total(),
-        recomputed_ops=tally.replayed_ops,
-        steps=tally.steps,
-        planned_steps=tally.planned_steps,
-        device=device,
-        allocator=allocator,
-        seconds=tally.seconds,
-        recompute_seconds=tally.replay_seconds,
-        waiting_seconds=tally.waiting_seconds,
-        notes=tuple(notes),
-        _tiers=tuple(tiers),
-        _rows=tuple(sorted(rows, key=lambda row: -row.size_bytes)),
-    )
+def _nothing() -> None:
+    return None

@@ -5,6 +5,31 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """What made a storage. Either may be unknown, and so empty."""
+
+    module: str
+    op: str
+
+
+class Place(NamedTuple):
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+
+class Substitution(NamedTuple):
+    module: str
+    op: str
+    input_shape: str
+    algorithm: str
 
 
 @dataclass(slots=True)
@@ -17,9 +42,13 @@ class Tally:
     waiting_seconds: float = 0.0
     replay_seconds: float = 0.0
     replayed_ops: int = 0
-    offloaded_bytes: Counter[str] = field(default_factory=Counter)
-    """By the op that made them."""
-    rebuilt_bytes: Counter[str] = field(default_factory=Counter)
+    offloaded_bytes: Counter[Origin] = field(default_factory=Counter)
+    rebuilt_bytes: Counter[Origin] = field(default_factory=Counter)
+    packed_bytes: Counter[Origin] = field(default_factory=Counter)
+    paged_out_bytes: Counter[Origin] = field(default_factory=Counter)
+    substitutions: Counter[Substitution] = field(default_factory=Counter)
+    page_written_bytes: int = 0
+    page_read_bytes: int = 0
 
     def add_peak(self, peak_bytes: int, budget_bytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes, peak_bytes)

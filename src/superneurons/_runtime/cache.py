@@ -1,4 +1,4 @@
-"""The tensor cache: holds what backward will need, and moves it between its three states.
+"""The tensor cache: holds what backward will need, and moves it between its states.
 
 Evicting only ever lets go of a storage that nobody else holds. So a running op locks its operands
 just by holding them, and no tensor that user code can reach is ever invalid.
@@ -16,6 +16,7 @@ from torch import UntypedStorage
 from superneurons import _torch_private as private
 from superneurons._devices.base import Device
 from superneurons._reporting.tally import Tally
+from superneurons._runtime import packing, pages
 from superneurons._runtime.recipes import Recipe
 from superneurons._runtime.records import Entry, Version
 from superneurons._runtime.tracker import Tracker
@@ -53,15 +54,21 @@ class TensorCache:
 
     def is_idle(self, entry: Entry) -> bool:
         """Whether letting go of its storage would free memory."""
-        return entry.storage is not None and entry.version.owns_memory and private.is_sole_owner(entry)
+        return (
+            entry.storage is not None
+            and entry.version.owns_memory
+            and private.is_sole_owner(entry)
+            and not pages.is_out(entry.storage)
+        )
 
     def start_offload(self, entry: Entry) -> bool:
         """Only for an idle entry, which nothing can write to while it is copied."""
         if entry.spill is None:
             assert entry.storage is not None
+            entry.version.size_bytes = entry.storage.nbytes()  # it may have been resized while coasting
             entry.spill = self._pool.store(entry.storage)
             if entry.spill:
-                self._tally.offloaded_bytes[entry.version.op_name] += entry.version.size_bytes
+                self._tally.offloaded_bytes[entry.version.origin] += entry.version.size_bytes
         return entry.spill is not None
 
     def finish_offload(self, entry: Entry) -> bool:
@@ -69,7 +76,7 @@ class TensorCache:
         assert entry.spill
         with self._tally.waiting():
             if not self._pool.confirm(entry.spill):
-                self._tally.offloaded_bytes[entry.version.op_name] -= entry.version.size_bytes
+                self._tally.offloaded_bytes[entry.version.origin] -= entry.version.size_bytes
                 entry.spill = None
                 return False
         if not self.is_idle(entry):
@@ -102,6 +109,21 @@ class TensorCache:
         if spill:
             spill.written.cancel()
 
+    def pack(self, entry: Entry) -> None:
+        """Only for an idle entry. It allocates, so it can't be used to make room."""
+        storage = entry.storage
+        if storage is not None and (form := packing.packing_of(entry.version)):
+            entry.packed = packing.pack(storage, form)
+            entry.storage = None
+            self._tally.packed_bytes[entry.version.origin] += entry.version.size_bytes
+
+    def unpack(self, entry: Entry, allocate: Allocate) -> None:
+        if entry.storage is None and entry.packed:
+            storage = allocate(entry.version.size_bytes)
+            packing.unpack(entry.packed, storage)
+            self.install(entry, storage)
+        entry.packed = None
+
     def drop(self, entry: Entry, recipe: Recipe) -> bool:
         assert entry.storage is not None
         sources = []
@@ -121,7 +143,7 @@ class TensorCache:
         return True
 
     def install(self, entry: Entry, storage: UntypedStorage) -> None:
-        """Makes a dropped entry resident, with what a replay has rebuilt."""
+        """Makes a dropped or packed entry resident, with what was rebuilt."""
         self._tracker.bind(entry.version, storage)
         entry.storage = storage
         entry.sources = None

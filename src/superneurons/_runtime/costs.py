@@ -75,6 +75,9 @@ def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list
         if op.argument("transposed", args, kwargs):
             return int(pixels * stride * weight.shape[1] * op.argument("groups", args, kwargs))
         return int(pixels // stride * weight.shape[0])
+    if op.name == "convolution_backward":
+        wanted = op.argument("output_mask", args, kwargs)
+        return int(tensors[1].numel() * wanted[0] + tensors[2].numel() * wanted[1])
     if op.family == "embedding":
         return tensors[0].shape[-1] * tensors[1].numel()
     if size := op.argument("size", args, kwargs) or op.argument("input_sizes", args, kwargs):

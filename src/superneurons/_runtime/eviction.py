@@ -1,4 +1,4 @@
-"""Chooses what leaves memory when room is needed: first what the plan can spare, then by LRU."""
+"""Chooses what leaves memory when room is needed: what the plan can spare, then by LRU, then pages."""
 
 import heapq
 import math
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from superneurons._planning.plan import Action, Link
 from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.pager import Pager
 from superneurons._runtime.recipes import Recipe, find_recipe
 from superneurons._runtime.records import Entry
 from superneurons._tiers.unified import UnifiedPool
@@ -29,8 +30,10 @@ class _Option(NamedTuple):
 
 
 class Evictor:
-    def __init__(self, cache: TensorCache, pool: UnifiedPool) -> None:
+    def __init__(self, cache: TensorCache, pool: UnifiedPool, pager: Pager) -> None:
         self._cache = cache
+        self._pager = pager
+        self.is_paging_planned = False
         self._pool = pool
         self._leaving: deque[weakref.ref[Entry]] = deque()
         self._droppable: deque[weakref.ref[Entry]] = deque()
@@ -47,7 +50,13 @@ class Evictor:
         elif self._cache.start_offload(entry):
             self._leaving.append(weakref.ref(entry))
 
+    def spared_bytes(self) -> int:
+        entries = (reference() for reference in (*self._leaving, *self._droppable))
+        spared = {entry for entry in entries if entry and entry.is_expendable and entry.storage is not None}
+        return sum(entry.version.size_bytes for entry in spared)
+
     def reset(self) -> None:
+        self.is_paging_planned = False
         for queue in (self._leaving, self._droppable, self._ranking, self.unplanned_offloads):
             queue.clear()
 
@@ -59,14 +68,20 @@ class Evictor:
         if not freed_bytes and self._pool.drain():
             return 1
         has_failed_before = self._pool.failure is not None
-        freed_bytes = freed_bytes or self._evict_least_recent(wanted_bytes)
+        freed_bytes = freed_bytes or self._evict_least_recent(wanted_bytes) or self._pager.evict(wanted_bytes)
         if not freed_bytes and has_failed_before:
             # The disk may have room again, and there is nothing else to try.
             self._pool.recover()
-            return self._evict_least_recent(wanted_bytes)
+            return self._evict_least_recent(wanted_bytes) or self._pager.evict(wanted_bytes)
         return freed_bytes
 
     def evict_planned(self, wanted_bytes: int) -> int:
+        freed_bytes = self.evict_spared(wanted_bytes)
+        if not freed_bytes and self.is_paging_planned:
+            return self._pager.evict_distant(wanted_bytes)
+        return freed_bytes
+
+    def evict_spared(self, wanted_bytes: int) -> int:
         freed_bytes = 0
         while freed_bytes < wanted_bytes and (self._leaving or self._droppable):
             queue = self._leaving if not self._droppable or self._has_finished_copy() else self._droppable
@@ -128,6 +143,10 @@ class Evictor:
         heapq.heapify(self._ranking)
         self._ranking_expires = self._cache.clock + len(idle) // 4 + 1
 
+    @property
+    def _may_offload(self) -> bool:
+        return self._pool.takes_activations and self._pool.is_usable
+
     def _droppable_by(self, entry: Entry) -> Recipe | None:
         return None if entry.locks else find_recipe(entry)
 
@@ -136,7 +155,7 @@ class Evictor:
         if size_bytes < MIN_EVICTED_BYTES or not self._cache.is_idle(entry):
             return None
         seconds, recipe = math.inf, None
-        if link and (entry.spill or self._pool.is_usable):
+        if link and (entry.spill or self._may_offload):
             seconds = link.read_seconds(size_bytes) + (0 if entry.spill else link.write_seconds(size_bytes))
         if not entry.spill and (candidate := self._droppable_by(entry)):
             chain_seconds, chain_bytes = _dropped_neighbors(entry, candidate)

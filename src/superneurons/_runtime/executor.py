@@ -1,10 +1,15 @@
 """Follows a plan through one step. A plan is a hint: the cache deals with whatever it didn't foresee."""
 
+import contextlib
 import weakref
+from functools import partial
 
 from superneurons._devices.base import Device
+from superneurons._errors import BudgetError
+from superneurons._planning.plan import Action
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.eviction import Evictor
+from superneurons._runtime.pager import Pager
 from superneurons._runtime.playbook import Playbook, Schedule
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
@@ -23,6 +28,7 @@ class Executor:
         cache: TensorCache,
         evictor: Evictor,
         runner: Runner,
+        pager: Pager,
     ) -> None:
         self._recording = recording
         self._playbook = playbook
@@ -30,7 +36,11 @@ class Executor:
         self._cache = cache
         self._evictor = evictor
         self._runner = runner
-        self._room_bytes = device.free_bytes()
+        self._pager = pager
+        pager.next_cycle()
+        self._out_bytes = pager.out_bytes()
+        self.room_bytes = device.free_bytes() - self._out_bytes
+        """With the whole of the model's state in memory."""
         self._kind = playbook.expect()
         self._entries: list[weakref.ref[Entry]] = []
         self._saved_bytes = 0
@@ -61,11 +71,23 @@ class Executor:
         scale = max(self._saved_bytes, 1) / traced[ordinal]
         if self._scale is None or abs(scale / self._scale - 1) > _OTHER_SHAPES_TOLERANCE / 2:
             tolerance = _SAME_SHAPES_TOLERANCE if scale == 1 else _OTHER_SHAPES_TOLERANCE
-            self.schedule = self._playbook.schedule(self._kind, self._room_bytes / scale, tolerance)
+            spare_bytes = partial(self._spare_bytes, scale) if self._pager.is_enabled else None
+            self.schedule = self._playbook.schedule(
+                self._kind, self.room_bytes / scale, tolerance, spare_bytes
+            )
+            self._evictor.is_paging_planned = bool(self.schedule and self.schedule.strategy.pages)
             self._scale, self._next_fetch = scale, 0
 
+    def _spare_bytes(self, scale: float) -> int:
+        return int((self._pager.spare_bytes() + self._out_bytes) / scale)
+
     def on_release(self, entry: Entry) -> None:
-        if entry.action and self._recording.ordinal(entry.version) not in self._recording.unpacked_at:
+        if not entry.action or self._recording.ordinal(entry.version) in self._recording.unpacked_at:
+            return
+        if entry.action is Action.PACK:
+            with contextlib.suppress(BudgetError):
+                self._runner.attempt(partial(self._cache.pack, entry))
+        else:
             self._evictor.spare(entry)
 
     def on_unpack(self, ordinal: int | None) -> None:

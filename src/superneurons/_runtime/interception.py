@@ -13,6 +13,8 @@ from superneurons import _torch_private as private
 from superneurons._runtime.observer import Observer
 from superneurons._runtime.ops import Op
 from superneurons._runtime.records import Exposure
+from superneurons._runtime.saver import Saver
+from superneurons._runtime.splitting import splitting_groups
 from superneurons._torch_private import Attribute, Kernel
 
 _EXPOSING = {
@@ -48,7 +50,7 @@ def _make_kernel(full_name: str) -> Kernel:
 
 
 private.never_compile(_make_kernel(""))
-for _method in (Observer.pack, Observer.unpack, Observer.on_unseen_write, Observer.on_custom_function):
+for _method in (Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function):
     private.never_compile(_method)
 
 
@@ -117,8 +119,8 @@ def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
 class _Hooks:
     """Our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._pack, self._unpack = observer.pack, observer.unpack
+    def __init__(self, saver: Saver) -> None:
+        self._pack, self._unpack = saver.pack, saver.unpack
         self._thread = threading.local()
         self._forbid = getattr(*private.FORBID_HOOKS)
         self._allow = getattr(*private.ALLOW_HOOKS)
@@ -152,10 +154,12 @@ def _set_observer(observer: Observer | None) -> None:
 
 
 @contextmanager
-def observing(observer: Observer, wrap_backward: BackwardWrapper) -> Iterator[bool]:
-    """Yields whether saved tensors reach the observer. The user's own hooks, if any, come first."""
+def observing(
+    observer: Observer, saver: Saver, wrap_backward: BackwardWrapper, group_bytes: Callable[[], int] | None
+) -> Iterator[bool]:
+    """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
     intercept_new_ops()
-    hooks = _Hooks(observer)
+    hooks = _Hooks(saver)
     replacements: dict[Attribute, object] = {
         private.APPLY_FUNCTION: classmethod(_apply),
         private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
@@ -163,6 +167,10 @@ def observing(observer: Observer, wrap_backward: BackwardWrapper) -> Iterator[bo
         private.FORBID_HOOKS: hooks.forbid,
         private.ALLOW_HOOKS: hooks.allow,
     }
+    if group_bytes:
+        replacements[private.GROUP_PARAMETERS] = splitting_groups(
+            getattr(*private.GROUP_PARAMETERS), group_bytes
+        )
     for attribute, exposure in _EXPOSING.items():
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 
@@ -172,7 +180,6 @@ def observing(observer: Observer, wrap_backward: BackwardWrapper) -> Iterator[bo
         for attribute, replacement in replacements.items():
             stack.enter_context(_replaced(attribute, replacement))
         stack.callback(private.set_intercepting, False)
-        private.set_intercepting(True)
         if has_hooks := private.current_pack_hook() is None:
             stack.callback(hooks.pop)
             hooks.push()

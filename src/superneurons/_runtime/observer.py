@@ -1,4 +1,4 @@
-"""Sees each op and each saved tensor, and keeps versions, recipes and the step's recording up to date."""
+"""Sees each op, and keeps versions, recipes and the step's recording up to date."""
 
 import threading
 import weakref
@@ -9,14 +9,20 @@ from torch import Tensor, UntypedStorage
 
 from superneurons import _torch_private as private
 from superneurons._devices.base import Device, OpCost
+from superneurons._errors import BudgetError
+from superneurons._reporting.tally import Place
+from superneurons._runtime import convolutions as convolution_choice
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.calls import CallRecorder
+from superneurons._runtime.coasting import Coasting
+from superneurons._runtime.convolutions import Convolutions
 from superneurons._runtime.costs import CostTable
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
-from superneurons._runtime.records import Call, Entry, Exposure, Version
-from superneurons._runtime.replay import Restorer
+from superneurons._runtime.pager import Pager
+from superneurons._runtime.places import current_place
+from superneurons._runtime.records import Call, Exposure, Version
 from superneurons._runtime.runner import Runner
-from superneurons._runtime.saved import Saved, SavedView
+from superneurons._runtime.splitting import split_call
 from superneurons._runtime.steps import Steps
 from superneurons._runtime.tracker import Tracker
 
@@ -30,7 +36,9 @@ class Observer:
         tracker: Tracker,
         cache: TensorCache,
         runner: Runner,
-        restorer: Restorer,
+        pager: Pager,
+        coasting: Coasting,
+        convolutions: Convolutions | None,
         steps: Steps,
         lock: threading.RLock,
         may_recompute: bool,
@@ -39,7 +47,9 @@ class Observer:
         self._tracker = tracker
         self._cache = cache
         self._runner = runner
-        self._restorer = restorer
+        self._pager = pager
+        self._coasting = coasting
+        self._convolutions = convolutions
         self._steps = steps
         self._lock = lock
         self._costs = CostTable(device)
@@ -51,21 +61,59 @@ class Observer:
     # Ops
 
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        device = self._device
-        if device.passes_through():
+        if self._coasting.is_on or self._device.passes_through():
             return op.kernel(*args, **kwargs)
+        if op.is_listwise and self._pager.is_enabled:
+            results = [
+                self._observe(op, *call) for call in split_call(op, args, kwargs, self._pager.group_bytes)
+            ]
+            return (
+                results[0]
+                if len(results) == 1 or not results[0]
+                else [item for part in results for item in part]
+            )
+        if self._convolutions and op.name in convolution_choice.NAMES and self._is_plain_call(args, kwargs):
+            return self._convolve(self._convolutions, op, args)
+        return self._observe(op, args, kwargs)
+
+    def _is_plain_call(self, args: Arguments, kwargs: Keywords) -> bool:
+        tensors = tensors_in(args)
+        return (
+            not kwargs
+            and not private.is_tracing()
+            and all(self._device.is_plain(each) and each.numel() for each in tensors)
+        )
+
+    def _convolve(self, convolutions: Convolutions, op: Op, args: Arguments) -> Any:
+        with self._lock:
+            self._steps.catch_up()
+            choices = convolutions.choices(op, args, self._costs.look_up(op, args, {}))
+        for name, (variant, cost) in choices:
+            try:
+                result = self._observe(variant, args, {}, cost)
+            except BudgetError:
+                if name == choices[-1][0]:
+                    raise
+                cost.peak_bytes = max(cost.peak_bytes, self._device.free_bytes()) * 5 // 4
+            else:
+                convolutions.count(name, op, args)
+                return result
+
+    def _observe(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None) -> Any:
+        device, pager = self._device, self._pager
         is_watched = self._steps.recording is not None or torch.is_grad_enabled()
-        if not is_watched and not op.may_write and device.evicts_on_demand:
+        if not (is_watched or op.may_write or pager.is_awake or cost) and device.evicts_on_demand:
             return self._runner.run(op, args, kwargs, None)
 
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         plain = [tensor for tensor in tensors if device.is_plain(tensor)]
         is_ours = self._runs_here(tensors, plain, kwargs)
         is_measured = is_ours and (is_watched or not device.evicts_on_demand)
-        cost = self._costs.look_up(op, args, kwargs) if is_measured else None
+        cost = cost or (self._costs.look_up(op, args, kwargs) if is_measured else None)
+        place = self._place() if is_watched else Place()
         with self._lock:
             self._steps.catch_up()
-            reads = [self._version_of(tensor) for tensor in plain] if is_watched else []
+            reads = [self.version_of(tensor) for tensor in plain] if is_watched else []
             call = self._record_call(op, cost, args, kwargs) if cost and op.is_replayable else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
 
@@ -75,14 +123,23 @@ class Observer:
             for version in written:
                 if (storage := version.live_storage()) is not None:
                     version.size_bytes = storage.nbytes()
+            if pager.is_awake:
+                pager.after_op(op, result, place.module)
             if is_watched:
                 if call and op.is_in_place:
                     self._attach(call, written[0])
                 made = self._track_results(op, result, call)
+                for version in (*made, *written):
+                    version.module = place.module
                 if recording := self._steps.recording:
+                    recording.place = place
                     reads = call.inputs if call else reads
                     recording.add_op(op.name, reads, [*made, *written], cost, call is not None)
         return result
+
+    def _place(self) -> Place:
+        recording = self._steps.recording
+        return recording.place if recording and not torch.is_grad_enabled() else current_place()
 
     def _runs_here(self, tensors: list[Tensor], plain: list[Tensor], kwargs: Keywords) -> bool:
         """False for ops on other devices, on unusual tensors, and on those that a compiler traces with."""
@@ -98,13 +155,15 @@ class Observer:
         # With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
         if self._calls is None or not torch.is_grad_enabled() or private.dispatch_mode_count():
             return None
+        if self._coasting.was_interrupted:
+            return None
         if self._steps.recording is None:
             self._calls_between_steps += 1
             if self._calls_between_steps % _MAX_CALLS_BETWEEN_STEPS == 0:
                 self._steps.cut_recipes()
         return self._calls.record(op, cost, args, kwargs)
 
-    def _version_of(self, tensor: Tensor) -> Version:
+    def version_of(self, tensor: Tensor) -> Version:
         storage = tensor.untyped_storage()
         if version := self._tracker.find(storage):
             return version
@@ -120,6 +179,8 @@ class Observer:
         # A collective goes on writing after it returns.
         exposure = Exposure.POINTER if op.is_collective else Exposure.NONE
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
+        for storage in storages if op.is_collective else ():
+            self._pager.before_unseen_write(storage, is_lasting=True, is_remote=True)
         return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
 
     def _prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
@@ -161,66 +222,24 @@ class Observer:
             elif target.device != self._device.torch_device:
                 return
             self._steps.collect()
+            self._pager.before_unseen_write(target, is_lasting=bool(exposure), is_remote=False)
             if (new := self._prepare_write(target, "", exposure)) and (recording := self._steps.recording):
                 recording.add_op("unseen write", [], [new], None, False)
 
     def on_custom_function(self, args: Arguments) -> None:
+        if self._coasting.is_on:
+            return
         for tensor in tensors_in(args):
             if not isinstance(tensor, torch.nn.Parameter):
                 self.on_unseen_write(tensor, Exposure.NONE)
         self._unseen_bytes = 0
-        self._make_room_for_unseen_code()
+        self.make_room_for_unseen_code()
 
-    def _make_room_for_unseen_code(self) -> None:
+    def on_unseen_result(self, size_bytes: int) -> None:
+        self._unseen_bytes += size_bytes
+        self._most_unseen_bytes = max(self._most_unseen_bytes, self._unseen_bytes)
+
+    def make_room_for_unseen_code(self) -> None:
         if self._most_unseen_bytes and not self._device.evicts_on_demand and self._runner.is_limiting:
             self._device.free_bytes()
             self._runner.make_room(2 * self._most_unseen_bytes)
-
-    # Saved tensors
-
-    def pack(self, tensor: Tensor) -> Saved:
-        with private.no_torch_function():
-            is_weight = isinstance(private.base_of(tensor), torch.nn.Parameter)
-            is_leaf = tensor.grad_fn is None
-            if is_weight or (is_leaf and tensor.requires_grad) or not self._is_managed(tensor):
-                # Holding an op's own output would tie it and its node in a cycle.
-                return Saved(tensor if is_leaf or is_weight else tensor.detach())
-            with self._lock:
-                return SavedView(tensor, self._save(tensor))
-
-    def _is_managed(self, tensor: Tensor) -> bool:
-        return (
-            self._runner.is_limiting and self._device.is_plain(tensor) and not self._device.passes_through()
-        )
-
-    def _save(self, tensor: Tensor) -> Entry:
-        self._steps.catch_up()
-        self._steps.open()
-        storage = tensor.untyped_storage()
-        if not self._tracker.find(storage):
-            self._unseen_bytes += storage.nbytes()
-            self._most_unseen_bytes = max(self._most_unseen_bytes, self._unseen_bytes)
-        entry = self._cache.hold(self._version_of(tensor), storage)
-        self._cache.clock += 1
-        entry.last_used = self._cache.clock
-        self._steps.on_save(entry)
-        return entry
-
-    def unpack(self, saved: Saved) -> Tensor:
-        with private.no_torch_function():
-            saved.check_unmodified()
-            if not isinstance(saved, SavedView):
-                return saved.tensor
-            entry = saved.entry
-            with self._lock:
-                self._steps.catch_up()
-                self._steps.on_unpack(entry)
-                self._cache.clock += 1
-                entry.last_used = self._cache.clock
-            storage = self._restorer.restore(entry)
-            if not private.is_in_builtin_backward():
-                with self._lock:
-                    # It may be edited in ways that we don't see.
-                    self._cache.forget_spill(entry)
-                self._make_room_for_unseen_code()
-            return saved.view(storage)

@@ -12,6 +12,7 @@ from superneurons._runtime import allowlist
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _STATISTICS = ("running_mean", "running_var")
 _UNDECLARED_STATISTICS_WRITERS = allowlist.BATCH_NORMS | {
     "batch_norm_update_stats",
@@ -39,6 +40,7 @@ class Op:
         self.positions = {name: position for position, name in enumerate(schema.arguments)}
         self.has_many_results = schema.result_count > 1
         self.is_collective = "c10d" in schema.namespace
+        self.is_listwise = is_aten and schema.name.startswith(_LISTWISE) and schema.result_count <= 1
         self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
         self.is_pointwise = torch.Tag.pointwise in schema.tags
 

@@ -1,13 +1,13 @@
 """The kinds of step that a run has seen, and the plans made for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
 from superneurons._planning.plan import Action
-from superneurons._planning.planner import make_plan
-from superneurons._planning.simulator import Outcome
 from superneurons._planning.step import Step
+from superneurons._planning.strategy import Means, Strategy, choose_strategy
 from superneurons._runtime.recorder import Recording
 from superneurons._tiers.unified import UnifiedPool
 
@@ -25,7 +25,7 @@ class Schedule:
     actions: dict[int, Action]
     fetches: list[tuple[int, int]]
     """(position in the trace, ordinal), in order."""
-    predicted: Outcome
+    strategy: Strategy
 
 
 class StepKind:
@@ -34,6 +34,11 @@ class StepKind:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.schedules: list[Schedule] = []
+        self.held_bytes = 0
+        """In use, or paged out, when the latest such step began."""
+        self.unpageable_bytes: int | None = None
+        self.followed: Schedule | None = None
+        """By the latest such step."""
 
     @cached_property
     def step(self) -> Step:
@@ -65,7 +70,7 @@ class Playbook:
                 return kind
         return None
 
-    def learn(self, recording: Recording) -> None:
+    def learn(self, recording: Recording) -> StepKind:
         labels = tuple(recording.labels)
         kind = self._kinds.pop(labels, None)
         sightings = self._sightings[labels] = self._sightings.get(labels, 0) + 1
@@ -81,26 +86,36 @@ class Playbook:
             oldest = next(iter(self._kinds))
             del self._kinds[oldest], self._sightings[oldest]
             self._successors.pop(oldest, None)
+        return kind
 
-    def schedule(self, kind: StepKind, room_bytes: float, tolerance: float) -> Schedule | None:
+    def means(self) -> Means:
+        return Means(self._pool.link(), self._pool.takes_activations, self._may_recompute)
+
+    def largest(self) -> StepKind | None:
+        return max(self._kinds.values(), key=lambda kind: kind.bytes_saved_so_far[-1], default=None)
+
+    def schedule(
+        self, kind: StepKind, room_bytes: float, tolerance: float, spare_bytes: Callable[[], int] | None
+    ) -> Schedule | None:
         """None if the step fits. A plan for up to `tolerance` less room is good enough."""
-        step = kind.step
-        if step.peak_bytes <= room_bytes:
+        if kind.step.peak_bytes <= room_bytes:
             return None
-        room_bytes = max(room_bytes, 1)
-        suitable = [item for item in kind.schedules if 1 - tolerance <= item.room_bytes / room_bytes <= 1]
+        suitable = [
+            item
+            for item in kind.schedules
+            if 0
+            <= room_bytes - item.room_bytes
+            <= tolerance * max(abs(room_bytes), item.strategy.room_bytes, 1)
+        ]
         if suitable:
             return max(suitable, key=lambda item: item.room_bytes)
 
-        room_bytes *= 1 - max(_SLACK, tolerance / 4)
-        link = self._pool.link(step.peak_bytes - int(room_bytes))
-        proposal = make_plan(step, int(room_bytes), link, self._may_recompute)
+        room_bytes -= abs(room_bytes) * max(_SLACK, tolerance / 4)
+        strategy = choose_strategy(kind.step, int(room_bytes), self.means(), spare_bytes)
         ordinals = {index: ordinal for ordinal, index in enumerate(kind.recording.saved)}
-        actions = {ordinals[index]: action for index, action in proposal.plan.actions.items()}
-        fetches = [(position, ordinals[index]) for index, position in proposal.plan.fetch_at.items()]
+        actions = {ordinals[index]: action for index, action in strategy.plan.actions.items()}
+        fetches = [(position, ordinals[index]) for index, position in strategy.plan.fetch_at.items()]
         fetches.sort(key=lambda fetch: fetch[0])
-        kind.schedules = [
-            *kind.schedules[1 - _MAX_SCHEDULES :],
-            Schedule(room_bytes, actions, fetches, proposal.outcome),
-        ]
-        return kind.schedules[-1]
+        schedule = Schedule(room_bytes, actions, fetches, strategy)
+        kind.schedules = [*kind.schedules[1 - _MAX_SCHEDULES :], schedule]
+        return schedule

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from superneurons._devices.base import OpCost
 from superneurons._planning.trace import Op, Trace, Value
+from superneurons._reporting.tally import Origin, Place
+from superneurons._runtime.packing import packing_of
 from superneurons._runtime.records import Entry, Version
 
 _step_numbers = itertools.count()
@@ -18,15 +20,20 @@ class _Row(NamedTuple):
     makes: tuple[int, ...]
     cost: OpCost | None
     replayable: bool
+    place: Place
 
 
 class Recording:
     """Holds nothing but numbers, so it keeps no tensor alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, packing_bytes_per_second: float) -> None:
+        self._packing_bytes_per_second = packing_bytes_per_second
         self._number = next(_step_numbers)
         self.rows: list[_Row] = []
         self.sizes: list[int] = []
+        self.origins: list[Origin] = []
+        self.place = Place()
+        """Of the latest op or, in backward, of the latest saved tensor that it read."""
         self.saved: list[int] = []
         """The saved values, in the order that autograd first saved them."""
         self.labels: list[str] = []
@@ -38,6 +45,7 @@ class Recording:
         self._ordinals: dict[int, int] = {}
         self._made: set[int] = set()
         self._overwrites: dict[int, int] = {}
+        self._packed_bytes: dict[int, int] = {}
         self._held_until: dict[int, int] = {}
         self._kept_until: dict[int, int] = {}
         self._polls: dict[int, list[tuple[weakref.ref[Entry], int]]] = {}
@@ -47,6 +55,7 @@ class Recording:
         if version.step != self._number:
             version.step, version.index_in_step = self._number, len(self.sizes)
             self.sizes.append(version.size_bytes)
+            self.origins.append(version.origin)
         return version.index_in_step
 
     def ordinal(self, version: Version) -> int | None:
@@ -60,7 +69,7 @@ class Recording:
     ) -> None:
         made = tuple(map(self._index, makes))
         self._made.update(made)
-        self.rows.append(_Row(name, tuple(map(self._index, reads)), made, cost, replayable))
+        self.rows.append(_Row(name, tuple(map(self._index, reads)), made, cost, replayable, self.place))
 
     def add_overwrite(self, old: Version, new: Version) -> None:
         before, after = self._index(old), self._index(new)
@@ -76,6 +85,8 @@ class Recording:
             return None
         self._ordinals[index] = len(self.saved)
         self.saved.append(index)
+        if packing := packing_of(entry.version):
+            self._packed_bytes[index] = packing.packed_bytes(self.sizes[index])
         self.labels.append(entry.version.op_name if index in self._made else "")
         self._polls.setdefault(len(self.rows) + 1, []).append((weakref.ref(entry), len(self.rows)))
         return self._ordinals[index]
@@ -114,7 +125,7 @@ class Recording:
             Op(name, reads, makes, cost.seconds, cost.workspace_bytes, replayable)
             if cost
             else Op(name, reads, makes)
-            for name, reads, makes, cost, replayable in self.rows
+            for name, reads, makes, cost, replayable, _ in self.rows
         )
         values = tuple(
             Value(
@@ -123,6 +134,8 @@ class Recording:
                 held_until=self._held_until.get(index, end),
                 kept_until=self._kept_until.get(index, end) if index in self._ordinals else -1,
                 overwrites=self._overwrites.get(index),
+                packed_bytes=self._packed_bytes.get(index, 0),
+                packing_seconds=2 * size_bytes / self._packing_bytes_per_second,
             )
             for index, size_bytes in enumerate(self.sizes)
         )

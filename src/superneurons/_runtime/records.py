@@ -7,13 +7,14 @@ counting alone frees memory, disk space and bookkeeping when autograd lets go, w
 import weakref
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._devices.base import OpCost
 from superneurons._planning.plan import Action
+from superneurons._reporting.tally import Origin
 from superneurons._runtime.ops import Op
 from superneurons._storages import Layout
 from superneurons._tiers.base import Spill, Transfer
@@ -36,6 +37,7 @@ class Version:
     size_bytes: int
     storage: "weakref.ref[UntypedStorage] | None"
     op_name: str = ""
+    module: str = ""
     exposure: Exposure = Exposure.NONE
     owns_memory: bool = True
     """False if freeing the storage might free nothing, as with memory borrowed from NumPy."""
@@ -48,6 +50,10 @@ class Version:
     weight_version_at_exit: int | None = None
     step: int = -1
     index_in_step: int = -1
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.module, self.op_name)
 
     def live_storage(self) -> UntypedStorage | None:
         return self.storage() if self.storage else None
@@ -82,9 +88,15 @@ class Call:
     outputs: "list[weakref.ref[Version]]" = field(default_factory=list)
 
 
+class Packed(NamedTuple):
+    items: Tensor
+    nonzero: Tensor | None
+    """For a mask, the bits of the one value that isn't zero."""
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Entry:
-    """A version that autograd or a dropped entry will need. It is resident, offloaded or dropped."""
+    """A version that autograd or a dropped entry will need. It is resident, offloaded, packed or dropped."""
 
     version: Version
     storage: UntypedStorage | None
@@ -92,6 +104,7 @@ class Entry:
     spill: Spill | None = None
     arrival: Transfer | None = None
     """Set while `storage` is being filled from `spill`."""
+    packed: Packed | None = None
     sources: "list[Entry] | None" = None
     """Set while it is dropped: what it is rebuilt from."""
     replay_seconds: float = 0.0

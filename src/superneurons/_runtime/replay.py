@@ -34,6 +34,8 @@ class Restorer:
     def restore(self, entry: Entry) -> UntypedStorage:
         with self.lock:
             entry.is_expendable = False
+            if entry.packed:
+                self.runner.attempt(lambda: self.cache.unpack(entry, self.runner.allocate))
             self.cache.start_fetch(entry, self.runner.allocate)
             storage = entry.storage
             if storage is not None:
@@ -65,7 +67,7 @@ class _Rebuild:
         while pending:
             version = pending.pop()
             entry = version.live_entry()
-            if entry and (entry.storage is not None or entry.spill):
+            if entry and (entry.storage is not None or entry.spill or entry.packed):
                 self._sources[version] = entry
             elif version.call is None:
                 raise RuntimeError(f"A tensor needed to recompute {self._target.version.op_name} is gone.")
@@ -138,7 +140,7 @@ class _Rebuild:
             assert result is not None
             _check_replay(entry, restorer.device.sample(storage), result)
             stays = entry is self._target or entry.action is not Action.RECOMPUTE_EACH_TIME
-            restorer.tally.rebuilt_bytes[version.op_name] += version.size_bytes
+            restorer.tally.rebuilt_bytes[version.origin] += version.size_bytes
             if stays:
                 with restorer.lock:
                     restorer.cache.install(entry, storage)

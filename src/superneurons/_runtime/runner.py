@@ -8,17 +8,32 @@ from torch import UntypedStorage
 
 from superneurons._devices.base import Device, OpCost
 from superneurons._errors import BudgetError
+from superneurons._runtime.coasting import Coasting
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
+from superneurons._runtime.pager import Pager
 from superneurons._runtime.shortage import explain_shortage
 from superneurons._sizes import MIB
 from superneurons._tiers.unified import UnifiedPool
 
 _Result = TypeVar("_Result")
+_INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
 
 
 class Runner:
-    def __init__(self, device: Device, pool: UnifiedPool, evictor: Evictor, lock: threading.RLock) -> None:
+    def __init__(
+        self,
+        device: Device,
+        pool: UnifiedPool,
+        evictor: Evictor,
+        pager: Pager,
+        coasting: Coasting,
+        lock: threading.RLock,
+    ) -> None:
+        self._pager = pager
+        self._coasting = coasting
+        self.is_exact = True
+        self.reclaims = 0
         self._device = device
         self._pool = pool
         self._evictor = evictor
@@ -28,7 +43,11 @@ class Runner:
 
     def reclaim(self, size_bytes: int) -> int:
         with self._lock:
-            return self._evictor.evict(size_bytes) if self.is_limiting else 0
+            if not self.is_limiting:
+                return 0
+            self.reclaims += 1
+            self._coasting.interrupt()
+            return self._evictor.evict(size_bytes)
 
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""
@@ -47,8 +66,33 @@ class Runner:
         cost = OpCost(0, size_bytes, size_bytes, runs=1)
         return self._within_budget(lambda: self._device.allocate(size_bytes), None, (), cost)
 
+    def attempt(self, work: Callable[[], _Result]) -> _Result:
+        """For our own work that allocates, and can be done again."""
+        return self._within_budget(work, None, (), None)
+
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
         """Measures the op if it has a `cost`."""
+        pager = self._pager
+        pager.running = (args, kwargs)
+        try:
+            if pager.is_awake and self.is_limiting:
+                self._page_in(op, args)
+            return self._run(op, args, kwargs, cost)
+        finally:
+            pager.running = ((), {})
+
+    def _page_in(self, op: Op, args: Arguments) -> None:
+        with self._lock:
+            try:
+                self._pager.before_op(op, self.allocate)
+            except BudgetError:
+                operands = [tensor for tensor in tensors_in(args) if self._device.is_plain(tensor)]
+                raise self._shortage(
+                    op, args, sum(tensor.untyped_storage().nbytes() for tensor in operands)
+                ) from None
+            self._pager.look_ahead(self._evictor.evict_spared)
+
+    def _run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
         if cost is None:
             return self._within_budget(lambda: op.kernel(*args, **kwargs), op, args, None)
         attempt: Callable[[], Any] = lambda: self._device.measure(cost, op.kernel, args, kwargs)  # noqa: E731
@@ -110,14 +154,18 @@ class Runner:
 
     def _shortage(self, op: Op | None, args: Arguments, asked_bytes: int) -> Exception:
         if op is None:
-            return explain_shortage(self._device, self._pool, "bringing back a saved tensor", asked_bytes)
+            return self._explain("bringing back a saved tensor", asked_bytes)
         # It was stopped at one allocation, so allow for those that it hadn't reached.
         need_bytes = 2 * asked_bytes
         if op.has_many_results or "conv" in op.name:
             need_bytes += 2 * sum(
                 tensor.nbytes for tensor in tensors_in(args) if self._device.is_plain(tensor)
             )
-        return explain_shortage(self._device, self._pool, op.name, need_bytes)
+        is_avoidable = self.is_exact and op.name.startswith("convolution")
+        return self._explain(op.name, need_bytes, _INEXACT_REMEDY if is_avoidable else "")
+
+    def _explain(self, doing: str, need_bytes: int, remedy: str = "") -> Exception:
+        return explain_shortage(self._device, self._pool, doing, need_bytes, self._pager.is_enabled, remedy)
 
     def translate(self, error: BaseException | None) -> Exception | None:
         """Our error for an allocation that the limit refused outside any op that we ran."""
@@ -125,4 +173,4 @@ class Runner:
             return None
         if (asked_bytes := self._device.refused_bytes(error)) is None:
             return None
-        return explain_shortage(self._device, self._pool, "compiled or native code", 2 * asked_bytes)
+        return self._explain("compiled or native code", 2 * asked_bytes)

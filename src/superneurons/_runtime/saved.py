@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons import _torch_private as private
+from superneurons._reporting.tally import Place
 from superneurons._runtime.records import Entry
 from superneurons._storages import Layout, unobserved
 
@@ -26,49 +27,43 @@ def counter_of(tensor: Tensor) -> Tensor:
 
 
 class Saved:
-    """Any saved-tensor hook turns off autograd's check for in-place edits, so this makes it instead."""
+    """Holds a tensor or, once handed over to the cache, an entry and the tensor's version counter."""
 
-    __slots__ = ("tensor", "version")
+    __slots__ = ("__weakref__", "_layout", "_leaf", "entry", "place", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, version: int) -> None:
         self.tensor = tensor
-        self.version = private.version_of(tensor)
+        self.version = version
+        self.entry: Entry | None = None
+        self.place: Place | None = None
 
-    def shape(self) -> str:
-        return "nested" if self.tensor.is_nested else str(list(self.tensor.shape))
-
-    def check_unmodified(self) -> None:
-        if (present := private.version_of(self.tensor)) != self.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: the tensor of shape {self.shape()} saved for "
-                f"{private.running_backward_node() or 'backward'} is at version {present}; expected version "
-                f"{self.version} instead. Hint: clone it before the edit, or find the edit with "
-                "torch.autograd.set_detect_anomaly(True)."
-            )
-
-
-class SavedView(Saved):
-    """A view of a cache entry. `tensor` is only its version counter."""
-
-    __slots__ = ("entry", "layout", "leaf")
-
-    def __init__(self, tensor: Tensor, entry: Entry) -> None:
-        super().__init__(counter_of(tensor))
-        self.entry = entry
-        self.layout = Layout.of(tensor)
+    def hand_over(self, entry: Entry) -> None:
+        """May run on another thread, so readers take `tensor` before they look at `entry`."""
+        tensor = self.tensor
+        self._layout = Layout.of(tensor)
         # Autograd saves a leaf itself, so assigning to its `.data` changes what backward reads.
-        self.leaf = None if tensor.requires_grad else weakref.ref(tensor)
+        self._leaf = None if tensor.requires_grad else weakref.ref(tensor)
+        counter = counter_of(tensor)
+        self.entry, self.tensor = entry, counter
 
-    def shape(self) -> str:
-        return str(list(self.layout.shape))
+    def modified_error(self) -> RuntimeError:
+        """Any saved-tensor hook turns off autograd's check for in-place edits, so we make it instead."""
+        tensor = self.tensor
+        shape = "nested" if tensor.is_nested else list(self._layout.shape if self.entry else tensor.shape)
+        return RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: the tensor of shape {shape} saved for "
+            f"{private.running_backward_node() or 'backward'} is at version {private.version_of(tensor)}; "
+            f"expected version {self.version} instead. Hint: clone it before the edit, or find the edit with "
+            "torch.autograd.set_detect_anomaly(True)."
+        )
 
     def view(self, storage: UntypedStorage) -> Tensor:
-        if self.leaf and (leaf := self.leaf()) is not None:
+        if self._leaf and (leaf := self._leaf()) is not None:
             return leaf
         # Sharing the counter matters if backward is itself differentiated, and saves this again.
         with private.tracking_versions():
             tensor = self.tensor.detach()
         with unobserved():
-            tensor.data = self.layout.over(storage)
+            tensor.data = self._layout.over(storage)
         return tensor

@@ -9,18 +9,23 @@ from typing import Any
 
 from superneurons import _torch_private as private
 from superneurons._devices.base import Device
+from superneurons._devices.movers import Mover
 from superneurons._errors import BudgetError
 from superneurons._planning.step import SMALL_SOURCE_BYTES
 from superneurons._reporting.tally import Tally
 from superneurons._runtime import interception
 from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.coasting import Coasting
+from superneurons._runtime.convolutions import Convolutions
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.executor import Executor
 from superneurons._runtime.observer import Observer
+from superneurons._runtime.pager import Pager
 from superneurons._runtime.playbook import Playbook
 from superneurons._runtime.replay import Restorer
 from superneurons._runtime.runner import Runner
-from superneurons._runtime.shortage import needed_budget_bytes
+from superneurons._runtime.saver import Saver
+from superneurons._runtime.shortage import explain_shortage, needed_budget_bytes
 from superneurons._runtime.steps import Steps
 from superneurons._runtime.tracker import Tracker
 from superneurons._sizes import format_size
@@ -33,22 +38,38 @@ _HOOKS_NOTE = (
 
 
 class Session:
-    def __init__(self, device: Device, pool: UnifiedPool, may_recompute: bool) -> None:
+    def __init__(
+        self, device: Device, pool: UnifiedPool, may_recompute: bool, mover: Mover | None, is_exact: bool
+    ) -> None:
         self.device = device
         self.pool = pool
         self.tally = tally = Tally()
         self.lock = lock = threading.RLock()
         self.tracker = tracker = Tracker()
         self.cache = cache = TensorCache(device, pool, tracker, tally)
-        self.evictor = evictor = Evictor(cache, pool)
-        self.runner = runner = Runner(device, pool, evictor, lock)
+        self.pager = pager = Pager(device, pool, mover, cache, tally)
+        self.coasting = coasting = Coasting(device, cache, tracker)
+        self.evictor = evictor = Evictor(cache, pool, pager)
+        self.runner = runner = Runner(device, pool, evictor, pager, coasting, lock)
+        runner.is_exact, device.is_paging = is_exact, pager.is_enabled
         self.playbook = playbook = Playbook(pool, may_recompute)
         executor = partial(
-            Executor, playbook=playbook, device=device, cache=cache, evictor=evictor, runner=runner
+            Executor,
+            playbook=playbook,
+            device=device,
+            cache=cache,
+            evictor=evictor,
+            runner=runner,
+            pager=pager,
         )
         self.steps = steps = Steps(device, tracker, cache, evictor, playbook, tally, executor)
         restorer = Restorer(device, cache, runner, tally, lock)
-        self.observer = Observer(device, tracker, cache, runner, restorer, steps, lock, may_recompute)
+        convolutions = None if is_exact else Convolutions(device, tally, evictor.spared_bytes)
+        self.observer = observer = Observer(
+            device, tracker, cache, runner, pager, coasting, convolutions, steps, lock, may_recompute
+        )
+        self._saver = Saver(device, tracker, cache, runner, restorer, observer, coasting, steps, lock)
+        self._reclaims_before_step = 0
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = False
@@ -57,6 +78,8 @@ class Session:
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
         interception.intercept_new_ops()
+        if self.pager.is_enabled and self.device.used_bytes() > budget_bytes:
+            self._page_out_on_entry(budget_bytes)
         with self.device.limit(budget_bytes, self.runner.reclaim):
             self._check_room_at_entry()
             self._entered_at = time.perf_counter()
@@ -64,10 +87,13 @@ class Session:
             try:
                 with self._observation:
                     self.runner.is_limiting = True
-                    if not self._observation.enter_context(
-                        interception.observing(self.observer, self._backward)
-                    ):
+                    group_bytes = (lambda: self.pager.group_bytes) if self.pager.is_enabled else None
+                    observing = interception.observing(
+                        self.observer, self._saver, self._backward, group_bytes
+                    )
+                    if not self._observation.enter_context(observing):
                         self.device.note(_HOOKS_NOTE, is_problem=True)
+                    self.coasting.enter()
                     yield
             except RuntimeError as error:
                 if ours := self.runner.translate(error):
@@ -76,6 +102,15 @@ class Session:
             finally:
                 if not self._is_forked_copy:
                     self._wind_down()
+
+    def _page_out_on_entry(self, budget_bytes: int) -> None:
+        """Before the run's peak is first taken."""
+        with self.device.limit(budget_bytes, lambda size_bytes: 0), self.lock:
+            self.pool.recover()
+            while (shortfall := self.device.shortfall_bytes(0)) > 0 and self.pager.evict(shortfall):
+                pass
+            if self.pool.failure and shortfall > 0:
+                raise explain_shortage(self.device, self.pool, "entering the budget", 0, True, "")
 
     def _check_room_at_entry(self) -> None:
         used_bytes, budget_bytes = self.device.used_bytes(), self.device.budget_bytes
@@ -108,18 +143,36 @@ class Session:
 
     def _finish_backward(self) -> None:
         with self.lock:
-            self.steps.on_backward_end()
+            self._finish_step()
             self.pool.reap()
             self.pool.recover()
             # Extensions are often loaded by the first steps. Looking takes a millisecond, so do it rarely.
             if self.tally.steps.bit_count() == 1:
                 interception.intercept_new_ops()
 
+    def _finish_step(self) -> None:
+        coasting = self.coasting
+        was_seen_whole = not coasting.is_on and not coasting.was_interrupted
+        if kind := self.steps.on_backward_end(was_seen_whole=was_seen_whole):
+            fitted = self.runner.reclaims == self._reclaims_before_step and not kind.followed
+            self._reclaims_before_step = self.runner.reclaims
+            coasting.after_step(kind.step.peak_bytes if fitted else None)
+        elif not was_seen_whole and coasting.saved_bytes:
+            self.tally.steps += 1
+        # Coasting relies on offload for a step that turns out not to fit.
+        may_coast = self.pool.is_usable and self.pool.takes_activations and not self.pager.is_awake
+        may_coast = may_coast and self.runner.is_exact and not self.cache.entries()
+        was_on = coasting.is_on
+        coasting.after_backward(is_between_steps=self.steps.recording is None, may_coast=may_coast)
+        if coasting.is_on and not was_on:
+            self.steps.cut_recipes()
+
     def _wind_down(self) -> None:
         with self.lock:
             try:
                 self.steps.close()
                 self.pool.drain()
+                self.pager.settle()
                 self._protect_surviving_graphs()
             finally:
                 self.runner.is_limiting = False

@@ -10,7 +10,7 @@ from superneurons._reporting.tally import Tally
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.executor import Executor
-from superneurons._runtime.playbook import Playbook
+from superneurons._runtime.playbook import Playbook, StepKind
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
 from superneurons._runtime.tracker import Tracker
@@ -66,7 +66,7 @@ class Steps:
 
     def open(self) -> None:
         if self.recording is None:
-            recording = Recording()
+            recording = Recording(self._device.guess_bytes_per_second)
             self._executor = self._make_executor(recording)
             self.recording = recording
 
@@ -81,18 +81,25 @@ class Steps:
             self._executor.on_unpack(self.recording.ordinal(entry.version))
             self.recording.add_unpack(entry.version)
 
-    def on_backward_end(self) -> None:
+    def on_backward_end(self, *, was_seen_whole: bool) -> StepKind | None:
+        """Returns the kind of step that this ends, if one can be learned from."""
         self.collect()
-        recording, executor = self.recording, self._executor
-        if (
-            recording
-            and executor
-            and 2 * (len(recording.unpacked_at) + recording.abandoned) > len(recording.saved)
-        ):
-            self._playbook.learn(recording)
+        recording, executor, device = self.recording, self._executor, self._device
+        if not recording or not executor:
+            return None
+        if 2 * (len(recording.unpacked_at) + recording.abandoned) <= len(recording.saved):
+            return None
+        kind = None
+        if was_seen_whole:
+            kind = self._playbook.learn(recording)
+            kind.held_bytes = (
+                device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
+            )
+            kind.followed = executor.schedule
             self._tally.steps += 1
             self._tally.planned_steps += executor.schedule is not None
-            self.close()
+        self.close()
+        return kind
 
     def close(self) -> None:
         self.recording = None

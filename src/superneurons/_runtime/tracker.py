@@ -39,7 +39,7 @@ class Tracker:
     def succeed(self, old: Version, storage: UntypedStorage, op_name: str) -> Version:
         """Gives a storage a new version, with no recipe."""
         assert old.storage
-        new = Version(old.size_bytes, old.storage, op_name, old.exposure, old.owns_memory)
+        new = Version(old.size_bytes, old.storage, op_name, old.module, old.exposure, old.owns_memory)
         self._watched[old.storage] = (id(storage), new)
         self._versions[id(storage)] = new
         old.storage = None

@@ -24,7 +24,7 @@ _LATENCY_SECONDS = 200e-6
 _DIRECT_CHUNK_BYTES = 16 << 20
 
 
-class Window(Protocol):
+class Source(Protocol):
     """A storage's bytes, as a disk thread reaches them."""
 
     @property
@@ -33,6 +33,8 @@ class Window(Protocol):
 
     def read(self, offset: int, into: memoryview) -> None: ...
 
+
+class Window(Source, Protocol):
     def write(self, offset: int, data: memoryview) -> None: ...
 
 
@@ -44,7 +46,7 @@ class _Extent:
 
 
 @dataclass(frozen=True, slots=True)
-class _DiskSpill:
+class DiskSpill:
     tier: "DiskTier"
     extent: _Extent
     written: Transfer
@@ -66,7 +68,7 @@ class _Lane:
     def _staging(self) -> memoryview:
         return memoryview(mmap.mmap(-1, self._staging_bytes))
 
-    def pieces(self, window: Window, size_bytes: int) -> Iterator[tuple[int, memoryview, int]]:
+    def pieces(self, window: Source, size_bytes: int) -> Iterator[tuple[int, memoryview, int]]:
         """Each piece's offset, its page-aligned buffer, and how many of its bytes are staged (0: none)."""
         started, cpu_started = time.perf_counter(), time.thread_time()
         direct = window.direct
@@ -122,16 +124,19 @@ class DiskTier(Tier):
             self._file = None
 
     def store(self, storage: UntypedStorage) -> Spill | None:
+        return self.store_window(self._open_window(storage), storage.nbytes())
+
+    def store_window(self, window: Source, size_bytes: int) -> DiskSpill | None:
         if self._file is None:
             try:
                 self._file = SpillFile(self._folder)
             except OSError as error:
                 raise self._failure("create a spill file", error) from None
-        if (lease := self._ranges.take(storage.nbytes())) is None:
+        if (lease := self._ranges.take(size_bytes)) is None:
             return None
         extent = _Extent(self._file, lease)
-        job = self._out.worker.submit(partial(self._write, extent, self._open_window(storage)))
-        return _DiskSpill(self, extent, job)
+        job = self._out.worker.submit(partial(self._write, extent, window))
+        return DiskSpill(self, extent, job)
 
     def load(self, extent: _Extent, into: UntypedStorage) -> Transfer:
         if os.getpid() != self._process:
@@ -141,7 +146,7 @@ class DiskTier(Tier):
             )
         return self._in.worker.submit(partial(self._read, extent, self._open_window(into)))
 
-    def _write(self, extent: _Extent, window: Window) -> None:
+    def _write(self, extent: _Extent, window: Source) -> None:
         digest = xxhash.xxh3_64()
         try:
             for offset, buffer, staged in self._out.pieces(window, extent.lease.size_bytes):

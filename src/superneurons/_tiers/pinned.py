@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._planning.plan import Link
 from superneurons._storages import unobserved
-from superneurons._tiers.base import Spill, Tier, Transfer
+from superneurons._tiers.base import Tier, Transfer
 from superneurons._tiers.ranges import ALIGNMENT, Lease, Ranges, aligned
 
 SLAB_BYTES = 256 << 20
@@ -41,7 +41,7 @@ class _Slab:
 
 
 @dataclass(frozen=True, slots=True)
-class _HostSpill:
+class HostSpill:
     copier: Copier
     host: Tensor
     lease: Lease
@@ -56,17 +56,17 @@ class PinnedTier(Tier):
         self.limit_bytes = limit_bytes
         self._copier = copier
         self._slabs: list[_Slab] = []
-        self._pinning_failed = False
+        self.pinning_failed = False
 
     def describe(self) -> str:
         return (
-            "host memory (pinning failed, so copies are slower)" if self._pinning_failed else "pinned memory"
+            "host memory (pinning failed, so copies are slower)" if self.pinning_failed else "pinned memory"
         )
 
     def link(self) -> Link:
         return self._copier.link()
 
-    def store(self, storage: UntypedStorage) -> Spill | None:
+    def store(self, storage: UntypedStorage) -> HostSpill | None:
         size_bytes = storage.nbytes()
         with unobserved():
             for slab in self._slabs:
@@ -76,9 +76,9 @@ class PinnedTier(Tier):
                 return self._copy(storage, new_slab, lease)
         return None
 
-    def _copy(self, storage: UntypedStorage, slab: _Slab, lease: Lease) -> Spill:
+    def _copy(self, storage: UntypedStorage, slab: _Slab, lease: Lease) -> HostSpill:
         host = slab.memory[lease.offset : lease.offset + lease.size_bytes]
-        return _HostSpill(self._copier, host, lease, self._copier.copy_out(storage, host, lease))
+        return HostSpill(self._copier, host, lease, self._copier.copy_out(storage, host, lease))
 
     def _grow(self, size_bytes: int) -> _Slab | None:
         left_bytes = (
@@ -93,6 +93,6 @@ class PinnedTier(Tier):
             memory = torch.frombuffer(mmap.mmap(-1, slab_bytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
         except OSError:
             return None
-        self._pinning_failed = self._pinning_failed or not self._copier.pin(memory)
+        self.pinning_failed = self.pinning_failed or not self._copier.pin(memory)
         self._slabs.append(_Slab(memory, Ranges(slab_bytes)))
         return self._slabs[-1]

@@ -57,8 +57,9 @@ class SpillFile:
         file = tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-")  # noqa: SIM115
         self.close = weakref.finalize(self, file.close)
         self._file = file
+        self.descriptor = file.fileno()
         self._position_lock = threading.Lock()
-        self._is_direct = _bypass_page_cache(file.fileno())
+        self._is_direct = _bypass_page_cache(self.descriptor)
 
     def write(self, data: memoryview, offset: int) -> None:
         done = 0
@@ -80,14 +81,14 @@ class SpillFile:
 
     def _write_some(self, data: memoryview, offset: int) -> int:
         if hasattr(os, "pwrite"):
-            return os.pwrite(self._file.fileno(), data, offset)
+            return os.pwrite(self.descriptor, data, offset)
         with self._position_lock:
             self._file.seek(offset)
             return self._file.write(data)
 
     def _read_some(self, into: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [into], offset)
+            return os.preadv(self.descriptor, [into], offset)
         with self._position_lock:
             self._file.seek(offset)
             return self._file.readinto(into) or 0
@@ -95,8 +96,8 @@ class SpillFile:
     def _forget_cached_pages(self, offset: int, size_bytes: int) -> None:
         """The page cache counts against a container's memory limit."""
         if not self._is_direct and hasattr(os, "posix_fadvise"):
-            os.fdatasync(self._file.fileno())
-            os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
+            os.fdatasync(self.descriptor)
+            os.posix_fadvise(self.descriptor, offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
 def _bypass_page_cache(descriptor: int) -> bool:

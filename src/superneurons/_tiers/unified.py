@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from dataclasses import replace
 
 from torch import UntypedStorage
 
@@ -11,7 +12,9 @@ from superneurons._tiers.base import Spill, Tier, Transfer
 
 
 class UnifiedPool:
-    def __init__(self, tiers: list[Tier]) -> None:
+    def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
+        self.takes_activations = takes_activations
+        """False if the tiers are there for paging alone."""
         self.tiers = [tier for tier in tiers if tier.limit_bytes]
         self.failure: tuple[int | None, str] | None = None
         """Why a write failed. No more are tried until `recover`."""
@@ -23,16 +26,14 @@ class UnifiedPool:
     def is_usable(self) -> bool:
         return bool(self.tiers) and self.failure is None
 
-    def link(self, expected_bytes: int = 0) -> Link | None:
-        """The speed of the slowest tier that this much traffic would reach."""
-        for tier in self.tiers:
-            expected_bytes -= tier.limit_bytes
-            if expected_bytes <= 0 or tier is self.tiers[-1]:
-                return tier.link()
-        return None
+    def link(self) -> Link | None:
+        link = None
+        for tier in reversed(self.tiers):
+            link = replace(tier.link(), capacity_bytes=tier.limit_bytes, overflow=link)
+        return link
 
     def store(self, storage: UntypedStorage) -> Spill | None:
-        if not self.is_usable:
+        if not self.is_usable or not self.takes_activations:
             return None
         self.reap()
         try:
@@ -41,7 +42,7 @@ class UnifiedPool:
                     self._in_flight.append(spill.written)
                     return spill
         except SpillError as error:
-            self.failure = (error.errno, str(error))
+            self.fail(error)
         else:
             self.ran_out = True
         return None
@@ -51,9 +52,12 @@ class UnifiedPool:
         try:
             spill.written.wait()
         except SpillError as error:
-            self.failure = (error.errno, str(error))
+            self.fail(error)
             return False
         return True
+
+    def fail(self, error: SpillError) -> None:
+        self.failure = (error.errno, str(error))
 
     def load(self, spill: Spill, into: UntypedStorage) -> Transfer:
         self.reap()

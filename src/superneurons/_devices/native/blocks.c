@@ -15,6 +15,9 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+#ifndef MREMAP_DONTUNMAP
+#define MREMAP_DONTUNMAP 4
+#endif
 
 typedef struct Block Block;
 
@@ -36,6 +39,7 @@ struct Block {
     size_t size;
     size_t mappings; /* an upper bound on the kernel mappings that it takes */
     uint64_t retired_at;
+    bool is_hollow;
     Link links[2];
 };
 
@@ -185,9 +189,11 @@ void blocks_init(void) {
         if (fscanf(file, "%zu", &system_limit) != 1) system_limit = 65530;
         fclose(file);
     }
-    /* At the system's limit every mmap in the process fails, so leave half to others. */
-    mapping_limit = system_limit / 2;
+    /* At the system's limit every mmap in the process fails, so leave some to others. */
+    mapping_limit = system_limit / 20 * 9;
 }
+
+size_t blocks_mapping_limit(void) { return mapping_limit; }
 
 size_t blocks_size_for(size_t bytes, size_t alignment) {
     if (alignment > page || bytes > (size_t)1 << 56) return 0;
@@ -224,12 +230,51 @@ void *blocks_build(size_t size, int64_t allowed_growth) {
     return make_live(block);
 }
 
-bool blocks_retire(void *address) {
-    List *chain = bucket(live_by_address, (uintptr_t)address);
-    Block *block = chain->first;
+static Block *find_live(const void *address) {
+    Block *block = bucket(live_by_address, (uintptr_t)address)->first;
     while (block && block->address != address) block = block->links[BY_KEY].next;
+    return block;
+}
+
+size_t blocks_live_size(const void *address) {
+    Block *block = find_live(address);
+    return block ? block->size : 0;
+}
+
+void blocks_set_hollow(void *address, bool hollow) {
+    Block *block = find_live(address);
+    if (!block || block->is_hollow == hollow) return;
+    block->is_hollow = hollow;
+    block_counts.live_bytes += hollow ? -(int64_t)block->size : (int64_t)block->size;
+    mappings -= block->mappings;
+    block->mappings = hollow ? 0 : (block->size + CHUNK - 1) / CHUNK;
+    mappings += block->mappings;
+}
+
+size_t blocks_give_pages(void *address, size_t size, char *target) {
+    if (blocks_live_size(address) != size) return 0;
+    blocks_set_hollow(address, true);
+    size_t moved = 0;
+    while (moved < size) {
+        char *source = (char *)address + moved;
+        size_t piece = size - moved < CHUNK ? size - moved : CHUNK;
+        /* The block's range stays mapped, or another thread could take it before the block is freed. */
+        int flags = MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP;
+        if (mremap(source, piece, piece, flags, target + moved) == MAP_FAILED) break;
+        moved += piece;
+    }
+    return moved;
+}
+
+bool blocks_retire(void *address) {
+    Block *block = find_live(address);
     if (!block) return false;
-    unlink_from(chain, block, BY_KEY);
+    unlink_from(bucket(live_by_address, (uintptr_t)address), block, BY_KEY);
+    if (block->is_hollow) {
+        munmap(address, block->size);
+        forget(block);
+        return true;
+    }
     block_counts.live_bytes -= block->size;
     cache(block);
     return true;

@@ -33,5 +33,17 @@ void *blocks_build(size_t size, int64_t allowed_growth);
 /* Moves a live block to the cache. False if the address is not a block. */
 bool blocks_retire(void *address);
 
+/* The size of the live block at this address, or 0. */
+size_t blocks_live_size(const void *address);
+
+/* A hollow block's pages are elsewhere: it isn't counted, or cached when freed. Ignores other addresses. */
+void blocks_set_hollow(void *address, bool hollow);
+
+/* Moves the pages of a live block of this size to `target`, and leaves it hollow. Returns the bytes moved. */
+size_t blocks_give_pages(void *address, size_t size, char *target);
+
+/* How many of the kernel's mappings the blocks may take. Paging may take as many again. */
+size_t blocks_mapping_limit(void);
+
 /* Returns at least this many cached bytes to the kernel, oldest first, or all that there are. */
 void blocks_release(int64_t bytes);

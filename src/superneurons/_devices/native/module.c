@@ -1,6 +1,7 @@
 /* The pool as a Python module. _pool.pyi documents it. */
 #include <Python.h>
 
+#include "paging.h"
 #include "pool.h"
 #include "redirect.h"
 
@@ -91,6 +92,57 @@ static PyObject *take_refusal(PyObject *module, PyObject *unused) {
 
 static PyObject *take_rise(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(pool_take_rise()); }
 
+static PyObject *block_size(PyObject *module, PyObject *address) {
+    void *pointer = PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    pool_lock();
+    size_t size = blocks_live_size(pointer);
+    pool_unlock();
+    return PyLong_FromSize_t(size);
+}
+
+static PyObject *stage(PyObject *module, PyObject *arguments) {
+    Py_buffer into;
+    unsigned long long start, offset, fingerprint;
+    if (!PyArg_ParseTuple(arguments, "KKw*", &start, &offset, &into)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    fingerprint = paging_stage((char *)start, offset, into.buf, into.len / PAGE_BYTES * PAGE_BYTES);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&into);
+    return PyLong_FromUnsignedLongLong(fingerprint);
+}
+
+static PyObject *map_file(PyObject *module, PyObject *arguments) {
+    unsigned long long owner, token, start, size, offset, expected;
+    int is_borrowed, file;
+    if (!PyArg_ParseTuple(arguments, "KKKKpiKK", &owner, &token, &start, &size, &is_borrowed, &file, &offset,
+                          &expected))
+        return NULL;
+    pool_lock();
+    Paged range = {(void *)owner, (char *)start, size, is_borrowed, token};
+    bool mapped = paging_map_file(range, file, offset, expected);
+    pool_unlock();
+    return PyBool_FromLong(mapped);
+}
+
+static PyObject *restore(PyObject *module, PyObject *arguments) {
+    unsigned long long owner, token, staging;
+    if (!PyArg_ParseTuple(arguments, "KKK", &owner, &token, &staging)) return NULL;
+    pool_lock();
+    int64_t written = paging_restore((void *)owner, token, (char *)staging);
+    pool_unlock();
+    return PyLong_FromLongLong(written);
+}
+
+static PyObject *written_bytes(PyObject *module, PyObject *arguments) {
+    unsigned long long owner, token;
+    if (!PyArg_ParseTuple(arguments, "KK", &owner, &token)) return NULL;
+    pool_lock();
+    int64_t written = paging_written_bytes((void *)owner, token);
+    pool_unlock();
+    return PyLong_FromLongLong(written);
+}
+
 static PyMethodDef methods[] = {
     {"attach", attach, METH_NOARGS, NULL},
     {"start", start, METH_VARARGS, NULL},
@@ -99,6 +151,11 @@ static PyMethodDef methods[] = {
     {"counts", counts, METH_NOARGS, NULL},
     {"take_refusal", take_refusal, METH_NOARGS, NULL},
     {"take_rise", take_rise, METH_NOARGS, NULL},
+    {"block_size", block_size, METH_O, NULL},
+    {"stage", stage, METH_VARARGS, NULL},
+    {"map_file", map_file, METH_VARARGS, NULL},
+    {"restore", restore, METH_VARARGS, NULL},
+    {"written_bytes", written_bytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -10,11 +10,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "paging.h"
+
 #define MIB ((int64_t)1 << 20)
 /* Small tensors go to malloc, and the limit is checked once for this many bytes of them. */
 #define SMALL_BYTES_PER_CHECK (MIB / 4)
 /* The fastest that other code can fault pages in, which bounds how long the watchdog may sleep. */
 #define FAULT_BYTES_PER_NANOSECOND 16
+#define SHEDDING_HEADROOM (64 * MIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t stopping = PTHREAD_COND_INITIALIZER;
@@ -24,16 +27,19 @@ static Reclaim reclaim;
 static int statm = -1;
 static int64_t evict_above, refuse_above, peak_resident, peak_live, refusal = -1;
 static int64_t rise_base, rise, small_unchecked;
+static int64_t file_resident, file_resident_when_shed;
 static _Atomic int64_t freed_to_malloc;
 static _Thread_local bool reclaiming;
 
 static int64_t resident(void) {
-    char text[128], *second;
+    char text[128], *next;
     ssize_t length = pread(statm, text, sizeof text - 1, 0);
     if (length <= 0) return 0;
     text[length] = 0;
-    strtoll(text, &second, 10);
-    int64_t bytes = strtoll(second, NULL, 10) * sysconf(_SC_PAGESIZE);
+    strtoll(text, &next, 10);
+    int64_t bytes = strtoll(next, &next, 10) * sysconf(_SC_PAGESIZE);
+    file_resident = strtoll(next, NULL, 10) * sysconf(_SC_PAGESIZE);
+    if (file_resident < file_resident_when_shed) file_resident_when_shed = file_resident;
     if (bytes > peak_resident) peak_resident = bytes;
     return bytes;
 }
@@ -43,6 +49,15 @@ static void trim_malloc(void) {
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
+}
+
+/* Reading a paged tensor from outside an op brings its pages back one by one, as a file's. */
+static bool shed_paged_reads(void) {
+    if (!paging_is_in_use() || file_resident < file_resident_when_shed + MIB) return false;
+    paging_shed();
+    resident();
+    file_resident_when_shed = file_resident;
+    return true;
 }
 
 /* Drops the lock meanwhile: evicting frees blocks, and may wait for other threads that do. */
@@ -64,6 +79,7 @@ static int64_t make_room(int64_t size) {
         int64_t now = resident();
         int64_t excess = now - block_counts.cached_bytes + size - evict_above;
         if (excess <= 0 || !running) return now;
+        if (shed_paged_reads()) continue;
         if (freed_to_malloc >= MIB) trim_malloc();
         else if (can_evict) can_evict = call_back(excess);
         else return now;
@@ -117,8 +133,9 @@ int pool_allocate(void **result, size_t alignment, size_t bytes) {
 }
 
 void pool_free(void *address) {
-    if (blocks_may_own(address)) {
+    if (blocks_may_own(address) || paging_is_in_use()) {
         pthread_mutex_lock(&lock);
+        paging_on_free(address);
         bool ours = blocks_retire(address);
         if (ours && !running) blocks_release(INT64_MAX);
         pthread_mutex_unlock(&lock);
@@ -132,6 +149,8 @@ void pool_free(void *address) {
 static void *watch(void *unused) {
     pthread_mutex_lock(&lock);
     while (running) {
+        /* Such reads can outrun the disk's speed by far, so they go long before the limit is near. */
+        if (resident() > evict_above - SHEDDING_HEADROOM) shed_paged_reads();
         blocks_release(resident() - evict_above);
         int64_t now = make_room(0);
         blocks_release(now - evict_above);
@@ -151,9 +170,9 @@ static void *watch(void *unused) {
     return unused;
 }
 
-static void before_fork(void) { pthread_mutex_lock(&lock); }
+void pool_lock(void) { pthread_mutex_lock(&lock); }
 
-static void after_fork_in_parent(void) { pthread_mutex_unlock(&lock); }
+void pool_unlock(void) { pthread_mutex_unlock(&lock); }
 
 /* A child has no watchdog, and is not what the budget measures. */
 static void after_fork_in_child(void) {
@@ -167,7 +186,7 @@ static void after_fork_in_child(void) {
 
 static void initialize(void) {
     blocks_init();
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    pthread_atfork(pool_lock, pool_unlock, after_fork_in_child);
 }
 
 static bool start_watchdog(void) {

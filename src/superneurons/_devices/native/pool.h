@@ -32,6 +32,10 @@ void pool_leave_headroom(int64_t bytes);
 
 PoolCounts pool_counts(void);
 
+/* To be held around calls into blocks.h and paging.h. */
+void pool_lock(void);
+void pool_unlock(void);
+
 /* The size of the latest refused allocation, or -1. Reading it clears it. */
 int64_t pool_take_refusal(void);
 

@@ -1,0 +1,43 @@
+"""How a device takes the memory from under a storage that stays valid, and gives it back."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from torch import UntypedStorage
+
+from superneurons._tiers.base import Spill
+
+
+class Copy(Protocol):
+    """A storage's bytes on a tier, which can stand in for its memory."""
+
+    @property
+    def spill(self) -> Spill: ...
+
+    @property
+    def size_bytes(self) -> int:
+        """The memory that it frees, and that bringing it back takes."""
+
+    def stand_in(self, storage: UntypedStorage) -> bool:
+        """Once `spill` is written. False, with nothing changed, if the storage has changed since."""
+
+    def step_down(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+        """Gives the storage the memory that `spill` was loaded into. False if the copy is outdated now."""
+
+    def is_standing_in(self) -> bool:
+        """Memory can outlive a storage that borrowed it."""
+
+    def stray_bytes(self) -> int:
+        """Memory taken up again by writes that no op announced."""
+
+
+class Mover(ABC):
+    notices_writes: bool
+    """Whether `stand_in` can tell that a copy is outdated. If not, only frozen weights' copies are reused."""
+
+    @abstractmethod
+    def can_page(self, storage: UntypedStorage) -> bool: ...
+
+    @abstractmethod
+    def start_copy(self, storage: UntypedStorage) -> Copy | None:
+        """None if the tier is full. May raise `SpillError`."""

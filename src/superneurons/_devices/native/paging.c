@@ -1,0 +1,171 @@
+#include "paging.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "blocks.h"
+#include "guard.h"
+
+#define BUCKETS (1 << 13)
+#ifndef MADV_PAGEOUT
+#define MADV_PAGEOUT 21
+#endif
+#define PRESENT (1ull << 63)
+#define SWAPPED (1ull << 62)
+#define FROM_FILE (1ull << 61)
+
+typedef struct Node {
+    Paged range;
+    struct Node *next;
+} Node;
+
+static Node *by_owner[BUCKETS];
+static atomic_size_t count;
+
+static Node **find(const void *owner) {
+    Node **link = &by_owner[((uintptr_t)owner * 0x9E3779B97F4A7C15ull >> 40) % BUCKETS];
+    while (*link && (*link)->range.owner != owner) link = &(*link)->next;
+    return link;
+}
+
+static void forget(Node **link) {
+    Node *node = *link;
+    *link = node->next;
+    free(node);
+    count--;
+}
+
+static uint64_t fold(uint64_t left, uint64_t right) {
+    unsigned __int128 product = (unsigned __int128)left * right;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+static uint64_t fingerprint_of(const char *data, size_t size, size_t offset) {
+    static const uint64_t keys[4] = {0xC2B9D47A61E3850Full, 0x7F4A9E1583D6B2C7ull, 0x3D8C51F7A94E06BBull,
+                                     0xE6173B9C40F5D829ull};
+    uint64_t sum = 0;
+    for (size_t page = 0; page < size; page += PAGE_BYTES) {
+        uint64_t lanes[4], words[8];
+        for (int lane = 0; lane < 4; lane++) lanes[lane] = fold(keys[lane], keys[3 - lane] + offset + page);
+        for (size_t at = page; at < page + PAGE_BYTES; at += sizeof words) {
+            memcpy(words, data + at, sizeof words);
+            for (int lane = 0; lane < 4; lane++)
+                lanes[lane] += fold(words[2 * lane] ^ keys[lane], words[2 * lane + 1] ^ lanes[lane]);
+        }
+        sum += fold(lanes[0], lanes[1]) ^ fold(lanes[2], lanes[3]);
+    }
+    return sum;
+}
+
+uint64_t paging_stage(char *start, size_t offset, char *into, size_t size) {
+    /* The storage may be resized at any moment, and only the kernel can read freed memory safely. */
+    struct iovec source = {start + offset, size}, target = {into, size};
+    if (process_vm_readv(getpid(), &target, 1, &source, 1, 0) < 0 && errno != EFAULT)
+        memcpy(into, start + offset, size);
+    return fingerprint_of(into, size, offset);
+}
+
+/* Borrowed memory may lie under several storages. */
+static bool overlaps_another(Paged range) {
+    for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
+        for (Node *node = by_owner[bucket]; node; node = node->next) {
+            Paged other = node->range;
+            bool is_same = other.start == range.start && other.size == range.size && other.owner == range.owner;
+            bool overlaps = other.start < range.start + range.size && range.start < other.start + other.size;
+            if (overlaps && !is_same) return true;
+        }
+    }
+    return false;
+}
+
+static void map_zeros(char *start, size_t size) {
+    mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+}
+
+bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t fingerprint) {
+    /* Each range can split a mapping in three. */
+    if (count >= blocks_mapping_limit() / 3 || (range.is_borrowed && overlaps_another(range))) return false;
+    Node *node = malloc(sizeof *node);
+    bool mapped = false;
+    if (node && guard_begin(range.start, range.size)) {
+        int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+        mapped = fingerprint_of(range.start, range.size, 0) == fingerprint &&
+                 mmap(range.start, range.size, PROT_READ | PROT_WRITE, flags, file, file_offset) != MAP_FAILED;
+        guard_end(range.start, range.size);
+    }
+    if (!mapped) {
+        free(node);
+        return false;
+    }
+    Node **link = find(range.owner);
+    if (*link) forget(link);
+    *node = (Node){range, *link};
+    *link = node;
+    count++;
+    blocks_set_hollow(range.owner, true);
+    return true;
+}
+
+/* Also copies those pages to `staging`, if there is one. Where the kernel won't say, all count as written. */
+static int64_t find_written_pages(Paged range, char *staging) {
+    int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    uint64_t entries[512];
+    int64_t written = 0;
+    for (size_t at = 0; at < range.size; at += PAGE_BYTES) {
+        size_t slot = at / PAGE_BYTES % 512;
+        off_t position = (uintptr_t)(range.start + at) / PAGE_BYTES * sizeof *entries;
+        if (!slot && pread(pagemap, entries, sizeof entries, position) != sizeof entries) {
+            for (size_t each = 0; each < 512; each++) entries[each] = PRESENT;
+        }
+        if (!(entries[slot] & (PRESENT | SWAPPED)) || entries[slot] & FROM_FILE) continue;
+        if (staging) memcpy(staging + at, range.start + at, PAGE_BYTES);
+        written += PAGE_BYTES;
+    }
+    if (pagemap >= 0) close(pagemap);
+    return written;
+}
+
+int64_t paging_written_bytes(void *owner, uint64_t token) {
+    Node *node = *find(owner);
+    return node && node->range.token == token ? find_written_pages(node->range, NULL) : -1;
+}
+
+int64_t paging_restore(void *owner, uint64_t token, char *staging) {
+    Node **link = find(owner);
+    if (!*link || (*link)->range.token != token) return -1;
+    Paged range = (*link)->range;
+    if (!guard_begin(range.start, range.size)) return -1;
+    int64_t written = find_written_pages(range, staging);
+    size_t moved = blocks_give_pages(staging, range.size, range.start);
+    if (moved < range.size) {
+        map_zeros(range.start + moved, range.size - moved);
+        memcpy(range.start + moved, staging + moved, range.size - moved);
+    }
+    guard_end(range.start, range.size);
+    blocks_set_hollow(owner, false);
+    forget(link);
+    return written;
+}
+
+bool paging_is_in_use(void) { return count > 0; }
+
+void paging_on_free(void *owner) {
+    Node **link = find(owner);
+    if (!*link) return;
+    /* malloc will hand these pages out again, and must not find a file behind them. */
+    if (!(*link)->range.is_borrowed) map_zeros((*link)->range.start, (*link)->range.size);
+    forget(link);
+}
+
+void paging_shed(void) {
+    for (size_t bucket = 0; count && bucket < BUCKETS; bucket++) {
+        for (Node *node = by_owner[bucket]; node; node = node->next)
+            madvise(node->range.start, node->range.size, MADV_PAGEOUT);
+    }
+}

@@ -1,0 +1,41 @@
+/* Exchanges a storage's pages for a private mapping of their copy in a file, at the same address.
+ * So every pointer stays valid, and a write lands in a page of its own and never in the file.
+ * Not thread-safe: pool.c holds the lock. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define PAGE_BYTES 4096
+
+typedef struct {
+    void *owner; /* the address that the allocation will be freed by */
+    char *start;
+    size_t size;
+    bool is_borrowed; /* not from PyTorch's allocator, so we won't see it freed */
+    uint64_t token;   /* tells this mapping from others of the same owner */
+} Paged;
+
+/* Copies whole pages of a range, and returns their fingerprint. Those of a range's pieces add up.
+ * Needs no lock. */
+uint64_t paging_stage(char *start, size_t offset, char *into, size_t size);
+
+/* False, with nothing changed, if the bytes no longer have this fingerprint or the kernel refuses. */
+bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t fingerprint);
+
+/* Moves the pages of `staging`, a live block that holds the file's bytes, into the range. Pages written
+ * meanwhile are kept. Returns how many bytes those were, or -1 if nothing was done. */
+int64_t paging_restore(void *owner, uint64_t token, char *staging);
+
+/* The bytes written through the mapping, which are resident; or -1 if there is no such mapping. */
+int64_t paging_written_bytes(void *owner, uint64_t token);
+
+/* Needs no lock. */
+bool paging_is_in_use(void);
+
+/* To be called before an allocation is freed. */
+void paging_on_free(void *owner);
+
+/* Gives back the pages that were only read through a mapping. */
+void paging_shed(void);

@@ -1,0 +1,94 @@
+"""What a report says, as plain data. These fields, less any leading underscore, are the saved format."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    where: str
+    op: str
+    action: str
+    step_bytes: int
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Memory in use at one moment of a step, by kind."""
+
+    seconds: float
+    resting_bytes: int
+    gradient_bytes: int
+    saved_bytes: int
+    working_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.resting_bytes + self.gradient_bytes + self.saved_bytes + self.working_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    kind: str
+    name: str
+    where: str
+    start_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Floor:
+    """The smallest workable budget, and the op that sets it."""
+
+    budget_bytes: int
+    op: str
+    where: str
+    source: str
+    op_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    budget_bytes: int
+    step_seconds: float
+    techniques: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """Simulated, from the measured time and memory of each op of the largest step."""
+
+    peak_bytes: int
+    step_seconds: float
+    floor: Floor
+    forecasts: tuple[Forecast, ...]
+    without_budget: tuple[Sample, ...]
+    with_budget: tuple[Sample, ...]
+    events: tuple[Event, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Measured, over the whole run."""
+
+    budget_bytes: int
+    peak_bytes: int
+    offloaded_bytes: int
+    recomputed_bytes: int
+    recomputed_ops: int
+    packed_bytes: int
+    page_written_bytes: int
+    page_read_bytes: int
+    steps: int
+    planned_steps: int
+    device: str
+    allocator: str
+    seconds: float
+    recompute_seconds: float
+    waiting_seconds: float
+    substitutions: tuple[str, ...]
+    notes: tuple[str, ...]
+    _tiers: tuple[str, ...]
+    _rows: tuple[Row, ...]
+    _unbudgeted_peak_bytes: int
+    """Simulated, or 0 before the first step."""

@@ -1,0 +1,101 @@
+"""The process's pageable storages. They outlive any run, since a storage stays paged after the `with`."""
+
+import os
+import select
+import weakref
+from dataclasses import dataclass
+
+from torch import UntypedStorage
+
+from superneurons._devices.movers import Copy
+from superneurons._reporting.tally import Origin
+from superneurons._tiers.base import Transfer
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Page:
+    """One storage, as paging sees it."""
+
+    storage: "weakref.ref[UntypedStorage]"
+    size_bytes: int
+    origin: Origin
+    is_borrowed: bool
+    is_frozen: bool = False
+    """A weight that no op has been seen to write."""
+    is_fixed: bool = False
+    """It must not be paged."""
+    copy: Copy | None = None
+    """Its latest, which may still be on its way out."""
+    stand_in: Copy | None = None
+    """Set while it is paged out."""
+    arrival: tuple[UntypedStorage, Transfer] | None = None
+    last_used: int = 0
+
+
+_pages: dict[int, Page] = {}
+_orphans: list[Copy] = []
+"""These stand in for memory that outlived a storage which borrowed it."""
+_lent: dict[int, list[Copy]] = {}
+"""What forked children can still read, by a pipe that closes when they end."""
+_forking: list[int] = []
+
+
+def find(storage: UntypedStorage) -> Page | None:
+    return _pages.get(id(storage))
+
+
+def is_out(storage: UntypedStorage) -> bool:
+    return (page := _pages.get(id(storage))) is not None and page.stand_in is not None
+
+
+def everything() -> list[Page]:
+    return list(_pages.values())
+
+
+def add(storage: UntypedStorage, origin: Origin) -> Page:
+    identity, pages, orphans = id(storage), _pages, _orphans
+
+    def on_death(_: object) -> None:
+        if page := pages.pop(identity, None):
+            if page.stand_in and page.is_borrowed:
+                orphans.append(page.stand_in)
+            page.copy = page.stand_in = page.arrival = None
+
+    page = pages[identity] = Page(
+        weakref.ref(storage, on_death), storage.nbytes(), origin, not storage.resizable()
+    )
+    return page
+
+
+def release_unused_copies() -> None:
+    _orphans[:] = [copy for copy in _orphans if copy.is_standing_in()]
+    for pipe in list(_lent):
+        poll = select.poll()
+        poll.register(pipe)
+        if poll.poll(0):
+            del _lent[pipe]
+            os.close(pipe)
+
+
+def _before_fork() -> None:
+    if copies := [copy for page in everything() if (copy := page.stand_in)] + _orphans:
+        ours, theirs = os.pipe()
+        _lent[ours] = copies
+        _forking.append(theirs)
+
+
+def _after_fork_in_parent() -> None:
+    while _forking:
+        os.close(_forking.pop())
+
+
+def _after_fork_in_child() -> None:
+    """Its tensors stay valid, but the copies are the parent's to manage."""
+    _forking.clear()
+    _pages.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,75 @@
+"""Where in the user's model and code an op runs, read off the Python stack."""
+
+import sys
+import weakref
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from superneurons import _torch_private as private
+from superneurons._reporting.tally import Place
+
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_MAX_FRAMES = 12
+"""How far above the user's innermost line a module's call is looked for."""
+
+_names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+
+
+@cache
+def _users_file(filename: str) -> str:
+    """Its name, or nothing for PyTorch's files and ours."""
+    path = Path(filename)
+    return "" if any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS) else path.name
+
+
+def _frames() -> tuple[FrameType | None, FrameType | None]:
+    """The innermost call of a module, and the innermost frame of the user's."""
+    frame: FrameType | None = sys._getframe(2)
+    call = users = None
+    remaining = _MAX_FRAMES
+    while frame and remaining and not (call and users):
+        if frame.f_code is private.MODULE_CALL:
+            call = call or frame
+        elif users:
+            remaining -= 1
+        elif _users_file(frame.f_code.co_filename):
+            users = frame
+        frame = frame.f_back
+    return call, users
+
+
+def current_place() -> Place:
+    call, users = _frames()
+    module = _name_of(call) if call else ""
+    return Place(module, _users_file(users.f_code.co_filename), users.f_lineno) if users else Place(module)
+
+
+def describe_place() -> str:
+    """For an error: the backward node or the module's class, and the source line."""
+    call, users = _frames()
+    owner = private.running_backward_node() or (call and type(call.f_locals["self"]).__name__)
+    line = f" ({_users_file(users.f_code.co_filename)}:{users.f_lineno})" if users else ""
+    return f" in {owner}{line}" if owner else line
+
+
+def _name_of(call: FrameType) -> str:
+    """Its path from the outermost module that is running."""
+    module = call.f_locals["self"]
+    if id(module) not in _names:
+        root, frame = module, call.f_back
+        while frame:
+            if frame.f_code is private.MODULE_CALL:
+                root = frame.f_locals["self"]
+            frame = frame.f_back
+        for name, member in (*root.named_modules(), ("", module)):
+            _remember(member, name or type(member).__name__)
+    return _names[id(module)][1]
+
+
+def _remember(module: torch.nn.Module, name: str) -> None:
+    identity, names = id(module), _names
+    if identity not in names:
+        names[identity] = (weakref.ref(module, lambda _: names.pop(identity, None)), name)

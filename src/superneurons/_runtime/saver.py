@@ -1,0 +1,108 @@
+"""The saved-tensor hooks: what autograd saves goes into the cache, and comes back when backward reads it."""
+
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from superneurons import _torch_private as private
+from superneurons._devices.base import Device
+from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.coasting import Coasting
+from superneurons._runtime.observer import Observer
+from superneurons._runtime.places import current_place
+from superneurons._runtime.records import Entry
+from superneurons._runtime.replay import Restorer
+from superneurons._runtime.runner import Runner
+from superneurons._runtime.saved import Saved
+from superneurons._runtime.steps import Steps
+from superneurons._runtime.tracker import Tracker
+
+
+class Saver:
+    def __init__(
+        self,
+        device: Device,
+        tracker: Tracker,
+        cache: TensorCache,
+        runner: Runner,
+        restorer: Restorer,
+        observer: Observer,
+        coasting: Coasting,
+        steps: Steps,
+        lock: threading.RLock,
+    ) -> None:
+        self._device = device
+        self._tracker = tracker
+        self._cache = cache
+        self._runner = runner
+        self._restorer = restorer
+        self._observer = observer
+        self._coasting = coasting
+        self._steps = steps
+        self._lock = lock
+
+    def pack(self, tensor: Tensor) -> Saved:
+        """While coasting this is all that a step pays for, so it is kept short."""
+        coasting = self._coasting
+        with private.no_torch_function():
+            version = private.version_of(tensor)
+            is_leaf = tensor.is_leaf
+            if (is_leaf and tensor.requires_grad) or isinstance(private.base_of(tensor), Parameter):
+                return Saved(tensor, version)
+            if type(tensor) is Tensor and tensor.layout is torch.strided:
+                coasting.saved_bytes += tensor.nbytes
+            if coasting.is_on and coasting.saved_bytes < coasting.allowed_bytes:
+                # Holding an op's own output would tie it and its node in a cycle.
+                saved = Saved(tensor if is_leaf else tensor.detach(), version)
+                coasting.listed.append(weakref.ref(saved))
+                return saved
+            if not self._is_managed(tensor):
+                return Saved(tensor if is_leaf else tensor.detach(), version)
+            with self._lock:
+                coasting.interrupt()
+                saved = Saved(tensor, version)
+                saved.place = current_place()
+                saved.hand_over(self._save(tensor))
+                return saved
+
+    def _is_managed(self, tensor: Tensor) -> bool:
+        return (
+            self._runner.is_limiting and self._device.is_plain(tensor) and not self._device.passes_through()
+        )
+
+    def _save(self, tensor: Tensor) -> Entry:
+        self._steps.catch_up()
+        self._steps.open()
+        storage = tensor.untyped_storage()
+        if not self._tracker.find(storage):
+            self._observer.on_unseen_result(storage.nbytes())
+        entry = self._cache.hold(self._observer.version_of(tensor), storage)
+        self._cache.clock += 1
+        entry.last_used = self._cache.clock
+        self._steps.on_save(entry)
+        return entry
+
+    def unpack(self, saved: Saved) -> Tensor:
+        with private.no_torch_function():
+            tensor = saved.tensor
+            if private.version_of(tensor) != saved.version:
+                raise saved.modified_error()
+            if (entry := saved.entry) is None:
+                return tensor
+            with self._lock:
+                self._steps.catch_up()
+                if saved.place and (recording := self._steps.recording):
+                    recording.place = saved.place
+                self._steps.on_unpack(entry)
+                self._cache.clock += 1
+                entry.last_used = self._cache.clock
+            storage = self._restorer.restore(entry)
+            if not private.is_in_builtin_backward():
+                with self._lock:
+                    # It may be edited in ways that we don't see.
+                    self._cache.forget_spill(entry)
+                self._observer.make_room_for_unseen_code()
+            return saved.view(storage)
