@@ -15,6 +15,8 @@ from superneurons._cli.contest import Contender
 
 WARM_UP = 2
 AMPLE = "ours, ample"
+WITHOUT_PAGING = ["offload", "recompute"]
+"""For the floor, which then shows how far activations alone can give way."""
 
 
 def compare(model: str, peers: list[str], shares: list[str], steps: int, device: torch.device, scale: int):
@@ -28,7 +30,7 @@ def compare(model: str, peers: list[str], shares: list[str], steps: int, device:
         held = {name: contender.held_bytes() for name, contender in contenders.items()}
         step_bytes = contenders["plain"].step().peak_bytes - held["plain"]
         budgets = {AMPLE: held[AMPLE] + 2 * step_bytes}
-        contenders[AMPLE].enter_budget(budgets[AMPLE])
+        contenders[AMPLE].enter_budget(budgets[AMPLE], techniques=WITHOUT_PAGING)
         for share in shares:
             name = f"ours, {share}"
             if share == "floor":
@@ -37,7 +39,9 @@ def compare(model: str, peers: list[str], shares: list[str], steps: int, device:
                 budgets[name] = contenders[AMPLE].report().smallest_budget_bytes
             else:
                 budgets[name] = held[name] + step_bytes // int(share.removeprefix("1/"))
-            contenders[name].enter_budget(budgets[name], ["offload", "recompute"])
+            contenders[name].enter_budget(
+                budgets[name], techniques=WITHOUT_PAGING if share == "floor" else None
+            )
             try:
                 contenders[name].step()
             except superneurons.BudgetError:
@@ -56,8 +60,8 @@ def compare(model: str, peers: list[str], shares: list[str], steps: int, device:
                 "first_step_seconds": contender.results[0].seconds,
                 "seconds": times(contender, WARM_UP),
                 "report": report and str(report),
-                "predicted_peak_bytes": report and report.predicted_peak_bytes,
-                "predicted_seconds": report and report.predicted_step_seconds,
+                "predicted_peak_bytes": report and report._prediction.peak_bytes,
+                "predicted_seconds": report and report._prediction.step_seconds,
             }
     return {"held_bytes": held["plain"], "step_bytes": step_bytes, "contenders": rows}
 
@@ -74,6 +78,11 @@ def show(model: str, result: dict) -> None:
         budget = row["budget_bytes"] // MIB if row["budget_bytes"] else ""
         cells = (name, budget, row["peak_bytes"] // MIB, f"{statistics.median(row['seconds']):.2f}", *ratios)
         print("|", *(f"{cell} |" for cell in cells), "yes |" if row["same_bits"] else "no |", flush=True)
+    for name, row in rows.items():
+        if row["report"]:
+            peak = row["predicted_peak_bytes"] / row["peak_bytes"]
+            seconds = row["predicted_seconds"] / statistics.median(row["seconds"])
+            print(f"{name}: simulated ÷ measured is {peak:.3f} for the peak and {seconds:.2f} for the time")
 
 
 def plot(results: dict) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,5 +21,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_math_library():
+def _prepare_process():
     warm_math_library()
+    gc.freeze()  # paging searches the heap for tensors, and collecting the tests has filled it

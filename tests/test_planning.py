@@ -1,36 +1,20 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
+from graphs import MB, chain, random_network
+from plan_checker import check_plan
 
 from superneurons._planning.liveness import Gap, analyze, memory_profile
 from superneurons._planning.plan import Action, Link, Plan
 from superneurons._planning.planner import make_plan
 from superneurons._planning.simulator import simulate
 from superneurons._planning.step import Step
+from superneurons._planning.strategy import Means, choose_strategy
 from superneurons._planning.trace import Op, Trace, Value
 
-MB = 10**6
 LINK = Link(1000 * MB, 1000 * MB)
-
-
-def network(layers):
-    """Each layer is (inputs, size, seconds, replayable), and saves its output. Value 0 is the batch."""
-    ops, values = [], [Value(MB, held_until=10**9)]
-    for inputs, size_bytes, seconds, replayable in layers:
-        ops.append(Op("forward", inputs, (len(values),), seconds, 0, replayable))
-        values.append(Value(size_bytes, saved=True))
-    gradient = ()
-    for index in range(len(layers), 0, -1):
-        ops.append(Op("unpack", (index,)))
-        ops.append(Op("backward", (index, *gradient), (len(values),), 2 * layers[index - 1][2]))
-        gradient = (len(values),)
-        values.append(Value(values[index].size_bytes))
-    return Step(Trace(tuple(ops), tuple(values)))
-
-
-def chain(costs):
-    return network([((index,), MB, seconds, True) for index, seconds in enumerate(costs)])
 
 
 def test_liveness_of_a_fan_a_join_and_an_op_in_place():
@@ -107,28 +91,49 @@ def test_workspaces_are_reserved():
     assert proposal.outcome.peak_bytes <= 22 * MB
 
 
-def random_network(choices, layers):
-    return network(
-        [
-            (
-                tuple({index, *choices.sample(range(max(index - 4, 0), index + 1), 1)}),
-                choices.randint(1, 8) * MB,
-                choices.choice([1e-4, 1e-3, 2e-2]) * choices.uniform(0.5, 2),
-                choices.random() < 0.8,
-            )
-            for index in range(layers)
-        ]
-    )
-
-
 @pytest.mark.parametrize("seed", range(30))
 def test_plans_for_random_graphs_fit_and_only_replay_what_may_be(seed):
     choices = random.Random(seed)
     step = random_network(choices, choices.randint(30, 80))
     room_bytes = max(int(step.peak_bytes * choices.uniform(0.2, 0.9)), 50 * MB)
     proposal = make_plan(step, room_bytes, LINK, True)
-    assert proposal.outcome.peak_bytes <= room_bytes
+    assert check_plan(step.trace, proposal.plan) <= proposal.outcome.peak_bytes <= room_bytes
     assert sum(op.seconds for op in step.trace.ops) <= proposal.outcome.seconds + 1e-9 < math.inf
     for index, action in proposal.plan.actions.items():
         assert action is Action.OFFLOAD or step.trace.ops[index - 1].replayable
     assert proposal.outcome.seconds <= make_plan(step, room_bytes, LINK, False).outcome.seconds * 1.001
+
+
+def test_the_checker_rejects_a_plan_that_replays_what_may_not_be():
+    trace = chain([1] * 4).trace
+    ops = (replace(trace.ops[0], replayable=False), *trace.ops[1:])
+    with pytest.raises(AssertionError, match="can't be replayed"):
+        check_plan(Trace(ops, trace.values), Plan({1: Action.RECOMPUTE}))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_plans_are_near_the_exact_optimum(seed):
+    optimum = pytest.importorskip("optimum")
+    assert 0.999 <= optimum.judge(seed, layers=6, speedup=1) <= 1.03
+
+
+def test_a_mask_is_packed_where_that_beats_moving_and_replaying():
+    trace = chain([1e-4] * 20).trace
+    ops = tuple(replace(op, replayable=False) for op in trace.ops)
+    values = tuple(replace(value, packed_bytes=MB // 32, packing_seconds=1e-5) for value in trace.values)
+    proposal = make_plan(Step(Trace(ops, values)), 8 * MB, LINK, True)
+    assert set(proposal.plan.actions.values()) == {Action.PACK}
+    assert check_plan(Trace(ops, values), proposal.plan) == proposal.outcome.peak_bytes <= 8 * MB
+
+
+def test_a_fast_tier_is_filled_and_a_slow_one_is_spared():
+    link = replace(LINK, capacity_bytes=10 * MB, overflow=Link(MB, MB))
+    outcome = make_plan(chain([0.01] * 40), 20 * MB, link, True).outcome
+    assert 5 * MB <= outcome.offloaded_bytes <= 10 * MB
+    assert outcome.replayed_ops
+
+
+@pytest.mark.parametrize(("room_bytes", "pages"), [(20 * MB, False), (MB, True), (-50 * MB, True)])
+def test_state_is_paged_only_where_it_is_needed(room_bytes, pages):
+    strategy = choose_strategy(chain([0.01] * 40), room_bytes, Means(LINK, True, True), lambda: 100 * MB)
+    assert (strategy.pages, strategy.overshoot_bytes) == (pages, 0)

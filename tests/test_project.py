@@ -8,16 +8,15 @@ import site
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
+from commands import ROOT
 from harness import HAS_POOL
 
-ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/superneurons"
 LAYERS = [
     *("_sizes", "_errors", "_torch_private", "_storages", "_planning", "_tiers", "_devices", "_reporting"),
-    *("_runtime", "_budget", "__init__", "_cli", "__main__"),
+    *("_runtime", "_budget", "_batch_finder", "__init__", "_cli", "__main__"),
 ]
 
 
@@ -91,27 +90,4 @@ def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
     output = run(*command, "demo", "--steps", "2", "--device", "cpu", cwd=tmp_path, env=environment)
     assert re.search(r"superneurons .* identical", output)
     assert ("cpu, native pool" in output) == (route == "wheel" and HAS_POOL)
-    assert "offloaded" in output or "recomputed" in output
-
-
-@pytest.mark.parametrize(
-    ("arguments", "status", "message"),
-    [(["--budget", "8"], 2, "Did you mean '8GiB'"), (["--steps", "0"], 2, "above zero")],
-)
-def test_the_command_explains_bad_input(arguments, status, message):
-    result = subprocess.run(
-        [sys.executable, "-m", "superneurons", "demo", *arguments],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == status
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
-
-
-@pytest.mark.full_size
-def test_the_example_fine_tunes_a_pretrained_model_within_its_budget():
-    output = run(sys.executable, ROOT / "examples/finetune_distilgpt2.py", "--steps", "4")
-    assert "over the budget" not in output
     assert "offloaded" in output or "recomputed" in output

@@ -9,16 +9,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from superneurons._batch_finder import find_batch_sizes
     from superneurons._budget import budget
     from superneurons._errors import BudgetError, SpillError
     from superneurons._reporting.report import Report
 
-__all__ = ["BudgetError", "Report", "SpillError", "budget"]
+__all__ = ["BudgetError", "Report", "SpillError", "budget", "find_batch_sizes"]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that importing the package doesn't import torch.
 _HOMES = {
     "budget": "_budget",
+    "find_batch_sizes": "_batch_finder",
     "BudgetError": "_errors",
     "SpillError": "_errors",
     "Report": "_reporting.report",

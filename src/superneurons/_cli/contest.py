@@ -45,8 +45,8 @@ class _Worker:
         is_cuda = self._device.type == "cuda"
         return torch.cuda.memory_reserved(self._device) if is_cuda else host_memory.resident_bytes()
 
-    def enter_budget(self, size_bytes: int, techniques: list[str] | None) -> None:
-        self._run = budget(f"{size_bytes}B", device=self._device, techniques=techniques).__enter__()
+    def enter_budget(self, size_bytes: int, options: dict[str, Any]) -> None:
+        self._run = budget(f"{size_bytes}B", device=self._device, **options).__enter__()
 
     def step(self) -> StepResult:
         started = time.perf_counter()
@@ -117,8 +117,8 @@ class Contender:
     def held_bytes(self) -> int:
         return int(self._call(_Worker.held_bytes))
 
-    def enter_budget(self, size_bytes: int, techniques: list[str] | None = None) -> None:
-        self._call(_Worker.enter_budget, size_bytes, techniques)
+    def enter_budget(self, size_bytes: int, **options: Any) -> None:
+        self._call(_Worker.enter_budget, size_bytes, options)
 
     def step(self) -> StepResult:
         self.results.append(self._call(_Worker.step))

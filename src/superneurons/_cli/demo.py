@@ -1,8 +1,8 @@
 """`superneurons demo`: plain PyTorch, checkpointing and a budget, side by side."""
 
-import os
 import statistics
 import time
+from argparse import Namespace
 from contextlib import ExitStack
 from functools import partial
 
@@ -20,9 +20,10 @@ _DEFAULT_SECONDS = 60
 _PLAIN, _CHECKPOINTING, _BUDGET = "plain PyTorch", "checkpointing", "superneurons"
 
 
-def run_demo(budget_text: str | None, steps: int | None, device_name: str | None) -> int:
+def main(arguments: Namespace) -> int:
     """Returns the exit status: 1 if the budget was exceeded or the weights differ."""
-    backend = open_device(device_name)
+    budget_text, steps = arguments.budget, arguments.steps
+    backend = open_device(arguments.device)
     device = backend.torch_device
     budget_bytes = None
     if budget_text is not None:
@@ -39,7 +40,6 @@ def run_demo(budget_text: str | None, steps: int | None, device_name: str | None
         "Three processes take turns.",
         soft_wrap=True,
     )
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuBLAS needs it
 
     with ExitStack() as stack:
         contenders = {

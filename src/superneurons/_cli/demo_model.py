@@ -1,5 +1,6 @@
 """The demo's model and data: a byte-level transformer that reads Python's standard library."""
 
+import os
 import sysconfig
 from pathlib import Path
 
@@ -59,6 +60,7 @@ class _Transformer(nn.Module):
 class DemoTrainee:
     def __init__(self, device: torch.device, checkpointed: bool) -> None:
         torch.manual_seed(0)
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # Otherwise plain PyTorch itself gives other bits on each run.
         torch.use_deterministic_algorithms(device.type == "cuda")
         self._device = device

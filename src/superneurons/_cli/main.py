@@ -1,11 +1,14 @@
-"""Parses the command line."""
+"""Parses the command line. Commands import torch only when they run, so `--help` is quick."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from superneurons import __version__
 from superneurons._reporting.text import printable
+
+_REPORT_HELP = "as a page (.html), a timeline (.trace.json), a table (.txt) or JSON; may be repeated"
 
 
 def _positive(text: str) -> int:
@@ -14,17 +17,67 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:1 (default: a GPU if there is one)")
+
+
+def _add_spill_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--spill-dir", metavar="FOLDER", help="default: a temporary folder on a real disk")
+
+
+def _add_script(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--budget",
+        action="append",
+        metavar="SIZE",
+        help="6GiB, 80%% or auto (default); or one for each local rank",
+    )
+    _add_device(parser)
+    add("--techniques", metavar="LIST", help="some of offload,recompute,page")
+    _add_spill_dir(parser)
+    add("--host-limit", metavar="SIZE", help="the most host memory that a GPU may offload to")
+    add("--disk-limit", metavar="SIZE", help="the most disk space to use")
+    add("--inexact", action="store_true", help="allow convolutions that round differently")
+    add("--report", action="append", default=[], metavar="FILE", help=f"save the report {_REPORT_HELP}")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, metavar="script [arguments]")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="superneurons", description="Train any PyTorch model inside a memory budget."
+        prog="superneurons", description="Train any PyTorch model inside a memory budget.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
-    summary = "train a small transformer plainly, with checkpointing and inside a budget"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument("--budget", help="such as 600MiB (default: a third of a plain step's memory)")
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(module=module)
+        return subparser
+
+    _add_script(command("run", "script", "run an unmodified script inside a budget"))
+
+    fit = command("fit", "script", "run a script's first steps, and predict what budgets will do")
+    fit.add_argument("--steps", type=_positive, default=2, help="backward passes to run (default: 2)")
+    _add_script(fit)
+
+    report = command("report", "saved_report", "show a saved report")
+    report.add_argument("file", help="a report saved as JSON")
+    report.add_argument("--save", action="append", default=[], metavar="FILE", help=f"save it {_REPORT_HELP}")
+
+    doctor = command(
+        "doctor", "doctor", "check this machine: the pool, the tiers' speed, the bits and the budget"
+    )
+    _add_device(doctor)
+    _add_spill_dir(doctor)
+
+    demo = command(
+        "demo", "demo", "train a small transformer plainly, with checkpointing and inside a budget"
+    )
+    demo.add_argument("--budget", metavar="SIZE", help="default: a third of a plain step's memory")
     demo.add_argument("--steps", type=_positive, help="default: 20, or as many as fit in a minute")
-    demo.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    _add_device(demo)
     return parser
 
 
@@ -35,14 +88,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 0
 
-    # These import torch, which --help has no need to wait for.
-    from superneurons._cli.demo import run_demo
-    from superneurons._errors import BudgetError, SpillError
+    from superneurons._errors import BudgetError
 
     try:
-        return run_demo(arguments.budget, arguments.steps, arguments.device)
-    except (BudgetError, SpillError, ChildProcessError, ValueError) as error:
+        command = importlib.import_module(f"superneurons._cli.{arguments.module}")
+        outcome: int | BaseException = command.main(arguments)
+    except (BudgetError, OSError, ValueError) as error:
         print("superneurons:", *map(printable, str(error).splitlines()), file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+        return 2 if isinstance(error, ValueError | FileNotFoundError) else 1
     except KeyboardInterrupt:
         return 130
+    if isinstance(outcome, BaseException):
+        # A script's own ending, already shown. Python derives the exit status or signal from it.
+        sys.excepthook = lambda *_: None
+        raise outcome
+    return outcome

@@ -1,5 +1,6 @@
 """What the runtime needs from a device: bytes in use, a limit, a clock and copies."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +12,7 @@ import torch
 from torch import UntypedStorage
 
 from superneurons import _torch_private as private
+from superneurons._devices import host_memory
 from superneurons._devices.movers import Mover
 from superneurons._tiers.base import Tier
 
@@ -44,6 +46,12 @@ class SpillSettings:
     folder: Path | None
     host_limit_bytes: int | None
     disk_limit_bytes: int | None
+
+    def disk_bytes(self, folder: Path) -> int:
+        """By default, this rank's share of what is free, less a tenth for others."""
+        if self.disk_limit_bytes is not None:
+            return self.disk_limit_bytes
+        return shutil.disk_usage(folder).free // 10 * 9 // host_memory.local_ranks()
 
 
 class Device(ABC):

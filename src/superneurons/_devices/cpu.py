@@ -48,15 +48,18 @@ class CpuDevice(Device):
         return "system allocator"
 
     def total_bytes(self) -> int:
-        return host_memory.total_bytes()
+        return host_memory.total_bytes() // host_memory.local_ranks()
 
     def attainable_bytes(self) -> int:
-        return host_memory.resident_bytes() + host_memory.available_bytes() // 20 * 19
+        return (
+            host_memory.resident_bytes()
+            + host_memory.available_bytes() // 20 * 19 // host_memory.local_ranks()
+        )
 
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         if settings.folder is None:
             return []
-        limit_bytes = settings.disk_limit_bytes
+        limit_bytes = settings.disk_bytes(settings.folder)
         return [
             DiskTier(settings.folder, limit_bytes, _Window, staging_bytes=MIB, shares_cores_with_compute=True)
         ]

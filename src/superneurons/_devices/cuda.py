@@ -1,6 +1,5 @@
 """A CUDA device. The budget is what PyTorch's caching allocator reserves."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -60,16 +59,14 @@ class CudaDevice(Device):
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         host_limit_bytes = settings.host_limit_bytes
         if host_limit_bytes is None:
-            host_limit_bytes = (
-                host_memory.available_bytes() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            )
+            host_limit_bytes = host_memory.available_bytes() // 2 // host_memory.local_ranks()
         tiers: list[Tier] = [PinnedTier(StreamCopier(self._driver, self._compute), host_limit_bytes)]
         if settings.folder is not None:
             open_window = partial(DeviceWindow, self._driver, self._compute, self._driver.new_stream())
             tiers.append(
                 DiskTier(
                     settings.folder,
-                    settings.disk_limit_bytes,
+                    settings.disk_bytes(settings.folder),
                     open_window,
                     staging_bytes=16 * MIB,
                     shares_cores_with_compute=False,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -11,6 +12,15 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def local_ranks() -> int:
+    """How many of a job's processes share this machine's memory and disk."""
+    return max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK") or 0)
 
 
 def resident_bytes() -> int:

@@ -54,7 +54,7 @@ def make_rows(tally: Tally, facts: StepFacts | None) -> tuple[Row, ...]:
             groups[pattern_of(origin.module), origin.op, action][origin] = size_bytes
     rows = (
         Row(
-            fold(origin.module for origin in sizes),
+            fold(origin.module for origin in sizes) or "(no module)",
             op or ("state" if action == "page" else "input"),
             action,
             sum(sizes.values()),
@@ -91,7 +91,7 @@ class _Reasons:
             for table in (self._idle_seconds, self._replay_seconds)
         )
         if action == "page":
-            return "held by the program, and not needed for longest"
+            return "held, but idle for longest"
         if action == "pack":
             return "a mask or indices: nothing is lost"
         if action == "recompute":

@@ -147,8 +147,8 @@ class Pager:
         for page in operands:
             self._foresight.note_use(page)
             self._leaving.pop(page, None)
-            if not page.origin.module:
-                page.origin = Origin(current_place().module or "(no module)", page.origin.op)
+            if not page.origin.module and torch.is_grad_enabled():
+                page.origin = Origin(current_place().module, "")
             self._moves.start_return(page, allocate)
         for page in operands:
             self._arriving.pop(page, None)

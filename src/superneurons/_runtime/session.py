@@ -70,6 +70,7 @@ class Session:
         )
         self._saver = Saver(device, tracker, cache, runner, restorer, observer, coasting, steps, lock)
         self._reclaims_before_step = 0
+        self.after_backward: Callable[[], None] = lambda: None
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = False
@@ -149,6 +150,7 @@ class Session:
             # Extensions are often loaded by the first steps. Looking takes a millisecond, so do it rarely.
             if self.tally.steps.bit_count() == 1:
                 interception.intercept_new_ops()
+        self.after_backward()
 
     def _finish_step(self) -> None:
         coasting = self.coasting

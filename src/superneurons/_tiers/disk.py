@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -86,15 +85,14 @@ class DiskTier(Tier):
     def __init__(
         self,
         folder: Path,
-        limit_bytes: int | None,
+        limit_bytes: int,
         open_window: Callable[[UntypedStorage], Window],
         *,
         staging_bytes: int,
         shares_cores_with_compute: bool,
     ) -> None:
         self._folder = folder
-        # By default, leave others a tenth of what is free.
-        self.limit_bytes = shutil.disk_usage(folder).free // 10 * 9 if limit_bytes is None else limit_bytes
+        self.limit_bytes = limit_bytes
         self._open_window = open_window
         self._shares_cores = shares_cores_with_compute
         self._ranges = Ranges(self.limit_bytes)

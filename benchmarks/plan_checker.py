@@ -1,0 +1,107 @@
+"""Checks a plan by carrying it out on sets of values. It shares no logic with the planner or the simulator."""
+
+from superneurons._planning.plan import Action
+
+
+def check_plan(trace, plan):
+    """Asserts that every op finds its inputs. Returns the peak if ops always wait for copies to leave."""
+    return _Machine(trace, plan).run()
+
+
+class _Machine:
+    def __init__(self, trace, plan):
+        self.ops, self.values, self.plan = trace.ops, trace.values, plan
+        self.maker = {index: at for at, op in enumerate(self.ops) for index in op.makes}
+        self.uses = [[] for _ in self.values]
+        for at, op in enumerate(self.ops):
+            for index in (*op.makes, *op.reads):
+                self.uses[index].append(at)
+        self.present = {index for index in range(len(self.values)) if index not in self.maker}
+        self.away = {}
+        self.start_bytes, self.peak_bytes = self.size(self.present), 0
+
+    def size(self, indices):
+        return sum(self.values[index].size_bytes for index in indices)
+
+    def note_peak(self, extra_bytes):
+        packed = (self.values[index].packed_bytes for index, how in self.away.items() if how is Action.PACK)
+        self.peak_bytes = max(
+            self.peak_bytes, self.size(self.present) + sum(packed) + extra_bytes - self.start_bytes
+        )
+
+    def last_use(self, index):
+        return max(self.values[index].held_until, self.values[index].kept_until, *self.uses[index], -1)
+
+    def leaves_after(self, index):
+        released = max(self.values[index].held_until, self.maker.get(index, 0))
+        moments = [released, *(at for at in self.uses[index] if at > released), self.last_use(index) + 1]
+        return moments[max(range(len(moments) - 1), key=lambda each: moments[each + 1] - moments[each])]
+
+    def run(self):
+        for at, op in enumerate(self.ops):
+            for index in (*(index for index, start in self.plan.fetch_at.items() if start == at), *op.reads):
+                self.bring_back(index)
+            assert self.present >= set(op.reads), f"op {at} lacks an input"
+            self.execute(op)
+            for index, action in self.plan.actions.items():
+                if self.leaves_after(index) == at:
+                    assert self.values[index].saved, f"the program holds value {index}"
+                    self.note_peak(self.values[index].packed_bytes * (action is Action.PACK))
+                    self.present.remove(index)
+                    self.away[index] = action
+            self.forget_dead(at)
+        return self.peak_bytes
+
+    def execute(self, op):
+        self.present -= {self.values[index].overwrites for index in op.makes}
+        self.present |= set(op.makes)
+        self.note_peak(op.workspace_bytes)
+
+    def is_dropped(self, index):
+        return self.away.get(index) in (Action.RECOMPUTE, Action.RECOMPUTE_EACH_TIME)
+
+    def ancestry(self, targets):
+        """The ops that rebuild these, and the values that those start from."""
+        positions, sources, pending = set(), set(), list(targets)
+        while pending:
+            index = pending.pop()
+            assert index in self.maker, f"value {index} can't be replayed: no op makes it"
+            assert self.ops[self.maker[index]].replayable, f"value {index} can't be replayed"
+            if self.maker[index] not in positions:
+                positions.add(self.maker[index])
+                for source in self.ops[self.maker[index]].reads:
+                    is_at_hand = source in self.present or (
+                        source in self.away and not self.is_dropped(source)
+                    )
+                    sources.add(source) if is_at_hand else pending.append(source)
+        return sorted(positions), sources
+
+    def forget_dead(self, at):
+        wanted = self.ancestry(
+            index for index in self.away if self.is_dropped(index) and self.last_use(index) > at
+        )[1]
+        dead = {index for index in (*self.present, *self.away) if self.last_use(index) <= at} - wanted
+        self.present -= dead
+        self.away = {index: how for index, how in self.away.items() if index not in dead}
+
+    def bring_back(self, target):
+        if self.is_dropped(target):
+            self.replay(target)
+        elif target in self.away:
+            self.note_peak(self.values[target].size_bytes)
+            del self.away[target]
+            self.present.add(target)
+
+    def replay(self, target):
+        positions, sources = self.ancestry([target])
+        passing = set()
+        for done, at in enumerate(positions, 1):
+            for index in sources.intersection(self.ops[at].reads):
+                self.bring_back(index)
+            for index in set(self.ops[at].makes) - self.present:
+                if index == target or self.away.get(index) is Action.RECOMPUTE:
+                    del self.away[index]
+                else:
+                    passing.add(index)
+            self.execute(self.ops[at])
+            self.present -= passing - {index for later in positions[done:] for index in self.ops[later].reads}

@@ -1,0 +1,87 @@
+"""`superneurons doctor`: what this machine offers, and whether the promises hold on it."""
+
+from argparse import Namespace
+from functools import partial
+
+import torch
+
+from superneurons import __version__
+from superneurons._budget import budget
+from superneurons._cli.contest import Contender
+from superneurons._cli.demo_model import DemoTrainee
+from superneurons._reporting.text import printable
+from superneurons._runtime.session import Session
+from superneurons._sizes import MIB, format_size
+from superneurons._storages import as_bytes
+
+_PROBE_BYTES = 32 * MIB
+_PROBES = 8
+_STEPS = 3
+
+
+def measure_tiers(session: Session) -> None:
+    """Tiers time their own copies, so this only has to make some."""
+    probe = session.device.allocate(_PROBE_BYTES)
+    as_bytes(probe).copy_(torch.randint(256, (_PROBE_BYTES,), dtype=torch.uint8, generator=torch.Generator()))
+    for tier in session.pool.tiers:
+        spills = [spill for _ in range(_PROBES) if (spill := tier.store(probe))]
+        for spill in spills:
+            spill.written.wait()
+        for spill in spills:
+            spill.load(probe).wait()
+    as_bytes(probe)[0].item()  # waits for a GPU
+
+
+def _say(name: str, text: str) -> None:
+    print(printable(f"{name:<9} {text}"), flush=True)
+
+
+def main(arguments: Namespace) -> int:
+    run = budget(device=arguments.device, spill_dir=arguments.spill_dir)
+    session = run._session
+    device, where = session.device, session.device.torch_device
+    name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
+    _say("versions", f"superneurons {__version__}, torch {torch.__version__}")
+    _say("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
+    _say("allocator", device.describe_allocator())
+    mover = device.make_mover(session.pool.tiers)
+    _say(
+        "paging", f"off: {mover}" if isinstance(mover, str) else "on" if device.pages_by_default else "opt-in"
+    )
+    with run:
+        measure_tiers(session)
+    for tier in session.pool.tiers:
+        link = tier.link()
+        write, read = format_size(link.write_bytes_per_second), format_size(link.read_bytes_per_second)
+        _say(
+            "tier",
+            f"{tier.describe()}: writes {write}/s, reads {read}/s, up to {format_size(tier.limit_bytes)}",
+        )
+    for note in device.notes:
+        _say("note", note)
+    return 0 if _self_test(where, arguments.spill_dir) else 1
+
+
+def _self_test(device: torch.device, spill_dir: str | None) -> bool:
+    build = partial(DemoTrainee, device, checkpointed=False)
+    with Contender(build, device) as plain, Contender(build, device) as ours:
+        held_bytes = ours.held_bytes()
+        budget_bytes = held_bytes + (plain.step().peak_bytes - held_bytes) // 2
+        ours.enter_budget(budget_bytes, spill_dir=spill_dir)
+        for contender in (plain, ours):
+            while len(contender.results) < _STEPS:
+                contender.step()
+        is_exact = plain.finish()[0] == ours.finish()[0]
+    peak_bytes = ours.results[-1].peak_bytes
+    _say(
+        "bits",
+        f"ok: the same as plain PyTorch's after {_STEPS} steps"
+        if is_exact
+        else "FAILED: they differ from plain PyTorch's",
+    )
+    _say(
+        "budget",
+        f"{'ok' if peak_bytes <= budget_bytes else 'FAILED'}: peak {format_size(peak_bytes)} of "
+        f"{format_size(budget_bytes)}, where plain PyTorch took {format_size(plain.results[-1].peak_bytes)}",
+    )
+    return is_exact and peak_bytes <= budget_bytes

@@ -1,0 +1,101 @@
+import re
+import signal
+import sys
+
+import pytest
+from commands import ROOT, on_the_cpu, python, superneurons_command
+from harness import needs_pool
+
+from superneurons import Report
+from superneurons._cli.main import main
+
+
+@pytest.fixture
+def script(tmp_path):
+    def run(text, *options, arguments=(), command="run", status=0):
+        (tmp_path / "train.py").write_text(text)
+        program = options if "-m" in options else (*options, "train.py")
+        return superneurons_command(
+            command, *program, *arguments, status=status, cwd=tmp_path, env=on_the_cpu()
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("options", [[], ["-m", "train"]], ids=["script", "module"])
+def test_arguments_imports_and_the_exit_status_pass_through(script, options, tmp_path):
+    (tmp_path / "neighbour.py").write_text("")
+    arguments = ["--budget", "x y", "-m", "--", "--help"]
+    text = "import sys, neighbour\nprint(__name__, sys.argv[1:])\nsys.exit(7)"
+    result = script(text, "--budget", "2GiB", *options, arguments=arguments, status=7)
+    assert result.stdout == f"__main__ {arguments}\n"
+    assert "of a 2.00 GiB budget" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_signals_end_it_as_they_would_the_script(script, name):
+    text = f"from signal import *\nsignal(SIGINT, default_int_handler)\nraise_signal({name})"
+    result = script(text, status=-getattr(signal, name))
+    assert result.stderr.count("KeyboardInterrupt") == (name == "SIGINT")
+
+
+def test_a_traceback_shows_only_the_scripts_frames(script):
+    result = script("def fail():\n    raise ValueError('mine')\nfail()", status=1)
+    assert re.findall(r'File "(.*)", line (\d)', result.stderr) == [("train.py", "3"), ("train.py", "2")]
+    assert "ValueError: mine" in result.stderr
+
+
+@needs_pool
+def test_the_report_is_saved_after_a_budget_error(script, tmp_path):
+    text = "import os, torch\nos.chdir('..')\ntorch.ones(1 << 30)"
+    result = script(text, "--budget=1GiB", "--report=saved.json", "--report=saved.html", status=1)
+    assert re.search(r"BudgetError: .*\n.*ones \(train.py:3\)", result.stderr)
+    assert Report.load(tmp_path / "saved.json").budget_bytes == 1 << 30
+    assert "No step finished" in (tmp_path / "saved.html").read_text()
+
+
+def test_fit_stops_an_endless_script_and_predicts(script):
+    text = (
+        "import torch\nlayer = torch.nn.Linear(256, 256)\n"
+        "while True:\n    layer(layer(torch.ones(16384, 256)).tanh()).sin().sum().backward()\n"
+        "    print('step')"
+    )
+    output = script(text, command="fit").stdout
+    assert output.count("step\n") == 1
+    assert re.search(r"The smallest budget is about \d+ MiB. It is set by .*train.py:4", output)
+    assert len(re.findall(r"\n\d+ MiB +[\d.]+ s", output)) >= 2
+
+
+def test_the_doctor_passes():
+    output = superneurons_command("doctor").stdout
+    assert re.search(r"tier +disk .* writes .*/s, reads .*/s", output)
+    assert re.search(r"bits +ok.*\nbudget +ok", output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "--budget", "8"], "Did you mean '8GiB'"),
+        (["run"], "Name a script"),
+        (["run", "missing\x1b.py"], "no script 'missing\\x1b.py'"),
+        (["run", "-m", "missing.module"], "no module"),
+        (["run", "--report", "missing/report.json", __file__], "Can't write the report"),
+        (["run", "--budget=1GiB", "--budget=2GiB", __file__], "once for each local rank"),
+        (["run", "--techniques=zip", __file__], "Unknown technique"),
+        (["report", "missing.json"], "No such file"),
+        (["report", __file__], "is not a report"),
+    ],
+)
+def test_bad_input_is_explained(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_manuals_python_examples_run(page, tmp_path):
+    """A page's examples make one program."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "peak" in python("-c", "\n".join(blocks), cwd=tmp_path, env=on_the_cpu()).stdout
