@@ -1,13 +1,14 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 TORCH ?= 2.13.0
+BENCH ?= compare
 ARGS ?=
 
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
 
-.PHONY: demo test test-long lint bench clean
+.PHONY: demo test test-long lint bench paper clean
 
 demo: $(VENV)/installed
 	$(BIN)/superneurons demo $(ARGS)
@@ -24,7 +25,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/installed-dev
-	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
+
+paper: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/paper.py $(ARGS)
 
 clean:
 	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_devices/*.so

@@ -111,7 +111,7 @@ def slowed(step, factor):
 
 
 def judge(seed, layers, speedup):
-    """Our step time over the optimum's. The planner's effort goes by a step's length, so these take seconds."""
+    """Our step time over the optimum's. Planning effort goes by a step's time, so these take seconds."""
     choices = random.Random(seed)
     step = slowed(random_network(choices, layers), 100)
     link = Link(LINK.write_bytes_per_second / 100 / speedup, LINK.read_bytes_per_second / 100 / speedup)

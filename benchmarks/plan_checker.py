@@ -1,4 +1,4 @@
-"""Checks a plan by carrying it out on sets of values. It shares no logic with the planner or the simulator."""
+"""Checks a plan by carrying it out on sets of values. It shares no logic with the planner or simulator."""
 
 from superneurons._planning.plan import Action
 

@@ -30,9 +30,14 @@ def median_ratio(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(left / right for left, right in zip(ours, theirs, strict=True))
 
 
-def save(name: str, results: object, device: torch.device | None = None) -> None:
+def setting(device: torch.device | None = None) -> dict[str, str]:
     is_cuda = device is not None and device.type == "cuda"
     hardware = torch.cuda.get_device_name(device) if is_cuda else f"{torch.get_num_threads()} CPU threads"
-    setting = {"hardware": hardware, "torch": torch.__version__, "python": platform.python_version()}
+    return {"hardware": hardware, "torch": torch.__version__, "python": platform.python_version()}
+
+
+def save(name: str, results: object, device: torch.device | None = None) -> None:
     RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}.json").write_text(json.dumps({**setting, "results": results}, indent=1) + "\n")
+    (RESULTS / f"{name}.json").write_text(
+        json.dumps({**setting(device), "results": results}, indent=1) + "\n"
+    )

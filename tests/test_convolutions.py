@@ -30,8 +30,8 @@ def test_each_algorithm_gives_the_same_values_and_layout(kind, algorithm, device
     monkeypatch.setattr(
         convolutions, "_list_candidates", lambda *call: {algorithm: list_candidates(*call)[algorithm]}
     )
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
 
+    @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     def program():
         layer = LAYERS[kind]()
         image = torch.randn(5, 4, *[7] * len(layer.kernel_size), requires_grad=True)

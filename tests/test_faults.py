@@ -55,7 +55,7 @@ def unnamed_files(process="self"):
 
 
 def spill_path(run):
-    return f"/proc/self/fd/{run._session.pool.tiers[-1]._file._file.fileno()}"
+    return f"/proc/self/fd/{run._session.pool.tiers[-1]._file.descriptor}"
 
 
 @contextlib.contextmanager
@@ -158,11 +158,11 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     assert_evicted(run.report(), OFFLOAD)
 
 
-def flip_one_bit(path):
+def flip_one_bit(path, offset=9000):
     with open(path, "r+b") as file:
-        file.seek(9000)
+        file.seek(offset)
         byte = file.read(1)[0]
-        file.seek(9000)
+        file.seek(offset)
         file.write(bytes([byte ^ 1]))
         file.flush()
         os.fsync(file.fileno())

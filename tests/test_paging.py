@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -200,17 +201,16 @@ def _train_wide_model(spare_bytes, built_first=False, accumulation=1):
     torch.optim.AdamW([torch.ones(1)])  # its imports take memory
     size = spare_bytes and held_bytes() + spare_bytes
     model = wide_model() if built_first else None
-    with open("/proc/self/clear_refs", "w") as kernel_peak:
-        with superneurons.budget(size, device="cpu") if size else contextlib.nullcontext() as run:
-            print(5, file=kernel_peak, flush=True)
-            model = model or wide_model()
-            optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-            for _ in range(3):
-                for _ in range(accumulation):
-                    model(torch.randn(8, 1024)).square().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            digest = digest_of(model)
+    with superneurons.budget(size, device="cpu") if size else contextlib.nullcontext() as run:
+        Path("/proc/self/clear_refs").write_text("5")  # the kernel's peak starts again here
+        model = model or wide_model()
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        for _ in range(3):
+            for _ in range(accumulation):
+                model(torch.randn(8, 1024)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        digest = digest_of(model)
     return peak_bytes(), digest, run and run.report()
 
 

@@ -293,10 +293,11 @@ def _precision(backend: str, op: str) -> Setting:
     )
 
 
+CONVOLUTION_LIBRARY = {"cpu": _flag("mkldnn_enabled"), "cuda": _flag("cudnn_enabled")}
 KERNEL_SETTINGS = {
     "cpu": (
         Setting(torch.get_num_threads, torch.set_num_threads),
-        _flag("mkldnn_enabled"),
+        CONVOLUTION_LIBRARY["cpu"],
         _flag("mkldnn_deterministic"),
         _flag("nnpack_enabled"),
         _flag("cpu_allow_fp16_reduced_precision_reduction"),
@@ -304,7 +305,7 @@ KERNEL_SETTINGS = {
         _precision("mkldnn", "conv"),
     ),
     "cuda": (
-        _flag("cudnn_enabled"),
+        CONVOLUTION_LIBRARY["cuda"],
         _flag("cudnn_benchmark"),
         _flag("cudnn_deterministic"),
         _flag("cublas_allow_fp16_reduced_precision_reduction"),

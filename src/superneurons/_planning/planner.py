@@ -30,11 +30,13 @@ class Proposal(NamedTuple):
     outcome: Outcome
 
 
-def make_plan(step: Step, room_bytes: int, link: Link | None, may_recompute: bool) -> Proposal:
+def make_plan(
+    step: Step, room_bytes: int, link: Link | None, may_recompute: bool, effort: float = 1
+) -> Proposal:
     """The fastest plan found that fits, or else the one with the lowest peak. No `link`, no offload."""
     if step.peak_bytes <= room_bytes:
         return Proposal(Plan(), simulate(step, Plan()))
-    search = _Search(step, room_bytes, link, may_recompute)
+    search = _Search(step, room_bytes, link, may_recompute, effort)
     return search.refine(search.run())
 
 
@@ -46,11 +48,14 @@ class _Settings:
 
 
 class _Search:
-    def __init__(self, step: Step, room_bytes: int, link: Link | None, may_recompute: bool) -> None:
+    def __init__(
+        self, step: Step, room_bytes: int, link: Link | None, may_recompute: bool, effort: float
+    ) -> None:
+        self.effort = effort
         self.step = step
         self.room_bytes = room_bytes
         self.link = link
-        self.drafts_left = max(3, _SEARCH_OPS // len(step.profile))
+        self.drafts_left = max(3, int(effort * _SEARCH_OPS) // len(step.profile))
         self.tried: dict[_Settings, Proposal] = {}
         recipes = step.recipes if may_recompute else {}
         self.replay_cost = {index: recipe.seconds / step.sizes[index] for index, recipe in recipes.items()}
@@ -93,7 +98,7 @@ class _Search:
 
     def refine(self, best: Proposal) -> Proposal:
         """Changes a few values' actions at a time. It also takes slightly worse plans, to get past them."""
-        simulated_ops = min(self.step.seconds * _REFINING_OPS_PER_SECOND, _SEARCH_OPS)
+        simulated_ops = self.effort * min(self.step.seconds * _REFINING_OPS_PER_SECOND, _SEARCH_OPS)
         attempts = int(simulated_ops) // len(self.step.profile)
         indices = [index for index, choices in self.choices.items() if len(choices) > 1]
         chance = random.Random(0)

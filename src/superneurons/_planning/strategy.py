@@ -39,13 +39,13 @@ class Strategy:
 
 
 def choose_strategy(
-    step: Step, room_bytes: int, means: Means, spare_bytes: Callable[[], int] | None = None
+    step: Step, room_bytes: int, means: Means, spare_bytes: Callable[[], int] | None = None, effort: float = 1
 ) -> Strategy:
     """`room_bytes` is with all state in memory, and may be negative. Paging can add `spare_bytes()`."""
     link = means.link
     strategies = []
     if room_bytes > 0 or not (spare_bytes and link):
-        plan, outcome = make_plan(step, room_bytes, means.offload_link, means.may_recompute)
+        plan, outcome = make_plan(step, room_bytes, means.offload_link, means.may_recompute, effort)
         strategies.append(Strategy(step, plan, outcome, room_bytes, False, outcome.seconds))
         if not strategies[0].overshoot_bytes and outcome.seconds <= _STRAINED * step.seconds:
             return strategies[0]
@@ -53,7 +53,7 @@ def choose_strategy(
         paged, least = step.with_state_paged, max(room_bytes, 0)
         most = max(min(room_bytes + spare_bytes(), paged.peak_bytes), least)
         for room in dict.fromkeys(least + (most - least) // divisor for divisor in (1, 2, 8)):
-            plan, outcome = make_plan(paged, room, means.offload_link, means.may_recompute)
+            plan, outcome = make_plan(paged, room, means.offload_link, means.may_recompute, effort)
             # State leaves at the peak, and gradients that don't fit beside it leave afterwards.
             paged_bytes = max(outcome.peak_bytes, step.profile[-1], 0) - room_bytes
             seconds = _with_paging(outcome, max(paged_bytes, 0), link)

@@ -16,6 +16,8 @@ from superneurons._sizes import MIB
 _SAMPLES = 400
 _MAX_EVENTS = 50_000
 _FORECASTS = 6
+_EFFORT = 0.05
+"""Of a real plan's search. Forecasts take many plans, and needn't be as fine."""
 _SAFETY_BYTES = 8 * MIB
 _TECHNIQUES = {Action.OFFLOAD: "offload"}
 
@@ -46,7 +48,7 @@ class StepFacts:
     def strategy_for(self, budget_bytes: int) -> Strategy:
         spare_bytes = self.held_bytes - (self.unpageable_bytes or 0)
         spare = None if self.unpageable_bytes is None else lambda: spare_bytes
-        return choose_strategy(self.step, self.room_in(budget_bytes), self.means, spare)
+        return choose_strategy(self.step, self.room_in(budget_bytes), self.means, spare, _EFFORT)
 
 
 def predict(facts: StepFacts) -> Prediction:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from superneurons._runtime.ops import Arguments
-from superneurons._torch_private import Kernel
+from superneurons._torch_private import CONVOLUTION_LIBRARY, Kernel
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -36,12 +36,13 @@ def channels_last(name: str, kernel: Kernel, *args: Any) -> Any:
 
 
 def without_library(name: str, kernel: Kernel, *args: Any) -> Any:
-    library: Any = torch.backends.cudnn if args[0].is_cuda else torch.backends.mkldnn
-    was_enabled, library.enabled = library.enabled, False
+    library = CONVOLUTION_LIBRARY[args[0].device.type]
+    was_enabled = library.get()
+    library.set(False)
     try:
         return kernel(*args)
     finally:
-        library.enabled = was_enabled
+        library.set(was_enabled)
 
 
 def in_slices(slices: int, name: str, kernel: Kernel, *args: Any) -> Any:

@@ -1,0 +1,121 @@
+"""A Llama whose training state is larger than its budget, against its compute time and the disk's."""
+
+import argparse
+import contextlib
+import statistics
+from functools import partial
+
+import torch
+import transformers
+from turns import MIB, median_ratio, save, take_turns, times
+
+import superneurons
+from superneurons._cli.contest import Contender
+from superneurons._cli.doctor import measure_tiers
+
+WARM_UP = 2
+CPU = torch.device("cpu")
+CASES = {
+    # Layers, width, MLP width, vocabulary, batch, budget in MiB.
+    "265M, 128 tokens": (16, 1024, 2816, 29000, (1, 128), 1024),
+    "55M, 4096 tokens": (16, 512, 1408, 4096, (16, 256), 1024),
+}
+
+
+class Trainee:
+    """It builds its model in its first step, and so inside the budget."""
+
+    def __init__(self, layers, width, mlp_width, vocabulary, batch):
+        self._config = transformers.LlamaConfig(
+            num_hidden_layers=layers,
+            hidden_size=width,
+            intermediate_size=mlp_width,
+            num_attention_heads=width // 64,
+            vocab_size=vocabulary,
+            use_cache=False,
+        )
+        self._build, self._batch, self.model = transformers.LlamaForCausalLM, batch, None
+
+    def step(self):
+        if self.model is None:
+            torch.manual_seed(0)
+            self.model = self._build(self._config)
+            self._optimizer = torch.optim.AdamW(self.model.parameters(), foreach=True)
+        tokens = torch.randint(self._config.vocab_size, self._batch)
+        loss = self.model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.detach()
+
+
+def fewest_bytes(weight_bytes, room_bytes):
+    """Written and read in a step, if activations took no room.
+
+    Weights and both moments change in each step, and gradients are made before any is used: four weights'
+    worth is alive at the end of backward, and all but the room of it must have been written and be read.
+    Weights beyond the room are also read for forward and for backward.
+    """
+    state_bytes = max(4 * weight_bytes - room_bytes, 0)
+    return state_bytes, state_bytes + 2 * max(weight_bytes - room_bytes, 0)
+
+
+def disk_link():
+    with superneurons.budget(device="cpu") as run:
+        for _ in range(4):
+            measure_tiers(run._session)
+    return run._session.pool.link()
+
+
+def measure(case, steps):
+    *shape, budget_mib = CASES[case]
+    layers, width, mlp_width, vocabulary, _ = shape
+    weight_bytes = 4 * width * (layers * (4 * width + 3 * mlp_width) + 2 * vocabulary)
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(Contender(partial(Trainee, *shape), CPU))
+            for name in ("plain", "ample", "paged")
+        }
+        paged = contenders["paged"]
+        fewest = fewest_bytes(weight_bytes, budget_mib * MIB - paged.held_bytes())
+        contenders["ample"].enter_budget(12 << 30)
+        paged.enter_budget(budget_mib * MIB)
+        take_turns(contenders, WARM_UP)
+        before, disk_seconds = paged.report(), []
+        for step in range(steps):
+            take_turns(contenders, WARM_UP + step + 1)
+            link = disk_link()
+            disk_seconds.append(link.write_seconds(fewest[0]) + link.read_seconds(fewest[1]))
+        (digest, report), seconds = (
+            paged.finish(),
+            {name: times(each, WARM_UP) for name, each in contenders.items()},
+        )
+        return {
+            "peak_mib": {name: each.results[-1].peak_bytes // MIB for name, each in contenders.items()},
+            "same_bits": digest == contenders["plain"].finish()[0],
+            "seconds": {
+                name: statistics.median(each) for name, each in (seconds | {"disk": disk_seconds}).items()
+            },
+            "fewest_mib": [size // MIB for size in fewest],
+            "paged_mib": [
+                (report.page_written_bytes - before.page_written_bytes) // steps // MIB,
+                (report.page_read_bytes - before.page_read_bytes) // steps // MIB,
+            ],
+            "over_ample": median_ratio(seconds["paged"], seconds["ample"]),
+            "over_bound": median_ratio(seconds["paged"], list(map(max, seconds["ample"], disk_seconds))),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=3)
+    arguments, results = parser.parse_args(), {}
+    for case in arguments.cases:
+        results[case] = measure(case, arguments.steps)
+        print(case, results[case], flush=True)
+    save("paging", results)
+
+
+if __name__ == "__main__":
+    main()
