@@ -6,6 +6,8 @@ ARGS ?=
 
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
+# Two test processes share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
 
 .PHONY: demo test test-long lint bench paper clean
@@ -14,10 +16,10 @@ demo: $(VENV)/installed
 	$(BIN)/superneurons demo $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-long: $(VENV)/installed-dev
-	$(BIN)/pytest --programs 5000 --all-operators --full-size $(ARGS)
+	$(PYTEST) --programs 5000 --all-operators --full-size $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+import torch
 from fresh import warm_math_library
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -23,4 +24,5 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_process():
     warm_math_library()
+    torch._C._set_cudnn_deterministic(True)  # importing the operator samples locks the public flag
     gc.freeze()  # paging searches the heap for tensors, and collecting the tests has filled it

@@ -1,9 +1,7 @@
 import pytest
-import torch
 from hard_cases import CASES, CPU_ONLY
 from harness import (
     ALL,
-    BACKENDS,
     BOTH,
     PAGE,
     assert_evicted,
@@ -11,16 +9,13 @@ from harness import (
     device_of,
     every_backend,
     every_technique,
+    needs_cuda,
+    needs_pool,
     squeezed_run,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
 every_case = pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
-
-
-@pytest.fixture(autouse=True)
-def repeatable_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
 @every_technique
@@ -33,8 +28,15 @@ def test_everything_evicted(program, backend, techniques):
     assert_evicted(report, techniques)
 
 
-@pytest.mark.parametrize("techniques", [PAGE, ALL], ids="+".join)
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("backend", "techniques"),
+    [
+        pytest.param("pool", PAGE, marks=needs_pool, id="pool-page"),
+        pytest.param("pool", ALL, marks=needs_pool, id="pool-all"),
+        pytest.param("stand-in", ALL, id="stand-in"),
+        pytest.param("cuda", ALL, marks=needs_cuda, id="cuda"),
+    ],
+)
 @every_case
 def test_everything_paged(program, backend, techniques):
     if backend == "cuda" and program in CPU_ONLY:

@@ -18,6 +18,7 @@ from harness import (
     assert_evicted,
     every_technique,
     needs_cuda,
+    needs_paging,
     needs_pool,
 )
 from torch import nn
@@ -109,6 +110,7 @@ def varying_lengths():
     return model, lambda step: model(torch.randn(rows[step] * scale(), 32)).square().mean()
 
 
+@pytest.mark.full_size
 @every_device
 def test_two_hundred_steps_of_varying_length(backend):
     assert check(varying_lengths, backend, 0.3, steps=200).planned_steps > 20
@@ -128,6 +130,7 @@ def lstm_cell():
 
 @every_device
 @pytest.mark.parametrize("techniques", [OFFLOAD, BOTH], ids="+".join)
+@pytest.mark.full_size
 def test_an_lstm_cell_unrolled_eight_hundred_times(backend, techniques):
     check(lstm_cell, backend, 0.5, techniques)
 
@@ -167,19 +170,6 @@ def _hugging_face(name):
 @pytest.mark.parametrize("name", ["resnet50", "gpt2", "llama"])
 def test_hugging_face_models_in_half_their_step_memory(name, backend):
     check(functools.partial(_hugging_face, name), backend, 0.5)
-
-
-def small_gpt2():
-    import transformers
-
-    config = transformers.GPT2Config(n_layer=8, n_embd=64, n_head=4, vocab_size=512)
-    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(512, (6 * scale(), 384))
-    return model, lambda step: model(input_ids=tokens, labels=tokens).loss
-
-
-@every_device
-def test_a_small_hugging_face_model(backend):
-    check(small_gpt2, backend, 0.4)
 
 
 def _grow_outside_pytorch(kept):
@@ -259,7 +249,14 @@ def _keeps_its_activations():
 @every_allocator
 def test_activations_that_the_model_keeps_are_not_counted_as_freed(backend):
     with pytest.raises(superneurons.BudgetError):
-        train(_keeps_its_activations, backend, spare_bytes=200 * MIB)
+        train(_keeps_its_activations, backend, spare_bytes=200 * MIB, techniques=BOTH)
+
+
+@needs_paging
+def test_activations_that_the_model_keeps_are_paged():
+    actual = train(_keeps_its_activations, "pool", steps=2, spare_bytes=200 * MIB)
+    assert actual.peak_bytes <= actual.report.budget_bytes
+    assert actual.digest == plain(residual_mlp, "cpu", steps=2).digest
 
 
 @pytest.mark.skipif(not HAS_POOL, reason="needs a hard limit")

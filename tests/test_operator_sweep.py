@@ -10,8 +10,9 @@ import warnings
 import pytest
 import torch
 from harness import OFFLOAD, RECOMPUTE, differences, observe, squeezed_run
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.int64]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

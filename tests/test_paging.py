@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import io
 import os
@@ -214,6 +215,11 @@ def _train_wide_model(spare_bytes, built_first=False, accumulation=1):
     return peak_bytes(), digest, run and run.report()
 
 
+@functools.cache
+def plain_digest(accumulation):
+    return in_fresh_process(_train_wide_model, None, False, accumulation)[1]
+
+
 @pytest.mark.parametrize(
     ("spare_bytes", "built_first", "accumulation"),
     [(110 * MIB, False, 1), (110 * MIB, True, 1), (400 * MIB, False, 3)],
@@ -224,7 +230,7 @@ def test_a_model_whose_state_is_larger_than_the_budget(spare_bytes, built_first,
     assert peak <= report.budget_bytes
     assert report.page_written_bytes > 200 * MIB
     assert "over the budget" not in str(report)
-    assert digest == in_fresh_process(_train_wide_model, None, False, accumulation)[1]
+    assert digest == plain_digest(accumulation)
 
 
 def _fill_the_disk():

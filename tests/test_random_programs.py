@@ -29,8 +29,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("programs"), PROGRAMS_PER_TEST))
 
 
-def test_same_bits_at_random_budgets(first_seed, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+def test_same_bits_at_random_budgets(first_seed):
     evicting = 0
     for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
         choices = random.Random(seed)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import UntypedStorage
 
+from superneurons import _torch_private as private
 from superneurons._devices.movers import Mover
 from superneurons._errors import SpillError
 from superneurons._reporting.tally import Tally
@@ -26,9 +27,12 @@ class PageMoves:
         if storage is None or not self._pool.is_usable:
             return False
         page.size_bytes = storage.nbytes()
-        if not self._mover.can_page(storage):
+        # Once paged, memory no longer shows where it came from.
+        extent = (private.address_of(storage), page.size_bytes)
+        if extent != page.pageable_extent and not self._mover.can_page(storage):
             page.is_fixed = True
             return False
+        page.pageable_extent = extent
         try:
             page.copy = self._mover.start_copy(storage)
         except SpillError as error:

@@ -24,6 +24,8 @@ class Page:
     """A weight that no op has been seen to write."""
     is_fixed: bool = False
     """It must not be paged."""
+    pageable_extent: tuple[int, int] | None = None
+    """The address and size at which it was found fit for paging."""
     copy: Copy | None = None
     """Its latest, which may still be on its way out."""
     stand_in: Copy | None = None

@@ -59,13 +59,15 @@ def _name_of(call: FrameType) -> str:
     """Its path from the outermost module that is running."""
     module = call.f_locals["self"]
     if id(module) not in _names:
-        root, frame = module, call.f_back
+        running, frame = [module], call.f_back
         while frame:
             if frame.f_code is private.MODULE_CALL:
-                root = frame.f_locals["self"]
+                running.append(frame.f_locals["self"])
             frame = frame.f_back
-        for name, member in (*root.named_modules(), ("", module)):
+        for name, member in running[-1].named_modules():
             _remember(member, name or type(member).__name__)
+        # One that no other has as a child goes by its caller's name.
+        _remember(module, next(_names[id(each)][1] for each in running if id(each) in _names))
     return _names[id(module)][1]
 
 
