@@ -384,3 +384,11 @@ def test_the_same_run_trains_on_after_a_budget_error():
 
     healthy()
     assert_trains_on_after(fault, superneurons.budget(host_memory.resident_bytes() + 100 * MIB, device="cpu"))
+
+
+def test_thrashing_is_stopped(monkeypatch):
+    monkeypatch.setattr("superneurons._runtime.steps._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("superneurons._runtime.steps.MAX_REPLAYS_PER_OP", 2)
+    with pytest.raises(superneurons.BudgetError, match="has replayed") as caught:
+        observe(lambda: train(mlp(30)), squeezed_run("cpu", ["recompute"]))
+    assert caught.value.needed_bytes > caught.value.budget_bytes

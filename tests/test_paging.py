@@ -277,3 +277,51 @@ def test_a_pretrained_model_is_fine_tuned_in_less_room_than_its_weights_take():
     assert report.page_written_bytes < weight_bytes * 1.2
     assert weight_bytes > 400 * MIB
     assert digest == in_fresh_process(_fine_tune_with_lora, False)[1]
+
+
+def test_a_new_budget_pages_what_an_earlier_one_used_and_what_was_loaded_before():
+    loaded, borrowed = saved_and_loaded(torch.ones(MIB)), torch.from_numpy(np.ones(MIB))
+    with superneurons.budget(device="cpu") as run:
+        page_out(run)
+        used = sum([torch.ones(MIB)] * 50)
+    with superneurons.budget(device="cpu") as run:
+        page_out(run, used, loaded)
+    assert not pages.is_out(borrowed.untyped_storage())
+    assert (used.mean(), loaded.mean()) == (50, 1)
+
+
+def test_a_frozen_weight_that_is_edited_outside_the_budget_is_copied_again():
+    run = squeezed_run("stand-in", PAGE, room_bytes=AMPLE)
+    weight = nn.Parameter(torch.ones(MIB), requires_grad=False)
+    for value in (2, 3):
+        with run:
+            page_out(run, weight)
+            assert weight.mean() == value - 1
+        weight.fill_(value)
+
+
+def test_foreach_ops_of_every_form_are_split():
+    def program():
+        tensors = [torch.rand(9000) for _ in range(5)]
+        torch._foreach_addcmul_(tensors, tensors, tensors, torch.arange(5.0))
+        return torch._foreach_pow(2.0, tensors), torch._foreach_mul(tensors, [1, 2, 3, 4, 5])
+
+    run = squeezed_run("pool", PAGE)
+    run._session.pager._window_bytes = 1
+    assert assert_same_bits(program, run).page_written_bytes
+
+
+def test_searching_for_tensors_does_not_disturb_other_threads():
+    with superneurons.budget(device="cpu") as run:
+        searcher = threading.Thread(target=lambda: [run._session.pager._search() for _ in range(20)])
+        searcher.start()
+        while searcher.is_alive():
+            assert len(tuple(number for number in range(5000))) == 5000
+
+
+def test_a_loop_of_inference_leaves_no_records_behind():
+    with superneurons.budget(device="cpu") as run, torch.no_grad():
+        page_out(run)
+        for _ in range(10_000):
+            torch.ones(9000).sin()
+        assert len(run._session.pager._foresight._births) < 5000

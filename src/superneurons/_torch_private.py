@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses. Checked against torch 2.11 to 2.14."""
 
+import ctypes
 import operator
 import os
 import sys
@@ -198,6 +199,22 @@ def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
 
 
 address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
+
+
+def _first_words(storage: UntypedStorage) -> list[int]:
+    return list((ctypes.c_size_t * 8).from_address(storage._cdata))
+
+
+def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
+    """`resizable()` is no guide, since `torch.load` and `numpy()` turn it off.
+
+    A storage holds its address, then the function that frees it, then what to pass that function.
+    """
+    model = UntypedStorage(1, device="cpu")
+    words, address = _first_words(model), address_of(model)
+    at = words.index(address) if address in words[:6] else 0
+    expected = [address_of(storage), words[at + 1], address_of(storage)]
+    return words[at + 2] == address and _first_words(storage)[at : at + 3] == expected
 
 
 CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")

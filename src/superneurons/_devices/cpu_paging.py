@@ -89,7 +89,7 @@ class FileMover(Mover):
             return False
         has_a_whole_page = storage.nbytes() >= 2 * ALIGNMENT
         return _is_block(storage) or (
-            has_a_whole_page and (storage.resizable() or self._is_in_private_file(storage))
+            has_a_whole_page and (_is_pytorchs(storage) or self._is_in_private_file(storage))
         )
 
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
@@ -98,7 +98,7 @@ class FileMover(Mover):
         size_bytes = (
             aligned(storage_bytes) if is_block else (owner + storage_bytes - start) // ALIGNMENT * ALIGNMENT
         )
-        pages = _Range(owner, storage_bytes, start, size_bytes, not is_block and not storage.resizable())
+        pages = _Range(owner, storage_bytes, start, size_bytes, not is_block and not _is_pytorchs(storage))
         spill = self._tier.store_window(_Window(storage, pages), size_bytes)
         return _FileCopy(spill, pages, next(_tokens)) if spill else None
 
@@ -118,6 +118,11 @@ class FileMover(Mover):
         ]
         # A neighbour that was paged has split the file's mapping, at a page that this one doesn't own.
         return any(aligned(first) in span and last - ALIGNMENT in span for span in spans)
+
+
+def _is_pytorchs(storage: UntypedStorage) -> bool:
+    """If so, the pool sees it being freed."""
+    return storage.resizable() or private.is_from_cpu_allocator(storage)
 
 
 def _is_block(storage: UntypedStorage) -> bool:

@@ -66,13 +66,16 @@ class Coasting:
         if peak_bytes is not None:
             self._saved_per_peak_byte = self.saved_bytes / max(peak_bytes, 1)
 
+    def measure_room(self) -> None:
+        self.allowed_bytes = self._saved_per_peak_byte * self._device.free_bytes() * _FILL
+
     def after_backward(self, *, is_between_steps: bool, may_coast: bool) -> None:
         saved_bytes, self.saved_bytes = self.saved_bytes, 0
         self.listed = deque(reference for reference in self.listed if reference())
         if threading.get_ident() != self._thread or not is_between_steps:
             return
         if self.is_on or self._fitting_steps >= self._patience:
-            self.allowed_bytes = self._saved_per_peak_byte * self._device.free_bytes() * _FILL
+            self.measure_room()
             self.is_on = may_coast and saved_bytes < self.allowed_bytes
         self.was_interrupted = False
         if not self.is_on:

@@ -56,6 +56,7 @@ class Evictor:
         return sum(entry.version.size_bytes for entry in spared)
 
     def reset(self) -> None:
+        self._pager.end_step()
         self.is_paging_planned = False
         for queue in (self._leaving, self._droppable, self._ranking, self.unplanned_offloads):
             queue.clear()

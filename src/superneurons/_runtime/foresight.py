@@ -9,6 +9,7 @@ from superneurons._runtime.pages import Page
 
 _MAX_USES = 1 << 20
 _MAX_SHORTER_CYCLES = 64
+_USES_BETWEEN_PRUNINGS = 4096
 
 _Birth = tuple[str, int, int]
 """The op that made a page, its size, and how many such pages that cycle had made before."""
@@ -34,6 +35,20 @@ class Foresight:
         self._births: dict[Page, _Birth] = {}
         self._birth_counts: Counter[tuple[str, int]] = Counter()
         self._shorter_cycles = 0
+        self.uses_since_step = 0
+        self._pruned_through: int | None = 0  # None during a step
+
+    def end_step(self) -> None:
+        self._pruned_through = len(self._log)
+
+    def _prune(self, start: int) -> None:
+        """Between steps, a page that has died was a temporary."""
+        recent = self._log[start:]
+        self._log[start:] = [page for page in recent if page.storage() is not None]
+        for page in recent:
+            if page.storage() is None:
+                self._births.pop(page, None)
+        self._pruned_through = len(self._log)
 
     def note_birth(self, page: Page) -> None:
         if len(self._log) >= _MAX_USES:
@@ -51,6 +66,10 @@ class Foresight:
         page.last_used = self.clock
         if len(self._log) < _MAX_USES:
             self._log.append(page)
+        if self._pruned_through is not None:
+            self.uses_since_step += 1
+            if self.uses_since_step % _USES_BETWEEN_PRUNINGS == 0:
+                self._prune(self._pruned_through)
         if role := self._roles.get(page):
             at = bisect_left(role.positions, self._cursor)
             nearest = min(role.positions[max(at - 1, 0) : at + 1], key=self._surprise)
@@ -66,7 +85,7 @@ class Foresight:
                 return role.positions[at] - self._cursor
             if role.outlasts_cycle:
                 return len(self._script) - self._cursor + role.positions[0]
-        return self.clock - page.last_used
+        return abs(self.clock - page.last_used)  # an earlier run had a clock of its own
 
     def upcoming(self, count: int) -> Iterator[tuple[int, Page]]:
         """The next uses, each with its distance."""
@@ -90,6 +109,7 @@ class Foresight:
             self._roles_by_birth = {
                 birth: self._roles[page] for page, birth in self._births.items() if page in self._roles
             }
-        self._cursor = 0
+        self._cursor = self.uses_since_step = 0
+        self._pruned_through = None
         self._log, self._births = [], {}
         self._birth_counts.clear()

@@ -63,7 +63,7 @@ class Observer:
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if self._coasting.is_on or self._device.passes_through():
             return op.kernel(*args, **kwargs)
-        if op.is_listwise and self._pager.is_enabled:
+        if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
             results = [
                 self._observe(op, *call) for call in split_call(op, args, kwargs, self._pager.group_bytes)
             ]
@@ -180,7 +180,7 @@ class Observer:
         exposure = Exposure.POINTER if op.is_collective else Exposure.NONE
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
         for storage in storages if op.is_collective else ():
-            self._pager.before_unseen_write(storage, is_lasting=True, is_remote=True)
+            self._pager.before_unseen_write(storage, self._runner.allocate, is_lasting=True, is_remote=True)
         return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
 
     def _prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
@@ -222,7 +222,9 @@ class Observer:
             elif target.device != self._device.torch_device:
                 return
             self._steps.collect()
-            self._pager.before_unseen_write(target, is_lasting=bool(exposure), is_remote=False)
+            self._pager.before_unseen_write(
+                target, self._runner.allocate, is_lasting=bool(exposure), is_remote=False
+            )
             if (new := self._prepare_write(target, "", exposure)) and (recording := self._steps.recording):
                 recording.add_op("unseen write", [], [new], None, False)
 

@@ -1,14 +1,12 @@
 """Moves one page out or in. At every point, failures included, its storage holds its bytes."""
 
 import contextlib
-from collections.abc import Callable
-
-from torch import UntypedStorage
 
 from superneurons import _torch_private as private
 from superneurons._devices.movers import Mover
 from superneurons._errors import SpillError
 from superneurons._reporting.tally import Tally
+from superneurons._runtime.cache import Allocate
 from superneurons._runtime.pages import Page
 from superneurons._tiers.unified import UnifiedPool
 
@@ -71,7 +69,7 @@ class PageMoves:
         page.copy = None
         return stray_bytes if self.start_leaving(page) and self.finish_leaving(page) else 0
 
-    def start_return(self, page: Page, allocate: Callable[[int], UntypedStorage]) -> None:
+    def start_return(self, page: Page, allocate: Allocate) -> None:
         if page.stand_in and not page.arrival:
             loaded = allocate(page.stand_in.size_bytes)
             # Allocating may have rewritten it.

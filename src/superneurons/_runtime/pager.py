@@ -4,7 +4,10 @@ It sleeps, and costs nothing, until there is no other way to make room or a plan
 """
 
 import gc
+import operator
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain, compress, repeat, tee
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from superneurons._devices.movers import Mover
 from superneurons._planning.step import MIN_PAGE_BYTES
 from superneurons._reporting.tally import Origin, Tally
 from superneurons._runtime import pages
-from superneurons._runtime.cache import TensorCache
+from superneurons._runtime.cache import Allocate, TensorCache
 from superneurons._runtime.foresight import Foresight
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
 from superneurons._runtime.page_moves import PageMoves
@@ -27,6 +30,21 @@ from superneurons._tiers.unified import UnifiedPool
 
 _LOOKAHEAD_USES = 256
 _USES_BETWEEN_LOOKS = 8
+_MAX_USES_BETWEEN_STEPS = 1 << 16
+
+
+def _all_tensors() -> list[Tensor]:
+    """No bytecode may run while every object is referenced: another thread's tuple couldn't grow."""
+    # The padding flushes tee's buffer.
+    items, kinds = tee(chain(chain.from_iterable(map(operator.call, [gc.get_objects])), repeat(None, 256)))
+    tensors = compress(items, map(partial(type.__subclasscheck__, Tensor), map(type, kinds)))
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(tensors)  # type: ignore[arg-type]
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class Pager:
@@ -64,7 +82,7 @@ class Pager:
         """Much was made before the budget, or while asleep."""
         self._used_at_search_bytes = self._device.used_bytes()
         with private.no_torch_function(), private.not_intercepting():
-            tensors = [item for item in gc.get_objects() if issubclass(type(item), Tensor)]
+            tensors = _all_tensors()
             tensors += [item.grad for item in tensors if item.is_leaf and item.grad is not None]
             self._pages_of(tensors, Origin("", ""))
 
@@ -131,7 +149,11 @@ class Pager:
         self._measure()
         self._is_pressed, self._has_paged = self._has_paged, False
         if not self._is_pressed and not self.out_bytes() and not self._arriving:
+            self.settle()
             self.is_awake = False
+
+    def end_step(self) -> None:
+        self._foresight.end_step()
 
     # Ops
 
@@ -140,8 +162,11 @@ class Pager:
         """How much of a list of tensors is worked on at once."""
         return self._window_bytes or self._device.budget_bytes // 32
 
-    def before_op(self, op: Op, allocate: Callable[[int], UntypedStorage]) -> None:
+    def before_op(self, op: Op, allocate: Allocate) -> None:
         assert self._moves
+        if self._foresight.uses_since_step > _MAX_USES_BETWEEN_STEPS:
+            self.next_cycle()  # a loop of inference has cycles too
+            self.end_step()
         args, kwargs = self.running
         operands = [] if op.reads_only_shape else self._pages_of(tensors_in((*args, *kwargs.values())))
         for page in operands:
@@ -162,7 +187,9 @@ class Pager:
                 self._foresight.note_birth(page)
                 self._foresight.note_use(page)
 
-    def before_unseen_write(self, storage: UntypedStorage, *, is_lasting: bool, is_remote: bool) -> None:
+    def before_unseen_write(
+        self, storage: UntypedStorage, allocate: Allocate, *, is_lasting: bool, is_remote: bool
+    ) -> None:
         """A mapped file serves any pointer in this process, but not a network card or a system call."""
         if (
             self._moves
@@ -171,7 +198,7 @@ class Pager:
         ):
             page = pages.find(storage) or pages.add(storage, Origin("", ""))
             page.is_fixed |= is_lasting
-            self._moves.start_return(page, self._device.allocate)
+            self._moves.start_return(page, allocate)
             self._moves.finish_return(page)
             self._moves.outdate(page)
 
@@ -274,7 +301,9 @@ class Pager:
         return distance if expected else 0
 
     def settle(self) -> None:
-        """On leaving the budget: writes go unseen from here on, and pages stay where they are."""
+        """Writes go unseen from here on. Pages stay where they are."""
         if self._moves and self.is_awake:
             self._abandon_arrivals()
             self._leaving.clear()
+            for page in () if self._moves.keeps_addresses else pages.everything():
+                page.copy = None

@@ -52,6 +52,8 @@ class Saver:
             is_leaf = tensor.is_leaf
             if (is_leaf and tensor.requires_grad) or isinstance(private.base_of(tensor), Parameter):
                 return Saved(tensor, version)
+            if not coasting.saved_bytes and coasting.is_on:
+                coasting.measure_room()  # the optimizer may have taken some since the last step
             if type(tensor) is Tensor and tensor.layout is torch.strided:
                 coasting.saved_bytes += tensor.nbytes
             if coasting.is_on and coasting.saved_bytes < coasting.allowed_bytes:

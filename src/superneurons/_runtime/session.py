@@ -164,6 +164,8 @@ class Session:
         # Coasting relies on offload for a step that turns out not to fit.
         may_coast = self.pool.is_usable and self.pool.takes_activations and not self.pager.is_awake
         may_coast = may_coast and self.runner.is_exact and not self.cache.entries()
+        # Only an allocator that calls back would wake the pager.
+        may_coast = may_coast and (self.device.evicts_on_demand or not self.pager.is_enabled)
         was_on = coasting.is_on
         coasting.after_backward(is_between_steps=self.steps.recording is None, may_coast=may_coast)
         if coasting.is_on and not was_on:
@@ -178,6 +180,7 @@ class Session:
                 self._protect_surviving_graphs()
             finally:
                 self.runner.is_limiting = False
+                private.set_intercepting(False)
                 self.pool.close()
                 self.steps.collect()
                 self.update_tally()

@@ -39,3 +39,14 @@ def explain_shortage(
         device.budget_bytes,
         needed_bytes,
     )
+
+
+def explain_thrashing(device: Device, replays: int, saved_bytes: int) -> BudgetError:
+    needed_bytes = needed_budget_bytes(device, device.budget_bytes + saved_bytes // 4)
+    return BudgetError(
+        f"This step has replayed {replays} ops, because {format_size(device.budget_bytes)} leaves no room to "
+        f"keep what it rebuilds.\nRaise the budget to {format_size(needed_bytes, round_up=True)}, "
+        'or allow "offload".',
+        device.budget_bytes,
+        needed_bytes,
+    )

@@ -23,7 +23,6 @@ def split_call(
     op: Op, args: Arguments, kwargs: Keywords, limit_bytes: int
 ) -> list[tuple[Arguments, Keywords]]:
     """For an op that treats each position of its lists separately."""
-    count = len(args[0])
     names = {position: name for name, position in op.positions.items()}
 
     def is_per_tensor(name: str, argument: Any) -> bool:
@@ -31,7 +30,7 @@ def split_call(
 
     named = {**{names[position]: argument for position, argument in enumerate(args)}, **kwargs}
     lists = {name: argument for name, argument in named.items() if is_per_tensor(name, argument)}
-    if not count or any(len(argument) != count for argument in lists.values()):
+    if len(set(map(len, lists.values()))) != 1 or set(lists) == {"scalars"}:
         return [(args, kwargs)]  # the kernel will say what is wrong
     calls = []
     for part in _slices([argument for argument in lists.values() if type(argument) is list], limit_bytes):

@@ -6,6 +6,7 @@ A step begins when autograd saves a tensor. It ends with the backward pass that 
 from collections.abc import Callable
 
 from superneurons._devices.base import Device
+from superneurons._planning.simulator import MAX_REPLAYS_PER_OP
 from superneurons._reporting.tally import Tally
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.eviction import Evictor
@@ -13,10 +14,13 @@ from superneurons._runtime.executor import Executor
 from superneurons._runtime.playbook import Playbook, StepKind
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
+from superneurons._runtime.shortage import explain_thrashing
 from superneurons._runtime.tracker import Tracker
 
 _MAX_OPS = 500_000
 """Past this, what is being recorded is taken to be a loop that never runs backward."""
+
+_PATIENCE_SECONDS = 5.0
 
 
 class Steps:
@@ -39,6 +43,7 @@ class Steps:
         self._make_executor = make_executor
         self.recording: Recording | None = None
         self._executor: Executor | None = None
+        self._replays_before = (0, 0.0)
 
     def catch_up(self) -> None:
         """Takes note of what has been freed since the last event, and starts the copies that are due."""
@@ -68,6 +73,7 @@ class Steps:
         if self.recording is None:
             recording = Recording(self._device.guess_bytes_per_second)
             self._executor = self._make_executor(recording)
+            self._replays_before = (self._tally.replayed_ops, self._tally.replay_seconds)
             self.recording = recording
 
     def on_save(self, entry: Entry) -> None:
@@ -80,6 +86,16 @@ class Steps:
         if self.recording and self._executor:
             self._executor.on_unpack(self.recording.ordinal(entry.version))
             self.recording.add_unpack(entry.version)
+            self._check_for_thrashing(self.recording)
+
+    def _check_for_thrashing(self, recording: Recording) -> None:
+        ops, seconds = self._replays_before
+        replays = self._tally.replayed_ops - ops
+        if (
+            replays > MAX_REPLAYS_PER_OP * len(recording.rows)
+            and self._tally.replay_seconds - seconds > _PATIENCE_SECONDS
+        ):
+            raise explain_thrashing(self._device, replays, sum(recording.saved_sizes()))
 
     def on_backward_end(self, *, was_seen_whole: bool) -> StepKind | None:
         """Returns the kind of step that this ends, if one can be learned from."""
