@@ -39,10 +39,8 @@ class Outcome:
     peak_bytes: int
     digest: str
     report: superneurons.Report | None
-
-    @property
-    def step_bytes(self):
-        return self.peak_bytes - self.held_bytes
+    step_bytes: int
+    """What the first step added."""
 
 
 def _train(build, backend, steps, spare_bytes, size, options):
@@ -61,6 +59,8 @@ def _train(build, backend, steps, spare_bytes, size, options):
     with superneurons.budget(size, device=device, **options) if size else contextlib.nullcontext() as run:
         for step in range(steps):
             compute_loss(step).backward()
+            if not step:
+                step_bytes = peak_bytes(device) - held
     peak = peak_bytes(device)
 
     digest = hashlib.sha256()
@@ -68,7 +68,7 @@ def _train(build, backend, steps, spare_bytes, size, options):
     random_state = torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
     for tensor in (*gradients, *model.buffers(), random_state):
         digest.update(tensor.cpu().numpy().tobytes())
-    return Outcome(held, peak, digest.hexdigest(), run.report() if run else None)
+    return Outcome(held, peak, digest.hexdigest(), run.report() if run else None, step_bytes)
 
 
 def train(build, backend, *, steps=3, spare_bytes=None, size=None, **options):

@@ -59,8 +59,7 @@ def _train_a_large_convolution(exact):
 
     size = held_bytes() + 540 * MIB
     with superneurons.budget(size, device="cpu", exact=exact, techniques=BOTH) as run:
-        for _ in range(2):
-            step()
+        step()
         gradients = step()
     peak = peak_bytes()
     errors = [

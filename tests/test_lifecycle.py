@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -297,4 +298,4 @@ def test_the_report_is_readable_and_keeps_text_as_text(tmp_path):
     assert isinstance(run.report(), superneurons.Report)
     assert "\x1b" not in text
     assert "odd\\x1b[2Jname" in text
-    assert text.splitlines()[-1].split()[:2] == ["sin", "offload"] or "in RAM" in text
+    assert re.search(r"sin +\d+ MiB +offload", text)

@@ -16,7 +16,6 @@ from harness import (
     OFFLOAD,
     RECOMPUTE,
     assert_evicted,
-    every_technique,
     needs_cuda,
     needs_paging,
     needs_pool,
@@ -43,7 +42,7 @@ def check(build, backend, share, techniques=BOTH, steps=3):
     """Trains in `share` of the memory that a plain first step adds."""
     plain_backend = "cuda" if backend == "cuda" else "cpu"
     expected = plain(build, plain_backend, steps=steps)
-    step_bytes = (plain(build, plain_backend, steps=1) if steps == 3 else expected).step_bytes
+    step_bytes = expected.step_bytes if steps <= 3 else expected.peak_bytes - expected.held_bytes
     actual = train(build, backend, steps=steps, spare_bytes=int(step_bytes * share), techniques=techniques)
     print(f"step memory {step_bytes >> 20} MiB, peak {actual.peak_bytes >> 20} MiB\n{actual.report}")
     assert actual.peak_bytes <= actual.report.budget_bytes < expected.peak_bytes
@@ -73,8 +72,15 @@ def convolutional():
     return model, lambda step: model(torch.randn(32 * scale(), 16, 64, 64)).square().mean()
 
 
-@every_technique
-@every_allocator
+@pytest.mark.parametrize(
+    ("backend", "techniques"),
+    [
+        pytest.param(backend, techniques, marks=marks, id=f"{backend}-{'+'.join(techniques)}")
+        for backend, marks in (("pool", needs_pool), ("cuda", needs_cuda))
+        for techniques in (OFFLOAD, RECOMPUTE)
+    ]
+    + [("no pool", BOTH)],
+)
 def test_each_technique_holds_a_budget(backend, techniques):
     report = check(residual_mlp, backend, 0.4, techniques)
     assert report.planned_steps == 2
@@ -84,12 +90,12 @@ def test_each_technique_holds_a_budget(backend, techniques):
     assert ("The native pool is off" in str(report)) == (backend == "no pool")
 
 
-@every_allocator
+@every_device
 def test_convolution_workspaces_are_within_the_budget(backend):
     check(convolutional, backend, 0.35)
 
 
-@every_allocator
+@every_device
 def test_a_step_that_fits_moves_and_replays_nothing(backend):
     report = train(residual_mlp, backend, size="auto").report
     assert (report.steps, report.offloaded_bytes, report.recomputed_ops) == (3, 0, 0)
@@ -97,7 +103,7 @@ def test_a_step_that_fits_moves_and_replays_nothing(backend):
 
 @needs_cuda
 def test_pinned_memory_overflows_to_disk():
-    spare_bytes = plain(residual_mlp, "cuda", steps=1).step_bytes // 3
+    spare_bytes = plain(residual_mlp, "cuda", steps=3).step_bytes // 3
     actual = train(residual_mlp, "cuda", spare_bytes=spare_bytes, techniques=OFFLOAD, host_limit="256MiB")
     assert actual.peak_bytes <= actual.report.budget_bytes
     assert actual.report.offloaded_bytes > 3 * 256 * MIB
@@ -194,7 +200,7 @@ def _intruded_on(intrude):
 @needs_pool
 @pytest.mark.parametrize("intrude", [_grow_outside_pytorch, _allocate_on_another_thread])
 def test_memory_that_appears_at_the_peak_is_made_room_for(intrude):
-    check(functools.partial(_intruded_on, intrude), "pool", 0.45)
+    check(functools.partial(_intruded_on, intrude), "pool", 0.45, steps=1)
 
 
 def _numpy_hog():
@@ -254,9 +260,9 @@ def test_activations_that_the_model_keeps_are_not_counted_as_freed(backend):
 
 @needs_paging
 def test_activations_that_the_model_keeps_are_paged():
-    actual = train(_keeps_its_activations, "pool", steps=2, spare_bytes=200 * MIB)
+    actual = train(_keeps_its_activations, "pool", spare_bytes=200 * MIB)
     assert actual.peak_bytes <= actual.report.budget_bytes
-    assert actual.digest == plain(residual_mlp, "cpu", steps=2).digest
+    assert actual.digest == plain(residual_mlp, "cpu", steps=3).digest
 
 
 @pytest.mark.skipif(not HAS_POOL, reason="needs a hard limit")

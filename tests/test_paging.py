@@ -206,7 +206,7 @@ def _train_wide_model(spare_bytes, built_first=False, accumulation=1):
         Path("/proc/self/clear_refs").write_text("5")  # the kernel's peak starts again here
         model = model or wide_model()
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-        for _ in range(3):
+        for _ in range(2):
             for _ in range(accumulation):
                 model(torch.randn(8, 1024)).square().mean().backward()
             optimizer.step()

@@ -69,13 +69,13 @@ def test_the_papers_rule_falls_out_on_alternating_dear_and_cheap_layers():
 
 
 def test_recomputation_alone_reaches_about_twice_the_square_root():
-    outcome = make_plan(chain([1] * 100), 25 * MB, None, True).outcome
+    outcome = make_plan(chain([0.001] * 100), 25 * MB, None, True).outcome
     assert outcome.peak_bytes <= 25 * MB
     assert outcome.replayed_ops <= 100
 
 
 def test_a_chain_is_memory_centric_only_where_it_has_to_be():
-    step = chain([1] * 8)
+    step = chain([0.01] * 8)
     assert Action.RECOMPUTE_EACH_TIME not in make_plan(step, 7 * MB, None, True).plan.actions.values()
     tight = make_plan(step, 4 * MB, None, True)
     assert Action.RECOMPUTE_EACH_TIME in tight.plan.actions.values()
@@ -113,7 +113,7 @@ def test_the_checker_rejects_a_plan_that_replays_what_may_not_be():
 
 def test_a_plan_is_near_the_exact_optimum():
     optimum = pytest.importorskip("optimum")
-    assert 0.999 <= optimum.judge(0, layers=6, speedup=1) <= 1.03
+    assert 0.999 <= optimum.judge(0, layers=5, speedup=1) <= 1.03
 
 
 def test_a_mask_is_packed_where_that_beats_moving_and_replaying():

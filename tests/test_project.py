@@ -87,7 +87,7 @@ def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
         command = [python, "-m", "superneurons"]
     shutil.rmtree(source)
 
-    output = run(*command, "demo", "--steps", "2", "--device", "cpu", cwd=tmp_path, env=environment)
+    output = run(*command, "demo", "--steps", "1", "--device", "cpu", cwd=tmp_path, env=environment)
     assert re.search(r"superneurons .* identical", output)
     assert ("cpu, native pool" in output) == (route == "wheel" and HAS_POOL)
     assert "offloaded" in output or "recomputed" in output

@@ -85,7 +85,7 @@ class CpuDevice(Device):
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         storage = super().allocate(size_bytes)
-        if not self.evicts_on_demand:
+        if size_bytes and not self.evicts_on_demand:
             # Until its pages are touched, it would look like free room.
             touched = host_bytes(storage)[::ALIGNMENT]
             touched[:] = bytes(len(touched))

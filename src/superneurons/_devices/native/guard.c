@@ -14,6 +14,7 @@ static _Thread_local unsigned retried_at __attribute__((tls_model("initial-exec"
 /* Returning runs the faulting instruction again. A signal may arrive after its guard has ended, so
  * any fault is retried once for each guard, and only then is it someone else's. */
 static void on_fault(int signal_number, siginfo_t *info, void *context) {
+    (void)context;
     unsigned now = generation;
     if (info->si_code == SEGV_ACCERR && (now % 2 || now != retried_at)) {
         retried_at = now;
