@@ -124,7 +124,7 @@ def evicting_any_size():
 
 def observe(program, run=None, device="cpu"):
     """What a program returns, with the random state that it leaves."""
-    torch.manual_seed(0)
+    torch.manual_seed(0) if device == "cuda" else torch.default_generator.manual_seed(0)
     random.seed(0)
     on_device = torch.device(device) if device != "cpu" else contextlib.nullcontext()
     with on_device, evicting_any_size(), run or contextlib.nullcontext():

@@ -29,7 +29,7 @@ def test_arguments_imports_and_the_exit_status_pass_through(script, options, tmp
     text = "import sys, neighbour\nprint(__name__, sys.argv[1:])\nsys.exit(7)"
     result = script(text, "--budget", "2GiB", *options, arguments=arguments, status=7)
     assert result.stdout == f"__main__ {arguments}\n"
-    assert "of a 2.00 GiB budget" in result.stderr
+    assert "of 2.00 GiB" in result.stderr
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")

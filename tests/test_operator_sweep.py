@@ -12,6 +12,8 @@ import torch
 from harness import OFFLOAD, RECOMPUTE, differences, observe, squeezed_run
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from superneurons._runtime import interception
+
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.int64]
@@ -65,11 +67,14 @@ def program_for(operator, sample):
     return program
 
 
-def test_same_bits_with_offload_and_with_replay(operator, request):
+def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
     if operator.has_nondeterministic_output:
         pytest.skip("returns uninitialized memory")
     limit = None if request.config.getoption("all_operators") else SLICE_SAMPLES
     runs = {techniques: squeezed_run(DEVICE, techniques) for techniques in (OFFLOAD, RECOMPUTE)}
+    # Looking for new ops on each entry would take longer than the samples do.
+    interception.intercept_new_ops()
+    monkeypatch.setattr(interception, "intercept_new_ops", lambda: None)
     compared = 0
     for dtype in (dtype for dtype in DTYPES if dtype in operator.supported_dtypes(DEVICE)):
         differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(DEVICE)

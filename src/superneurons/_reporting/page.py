@@ -37,6 +37,12 @@ def _chart(title: str, samples: Sequence[Sample], top_bytes: float) -> _Chart:
     return _Chart(title, [(kind, " ".join(points)) for kind, points in reversed(outlines.items())], seconds)
 
 
+def _round_up(size_bytes: int) -> int:
+    """To a size whose quarters are round numbers."""
+    unit = 1 << max(size_bytes.bit_length() - 3, 0)
+    return (size_bytes // unit + 1) * unit
+
+
 def render(totals: Totals, prediction: Prediction | None) -> str:
     import jinja2
 
@@ -48,7 +54,7 @@ def render(totals: Totals, prediction: Prediction | None) -> str:
     peak_bytes = (
         max((sample.total_bytes for samples in curves.values() for sample in samples), default=0) or 1
     )
-    top_bytes = 1.05 * max(peak_bytes, min(totals.budget_bytes, 1.5 * peak_bytes))
+    top_bytes = _round_up(max(peak_bytes, min(totals.budget_bytes, peak_bytes * 3 // 2)))
     lost = {"replaying": totals.recompute_seconds, "waiting for copies": totals.waiting_seconds}
     times = {"computing, and the rest of the loop": max(totals.seconds - sum(lost.values()), 0), **lost}
 

@@ -14,9 +14,9 @@ def summary(totals: Totals) -> dict[str, str]:
     def share(seconds: float) -> str:
         return f"{seconds / totals.seconds if totals.seconds else 0:.0%}"
 
-    peak = f"{format_size(totals.peak_bytes)} of a {format_size(totals.budget_bytes)} budget"
+    peak = f"{format_size(totals.peak_bytes)} of {format_size(totals.budget_bytes)}"
     if totals._unbudgeted_peak_bytes > totals.budget_bytes:
-        peak += f" (about {format_size(totals._unbudgeted_peak_bytes)} without one)"
+        peak += f" (about {format_size(totals._unbudgeted_peak_bytes)} without a budget)"
     lines = {
         "peak": peak,
         "device": f"{totals.device}, {totals.allocator}",

@@ -158,7 +158,6 @@ def observing(
     observer: Observer, saver: Saver, wrap_backward: BackwardWrapper, group_bytes: Callable[[], int] | None
 ) -> Iterator[bool]:
     """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
-    intercept_new_ops()
     hooks = _Hooks(saver)
     replacements: dict[Attribute, object] = {
         private.APPLY_FUNCTION: classmethod(_apply),
