@@ -52,23 +52,22 @@ def deepest():
 
 def very_deep():
     sizes = {"plain PyTorch": None, "12 GiB": 12 * GIB, "2 GiB": 2 * GIB}
-    runs = {name: trial(2498, 1, size, steps=3, momentum=0.9) for name, size in sizes.items()}
+    runs = {name: trial(2498, 1, size, steps=2, momentum=0.9) for name, size in sizes.items()}
     rows = [
         [
             "ResNet-2500, batch 1",
             name,
             run.peak_bytes,
-            run.step_seconds[-1],
             run.digest == runs["plain PyTorch"].digest,
         ]
         for name, run in runs.items()
     ]
     run = trial(1919, 16, 12 * GIB, momentum=0.9)
-    return [*rows, ["ResNet-1919, batch 16", "12 GiB", run.peak_bytes, run.step_seconds[-1], None]]
+    return [*rows, ["ResNet-1919, batch 16", "12 GiB", run.peak_bytes, None]]
 
 
 def techniques():
-    rows = {"plain PyTorch": trial("AlexNet", 200, steps=2).peak_bytes}
+    rows = {"plain PyTorch": trial("AlexNet", 200).peak_bytes}
     for name, chosen in {
         "offload": ["offload"],
         "offload and recompute": ["offload", "recompute"],
@@ -76,16 +75,14 @@ def techniques():
     }.items():
         ample = trial("AlexNet", 200, "auto", techniques=chosen)
         rows.setdefault("the pool, evicting nothing", ample.peak_bytes)
-        rows[name] = trial(
-            "AlexNet", 200, ample.report.smallest_budget_bytes, techniques=chosen, steps=2
-        ).peak_bytes
+        rows[name] = trial("AlexNet", 200, ample.report.smallest_budget_bytes, techniques=chosen).peak_bytes
     floor = ample.report._prediction.floor
     return {"peaks": rows, "op": floor.op, "op_bytes": floor.op_bytes}
 
 
 def traffic():
     rows = []
-    for batch in (32, 64, 96, 128):
+    for batch in (32, 64, 128):
         report = trial("AlexNet", batch, SMALL_BUDGET, techniques=["offload"], steps=2).report
         rows.append([batch, _bytes_saved("AlexNet", batch), report.offloaded_bytes // report.steps])
     return rows
@@ -114,7 +111,7 @@ class Classifier:
 
 def pool():
     ratios = {}
-    for network, batch in (("AlexNet", 64), ("ResNet-50", 16), ("ResNet-152", 16)):
+    for network, batch in (("AlexNet", 32), ("ResNet-50", 8), ("ResNet-152", 8)):
         with contextlib.ExitStack() as stack:
             pair = {
                 has: stack.enter_context(Contender(partial(Classifier, network, batch, has), CPU))

@@ -24,8 +24,8 @@ _PAGE = """\
 # The paper's results, and ours
 
 Wang et al., "SuperNeurons: Dynamic GPU Memory Management for Training Deep Neural Networks", PPoPP 2018,
-ran on a 12 GB K40c. Our **measured** figures are from {hardware}, torch {torch}, and are the
-kernel's peak for the whole process. Our **simulated** ones are from the product's own simulator.
+ran on a 12 GB K40c. Our **measured** figures are from a CPU and torch {torch}, and peaks are
+the kernel's, for the whole process. Our **simulated** ones are from the product's own simulator.
 `make paper` measures everything again and rewrites this page, in about 45 minutes.
 
 ## AlexNet at batch 200 (simulated)
@@ -63,14 +63,14 @@ The paper's ratio, at batch 16, is 3.24.
 ## Thousands of layers (measured)
 
 With momentum SGD, and built inside the budget. ResNet-2500 has 10.3 GiB of weights, gradients and momentum,
-and trains for three steps. ResNet-1919 takes one. The paper ran both in 12 GB.
+and trains for two steps. ResNet-1919 takes one. The paper ran both in 12 GB.
 
 {very_deep}
 
 ## The heap pool (measured)
 
 Step time without the pool over step time with it, inside an ample budget: the median of five steps taken in
-turn, at batch 64 for AlexNet and 16 for the ResNets. The paper compares its pool with CUDA's allocator.
+turn, at batch 32 for AlexNet and 8 for the ResNets. The paper compares its pool with CUDA's allocator.
 
 {pool}
 
@@ -116,10 +116,9 @@ def write_page(path, figures):
             name,
             size,
             f"{peak / MIB:.0f}",
-            f"{seconds:.0f}",
             {True: "yes", False: "no", None: "not compared"}[is_same],
         ]
-        for name, size, peak, seconds, is_same in figures["very_deep"]
+        for name, size, peak, is_same in figures["very_deep"]
     ]
     text = _PAGE.format(
         **figures["setting"],
@@ -135,7 +134,7 @@ def write_page(path, figures):
             [*largest, ["ResNet depth", *depths, 592, 1920]],
         ),
         depth_ratio=depths[2] / depths[0],
-        very_deep=table(["", "budget", "peak, MiB", "last step, s", "same bits"], very_deep),
+        very_deep=table(["", "budget", "peak, MiB", "same bits"], very_deep),
         pool=table(
             ["", "ours", "paper"],
             [[name, f"{gain:.2f}", _POOL_GAINS[name]] for name, gain in figures["pool"].items()],

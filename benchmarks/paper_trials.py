@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import math
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,6 @@ from superneurons._devices import host_memory
 class Trial:
     peak_bytes: int
     """The kernel's."""
-    step_seconds: list[float]
     digest: str
     report: superneurons.Report | None
 
@@ -40,20 +38,17 @@ def _train(network, batch, size=None, steps=1, checkpointed=False, momentum=0.0,
         for block in model[:-1] if checkpointed else ():
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=momentum)
-        seconds = []
         for _ in range(steps):
-            started = time.perf_counter()
             optimizer.zero_grad()
             loss = F.cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
-            seconds.append(time.perf_counter() - started)
         assert loss.isfinite()
         assert next(model.parameters()).grad.isfinite().all()
         digest = hashlib.sha256()
         for tensor in model.state_dict().values() if momentum else ():
             digest.update(tensor.numpy())
-    return Trial(host_memory.lifetime_peak_bytes(), seconds, digest.hexdigest(), run and run.report())
+    return Trial(host_memory.lifetime_peak_bytes(), digest.hexdigest(), run and run.report())
 
 
 def trial(network, batch, size=None, **options):
