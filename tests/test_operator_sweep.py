@@ -68,7 +68,7 @@ def program_for(operator, sample):
 
 
 def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
-    if operator.has_nondeterministic_output:
+    if "empty" in operator.name:
         pytest.skip("returns uninitialized memory")
     limit = None if request.config.getoption("all_operators") else SLICE_SAMPLES
     runs = {techniques: squeezed_run(DEVICE, techniques) for techniques in (OFFLOAD, RECOMPUTE)}

@@ -43,7 +43,11 @@ class TensorCache:
     def collect(self) -> Iterator[Version]:
         """The versions whose entry has died since the last call."""
         while self.deaths:
-            yield self._entries.pop(self.deaths.popleft())
+            try:
+                version = self._entries.pop(self.deaths.popleft())
+            except (KeyError, TypeError):
+                continue  # Ctrl-C struck before it was listed
+            yield version
 
     def hold(self, version: Version, storage: UntypedStorage) -> Entry:
         if (entry := version.live_entry()) is None:

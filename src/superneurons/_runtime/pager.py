@@ -3,11 +3,7 @@
 It sleeps, and costs nothing, until there is no other way to make room or a plan calls for it.
 """
 
-import gc
-import operator
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import chain, compress, repeat, tee
 from typing import Any
 
 import torch
@@ -21,6 +17,7 @@ from superneurons._reporting.tally import Origin, Tally
 from superneurons._runtime import pages
 from superneurons._runtime.cache import Allocate, TensorCache
 from superneurons._runtime.foresight import Foresight
+from superneurons._runtime.heap import all_tensors
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
 from superneurons._runtime.page_moves import PageMoves
 from superneurons._runtime.pages import Page
@@ -31,20 +28,6 @@ from superneurons._tiers.unified import UnifiedPool
 _LOOKAHEAD_USES = 256
 _USES_BETWEEN_LOOKS = 8
 _MAX_USES_BETWEEN_STEPS = 1 << 16
-
-
-def _all_tensors() -> list[Tensor]:
-    """No bytecode may run while every object is referenced: another thread's tuple couldn't grow."""
-    # The padding flushes tee's buffer.
-    items, kinds = tee(chain(chain.from_iterable(map(operator.call, [gc.get_objects])), repeat(None, 256)))
-    tensors = compress(items, map(partial(type.__subclasscheck__, Tensor), map(type, kinds)))
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return list(tensors)  # type: ignore[arg-type]
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class Pager:
@@ -82,7 +65,7 @@ class Pager:
         """Much was made before the budget, or while asleep."""
         self._used_at_search_bytes = self._device.used_bytes()
         with private.no_torch_function(), private.not_intercepting():
-            tensors = _all_tensors()
+            tensors = all_tensors()
             tensors += [item.grad for item in tensors if item.is_leaf and item.grad is not None]
             self._pages_of(tensors, Origin("", ""))
 

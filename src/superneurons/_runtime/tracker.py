@@ -48,7 +48,10 @@ class Tracker:
     def collect(self) -> Iterator[Version]:
         """The versions whose storage has died since the last call."""
         while self.deaths:
-            identity, version = self._watched.pop(self.deaths.popleft())
+            try:
+                identity, version = self._watched.pop(self.deaths.popleft())
+            except (KeyError, TypeError):
+                continue  # Ctrl-C struck before it was listed
             # A new storage may have the same identity by now, and even hold the same version.
             if self._versions.get(identity) is version and id(version.live_storage()) != identity:
                 del self._versions[identity]
