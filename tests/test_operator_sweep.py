@@ -70,6 +70,10 @@ def program_for(operator, sample):
 def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
     if "empty" in operator.name:
         pytest.skip("returns uninitialized memory")
+    if operator.name == "linalg.lstsq":
+        # Its default driver reads uninitialized pivots, which this mode fills.
+        request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+        torch.use_deterministic_algorithms(True)
     limit = None if request.config.getoption("all_operators") else SLICE_SAMPLES
     runs = {techniques: squeezed_run(DEVICE, techniques) for techniques in (OFFLOAD, RECOMPUTE)}
     # Looking for new ops on each entry would take longer than the samples do.

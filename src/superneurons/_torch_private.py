@@ -118,6 +118,10 @@ def set_intercepting(enabled: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_KEY, enabled)
 
 
+def is_intercepting() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_included(_KEY)  # type: ignore[no-any-return]
+
+
 def not_intercepting() -> AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_OUR_KEY)  # type: ignore[no-any-return]
 
@@ -276,15 +280,13 @@ ALLOW_HOOKS = Attribute(_C._autograd, "_saved_tensors_hooks_enable")
 ANNOUNCE_WRITE = Attribute(_C, "_increment_version")
 GROUP_PARAMETERS = Attribute(sys.modules["torch.optim.optimizer"], "_group_tensors_by_device_and_dtype")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-# `Function.apply` looks this up on every call, so it also serves callers that bound `apply` earlier.
-APPLY_FUNCTION = Attribute(torch.autograd.function._SingleLevelFunction, "apply")
+# `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a
+# context just before it looks up `forward`.
+MAKE_CONTEXT = Attribute(torch.autograd.function.BackwardCFunction, "__init__")
 
 
-def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return super(APPLY_FUNCTION.owner, function).apply(*args, **kwargs)
-
-
-never_compile(apply_function, nor_its_callees=False)
+def function_of(context: Any) -> type:
+    return context._forward_cls  # type: ignore[no-any-return]
 
 
 # Settings that choose between kernels with different rounding

@@ -66,10 +66,17 @@ def _replaced(attribute: Attribute, replacement: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+        _restore(attribute, original)
+
+
+def _restore(attribute: Attribute, original: object) -> None:
+    if original is not None:
+        setattr(*attribute, original)
+    elif attribute.name in vars(attribute.owner):
+        delattr(*attribute)
+
+
+private.never_compile(_restore)
 
 
 def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
@@ -97,14 +104,26 @@ def _reporting_writes(original: Kernel) -> Kernel:
     return announce
 
 
-def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+def _on_new_context(context: Any) -> None:
+    """Reports the arguments of the custom function that is about to run, by standing in for it once."""
+    function: Any = private.function_of(context)
+    observer = _observer
     # PyTorch's own, such as the one behind backward hooks, write nothing unseen.
-    if (observer := _observer) and not function.__module__.startswith("torch.nn."):
+    if not observer or not private.is_intercepting() or function.__module__.startswith("torch.nn."):
+        return
+    attribute = Attribute(function, "forward")
+    forward, restore = function.forward, functools.partial(_restore, attribute, vars(function).get("forward"))
+
+    def reporting_forward(*args: Any, **kwargs: Any) -> Any:
+        restore()
         observer.on_custom_function((*args, *kwargs.values()))
-    return private.apply_function(function, args, kwargs)
+        return forward(*args, **kwargs)
+
+    private.never_compile(reporting_forward, nor_its_callees=False)
+    function.forward = staticmethod(reporting_forward)
 
 
-private.never_compile(_apply, nor_its_callees=False)
+private.never_compile(_on_new_context)
 
 
 def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
@@ -160,7 +179,7 @@ def observing(
     """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
     hooks = _Hooks(saver)
     replacements: dict[Attribute, object] = {
-        private.APPLY_FUNCTION: classmethod(_apply),
+        private.MAKE_CONTEXT: _on_new_context,
         private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
         private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
         private.FORBID_HOOKS: hooks.forbid,

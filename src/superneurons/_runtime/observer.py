@@ -229,8 +229,6 @@ class Observer:
                 recording.add_op("unseen write", [], [new], None, False)
 
     def on_custom_function(self, args: Arguments) -> None:
-        if self._coasting.is_on:
-            return
         for tensor in tensors_in(args):
             if not isinstance(tensor, torch.nn.Parameter):
                 self.on_unseen_write(tensor, Exposure.NONE)

@@ -43,11 +43,12 @@ _forking: list[int] = []
 
 
 def find(storage: UntypedStorage) -> Page | None:
-    return _pages.get(id(storage))
+    page = _pages.get(id(storage))
+    return page if page and page.storage() is storage else None
 
 
 def is_out(storage: UntypedStorage) -> bool:
-    return (page := _pages.get(id(storage))) is not None and page.stand_in is not None
+    return (page := find(storage)) is not None and page.stand_in is not None
 
 
 def everything() -> list[Page]:

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 
@@ -72,6 +72,6 @@ def _name_of(call: FrameType) -> str:
 
 
 def _remember(module: torch.nn.Module, name: str) -> None:
-    identity, names = id(module), _names
-    if identity not in names:
-        names[identity] = (weakref.ref(module, lambda _: names.pop(identity, None)), name)
+    if id(module) not in _names:
+        # A callback written in Python could swallow a Ctrl-C.
+        _names[id(module)] = (weakref.ref(module, partial(_names.pop, id(module))), name)

@@ -113,7 +113,8 @@ class DiskTier(Tier):
         )
 
     def open(self) -> None:
-        self._out.worker.runs_inline = self._in.worker.runs_inline = False
+        self._out.worker.start()
+        self._in.worker.start()
 
     def close(self) -> None:
         self._out.worker.stop()

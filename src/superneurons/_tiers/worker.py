@@ -58,24 +58,25 @@ class Worker:
         self._name = name
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self.runs_inline = False
 
-    def submit(self, work: Callable[[], None]) -> Job:
-        job = Job(work)
-        if self.runs_inline:
-            job.run()
-            return job
+    def start(self) -> None:
+        """Not left until the first job: Ctrl-C while a thread starts can surface as another error."""
         if self._thread is None:
             self._jobs = SimpleQueue()
             thread = threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True)
             thread.start()
             self._thread = thread
-        self._jobs.put(job)
+
+    def submit(self, work: Callable[[], None]) -> Job:
+        job = Job(work)
+        if self._thread is None:
+            job.run()
+        else:
+            self._jobs.put(job)
         return job
 
     def stop(self) -> None:
         """Finishes the queued jobs. Later ones run on the caller's thread."""
-        self.runs_inline = True
         thread, self._thread = self._thread, None
         if thread:
             self._jobs.put(None)
