@@ -115,6 +115,7 @@ def test_a_loaded_checkpoint_is_paged_with_its_updates_and_its_file_is_left_alon
     torch.save([torch.ones(30_001), torch.ones(30_001)], tmp_path / "weights.pt")
     first, second = torch.load(tmp_path / "weights.pt", mmap=True)
     first.add_(1)
+    assert second.min() == 1
     with superneurons.budget(device="cpu") as run:
         page_out(run, first, second)
         second.add_(first)

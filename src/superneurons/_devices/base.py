@@ -146,6 +146,10 @@ class Device(ABC):
     def allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self.torch_device)
 
+    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
+        """Reads a storage that may be a mapped file, and yields the size of each piece before it does."""
+        yield from ()
+
     def sample(self, storage: UntypedStorage) -> bytes:
         """A few of a storage's words, to check a replay against, if they can be read cheaply."""
         return b""

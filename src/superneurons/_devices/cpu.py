@@ -119,6 +119,12 @@ class CpuDevice(Device):
     def default_generator(self) -> torch.Generator:
         return torch.default_generator
 
+    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
+        data = host_bytes(storage)
+        for start in range(0, len(data), 2 * MIB):
+            yield min(2 * MIB, len(data) - start)
+            data[start : start + 2 * MIB : ALIGNMENT].tobytes()
+
     def sample(self, storage: UntypedStorage) -> bytes:
         data = host_bytes(storage)
         words = data[: len(data) // 8 * 8].cast("Q")

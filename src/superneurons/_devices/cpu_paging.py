@@ -15,6 +15,7 @@ from superneurons._devices.movers import Copy, Mover
 from superneurons._tiers.disk import DiskSpill, DiskTier
 from superneurons._tiers.ranges import ALIGNMENT, aligned
 
+_PRESENT_BIT = 63
 _tokens = itertools.count()
 
 
@@ -91,6 +92,14 @@ class FileMover(Mover):
         return _is_block(storage) or (
             has_a_whole_page and (_is_pytorchs(storage) or self._is_in_private_file(storage))
         )
+
+    def is_resident(self, storage: UntypedStorage) -> bool:
+        first, count = private.address_of(storage) // ALIGNMENT, storage.nbytes() // ALIGNMENT
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+            entries = memoryview(os.pread(pagemap.fileno(), 8 * count, 8 * first)).cast("Q")[
+                :: count // 64 + 1
+            ]
+        return 2 * sum(entry >> _PRESENT_BIT for entry in entries) >= len(entries)
 
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
         owner, storage_bytes = private.address_of(storage), storage.nbytes()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import UntypedStorage
 
 from superneurons import _torch_private as private
 from superneurons._devices import _pool, cpu_paging
@@ -120,6 +121,11 @@ class PooledCpuDevice(CpuDevice):
         if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
             return None
         return refusal + _pool.take_rise()
+
+    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
+        for size_bytes in super().fault_in(storage):
+            yield size_bytes
+            _pool.leave_headroom(size_bytes)
 
     def finish_step(self) -> None:
         _pool.leave_headroom(_HEADROOM_BETWEEN_STEPS_BYTES)

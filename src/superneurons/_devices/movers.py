@@ -38,6 +38,10 @@ class Mover(ABC):
     @abstractmethod
     def can_page(self, storage: UntypedStorage) -> bool: ...
 
+    def is_resident(self, storage: UntypedStorage) -> bool:
+        """Copying a mapped file that nothing has read yet would take memory, not free it."""
+        return True
+
     @abstractmethod
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
         """None if the tier is full. May raise `SpillError`."""

@@ -12,6 +12,7 @@ from superneurons._devices.base import Device, OpCost
 from superneurons._errors import BudgetError
 from superneurons._reporting.tally import Place
 from superneurons._runtime import convolutions as convolution_choice
+from superneurons._runtime import pages
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.calls import CallRecorder
 from superneurons._runtime.coasting import Coasting
@@ -168,9 +169,13 @@ class Observer:
         if version := self._tracker.find(storage):
             return version
         version = self._tracker.adopt(storage)
-        if (recording := self._steps.recording) and not isinstance(
-            private.base_of(tensor), torch.nn.Parameter
-        ):
+        if isinstance(private.base_of(tensor), torch.nn.Parameter):
+            # A loaded checkpoint's weights take memory only once read, and a kernel reads them too fast.
+            for size_bytes in (
+                () if version.owns_memory or pages.is_out(storage) else self._device.fault_in(storage)
+            ):
+                self._runner.make_room(size_bytes)
+        elif recording := self._steps.recording:
             recording.add_op("unseen code", [], [version], None, False)
         return version
 

@@ -31,6 +31,8 @@ class PageMoves:
             page.is_fixed = True
             return False
         page.pageable_extent = extent
+        if page.is_borrowed and not page.stand_in and not self._mover.is_resident(storage):
+            return False
         try:
             page.copy = self._mover.start_copy(storage)
         except SpillError as error:
