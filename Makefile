@@ -7,7 +7,7 @@ ARGS ?=
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 # Two test processes share the cores, so their idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
 
 .PHONY: demo test test-long lint bench paper clean

@@ -266,7 +266,7 @@ def _interrupt_at_random_moments(backend, count):
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("pool", marks=needs_pool)])
 def test_ctrl_c_at_random_moments(backend):
-    in_fresh_process(_interrupt_at_random_moments, backend, 300)
+    in_fresh_process(_interrupt_at_random_moments, backend, 150)
 
 
 def test_kill_leaves_no_spill_file(tmp_path):

@@ -31,9 +31,9 @@ def test_everything_evicted(program, backend, techniques):
 @pytest.mark.parametrize(
     ("backend", "techniques"),
     [
-        pytest.param("pool", PAGE, marks=needs_pool, id="pool-page"),
+        pytest.param("pool", PAGE, marks=[needs_pool, pytest.mark.full_size], id="pool-page"),
         pytest.param("pool", ALL, marks=needs_pool, id="pool-all"),
-        pytest.param("stand-in", ALL, id="stand-in"),
+        pytest.param("stand-in", ALL, marks=pytest.mark.full_size, id="stand-in"),
         pytest.param("cuda", ALL, marks=needs_cuda, id="cuda"),
     ],
 )

@@ -198,7 +198,9 @@ def _intruded_on(intrude):
 
 
 @needs_pool
-@pytest.mark.parametrize("intrude", [_grow_outside_pytorch, _allocate_on_another_thread])
+@pytest.mark.parametrize(
+    "intrude", [_grow_outside_pytorch, pytest.param(_allocate_on_another_thread, marks=pytest.mark.full_size)]
+)
 def test_memory_that_appears_at_the_peak_is_made_room_for(intrude):
     check(functools.partial(_intruded_on, intrude), "pool", 0.45, steps=1)
 

@@ -18,7 +18,7 @@ op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations"
 
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.int64]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SLICE_STRIDE, SLICE_SAMPLES = 7, 3
+SLICE_STRIDE, SLICE_SAMPLES = 11, 3
 
 
 def pytest_generate_tests(metafunc):

@@ -62,7 +62,7 @@ def source(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="assumes a POSIX layout")
-@pytest.mark.parametrize("route", ["wheel", "git, no compiler"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git, no compiler", marks=pytest.mark.full_size)])
 def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
     """Dependencies are borrowed from this environment, so nothing is downloaded."""
     venv.create(tmp_path / "venv", symlinks=True)

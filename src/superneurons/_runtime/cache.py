@@ -33,6 +33,7 @@ class TensorCache:
         self._tracker = tracker
         self._tally = tally
         self._entries: dict[weakref.ref[Entry], Version] = {}
+        self._maybe_resident: dict[weakref.ref[Entry], None] = {}
         self.deaths: deque[weakref.ref[Entry]] = deque()
         self.clock = 0
         """Advances whenever autograd saves or reads a tensor."""
@@ -40,11 +41,28 @@ class TensorCache:
     def entries(self) -> list[Entry]:
         return [entry for reference in list(self._entries) if (entry := reference())]
 
+    def idle_entries(self) -> list[Entry]:
+        """In a deep network most entries are out of memory, so those aren't even looked at."""
+        idle = []
+        for reference in list(self._maybe_resident):
+            if (entry := reference()) is None or entry.storage is None:
+                del self._maybe_resident[reference]
+            elif self.is_idle(entry):
+                idle.append(entry)
+        return idle
+
+    def _give_storage(self, entry: Entry, storage: UntypedStorage) -> None:
+        assert entry.version.entry
+        self._tracker.bind(entry.version, storage)
+        self._maybe_resident[entry.version.entry] = None
+        entry.storage = storage
+
     def collect(self) -> Iterator[Version]:
         """The versions whose entry has died since the last call."""
         while self.deaths:
             try:
-                version = self._entries.pop(self.deaths.popleft())
+                self._maybe_resident.pop(reference := self.deaths.popleft(), None)
+                version = self._entries.pop(reference)
             except (KeyError, TypeError):
                 continue  # Ctrl-C struck before it was listed
             yield version
@@ -54,6 +72,7 @@ class TensorCache:
             entry = Entry(version, storage, self.clock)
             version.entry = weakref.ref(entry, self.deaths.append)
             self._entries[version.entry] = version
+            self._maybe_resident[version.entry] = None
         return entry
 
     def is_idle(self, entry: Entry) -> bool:
@@ -93,8 +112,7 @@ class TensorCache:
         if entry.storage is None and entry.spill:
             storage = allocate(entry.version.size_bytes)
             entry.arrival = self._pool.load(entry.spill, storage)
-            self._tracker.bind(entry.version, storage)
-            entry.storage = storage
+            self._give_storage(entry, storage)
 
     def finish_fetch(self, entry: Entry) -> None:
         if entry.arrival:
@@ -148,8 +166,7 @@ class TensorCache:
 
     def install(self, entry: Entry, storage: UntypedStorage) -> None:
         """Makes a dropped or packed entry resident, with what was rebuilt."""
-        self._tracker.bind(entry.version, storage)
-        entry.storage = storage
+        self._give_storage(entry, storage)
         entry.sources = None
 
     def prepare_write(

@@ -134,7 +134,7 @@ class Evictor:
         return freed_bytes
 
     def _rank(self, link: Link | None) -> None:
-        idle = [entry for entry in self._cache.entries() if self._cache.is_idle(entry)]
+        idle = self._cache.idle_entries()
         self._max_footprint_bytes = sum(entry.version.size_bytes for entry in idle) // 2
         self._ranking = [
             (option.score, tiebreak, weakref.ref(entry))

@@ -88,12 +88,8 @@ class Pager:
 
     def _residents(self) -> list[Page]:
         """Less those that only the cache holds, which are the cache's to evict."""
-        idle = self._cache.entries() if self._pool.takes_activations else ()
-        cached = {
-            pages.find(entry.storage)
-            for entry in idle
-            if self._cache.is_idle(entry) and entry.storage is not None
-        }
+        idle = self._cache.idle_entries() if self._pool.takes_activations else ()
+        cached = {pages.find(entry.storage) for entry in idle if entry.storage is not None}
         resident = (page for page in pages.everything() if not page.stand_in and page not in cached)
         return list(filter(self._is_pageable, resident))
 

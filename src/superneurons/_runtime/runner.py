@@ -165,7 +165,10 @@ class Runner:
         return self._explain(op.name, need_bytes, _INEXACT_REMEDY if is_avoidable else "")
 
     def _explain(self, doing: str, need_bytes: int, remedy: str = "") -> Exception:
-        return explain_shortage(self._device, self._pool, doing, need_bytes, self._pager.is_enabled, remedy)
+        with self._lock:  # the watchdog may be trying a failed disk again
+            return explain_shortage(
+                self._device, self._pool, doing, need_bytes, self._pager.is_enabled, remedy
+            )
 
     def translate(self, error: BaseException | None) -> Exception | None:
         """Our error for an allocation that the limit refused outside any op that we ran."""
