@@ -51,13 +51,15 @@ def check(launcher, script, arguments, shares, folder, is_compared):
 @pytest.mark.parametrize(("name", "package"), [("trainer", "peft"), ("accelerate",) * 2, ("lightning",) * 2])
 def test_trainers(name, package, tmp_path, request):
     pytest.importorskip(package)
-    check(list, f"with_{name}.py", [], [0.6], tmp_path, request.config.getoption("full_size"))
+    is_compared = name == "accelerate" or request.config.getoption("full_size")
+    check(list, f"with_{name}.py", [], [0.6], tmp_path, is_compared)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_with_unequal_budgets(strategy, tmp_path, request):
-    is_compared = strategy == "fsdp" or request.config.getoption("full_size")
-    check(torchrun, "distributed.py", [strategy], [0.6, 0.55], tmp_path, is_compared)
+    check(
+        torchrun, "distributed.py", [strategy], [0.6, 0.55], tmp_path, request.config.getoption("full_size")
+    )
 
 
 def test_a_budget_error_on_one_rank_ends_the_job(tmp_path):

@@ -213,7 +213,7 @@ def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion():
     assert assert_same_bits(program, run).recomputed_ops == 10_000
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full_size)])
 def test_a_partly_compiled_model(backend):
     graphs = []
 

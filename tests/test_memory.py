@@ -69,7 +69,7 @@ def residual_mlp():
 def convolutional():
     blocks = [Residual(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(True)) for _ in range(24)]
     model = nn.Sequential(*blocks)
-    return model, lambda step: model(torch.randn(32 * scale(), 16, 64, 64)).square().mean()
+    return model, lambda step: model(torch.randn(20 * scale(), 16, 64, 64)).square().mean()
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,11 @@ def plain_digest(accumulation):
 
 @pytest.mark.parametrize(
     ("spare_bytes", "built_first", "accumulation"),
-    [(110 * MIB, False, 1), (110 * MIB, True, 1), (400 * MIB, False, 3)],
+    [
+        pytest.param(110 * MIB, False, 1, marks=pytest.mark.full_size),
+        (110 * MIB, True, 1),
+        pytest.param(400 * MIB, False, 3, marks=pytest.mark.full_size),
+    ],
     ids=["built inside", "over the budget on entry", "outgrows it after steps that fit"],
 )
 def test_a_model_whose_state_is_larger_than_the_budget(spare_bytes, built_first, accumulation):

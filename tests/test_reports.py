@@ -106,7 +106,7 @@ def test_nothing_is_predicted_before_the_first_step():
 
 @needs_paging
 @pytest.mark.parametrize(
-    "techniques", [None, pytest.param(BOTH, marks=pytest.mark.full_size)], ids=["paging", "no paging"]
+    "techniques", [pytest.param(None, marks=pytest.mark.full_size), BOTH], ids=["paging", "no paging"]
 )
 def test_the_smallest_budget_trains_and_a_tenth_of_the_step_memory_less_does_not(techniques):
     ample = train(residual_mlp, "pool", steps=1, size="auto", techniques=techniques)
