@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 from peers import Trainee
-from turns import MIB, RESULTS, median_ratio, save, take_turns, times
+from turns import MIB, RESULTS, load, median_ratio, save, take_turns, times
 from workloads import WORKLOADS
 
 import superneurons
 from superneurons._cli.contest import Contender
 
-WARM_UP = 2
+WARM_UP = 3
+"""The first step is recorded, and the next two each make a plan."""
 AMPLE = "ours, ample"
 WITHOUT_PAGING = ["offload", "recompute"]
 """For the floor, which then shows how far activations alone can give way."""
@@ -122,7 +123,7 @@ def main() -> None:
         # All the contenders share the card, and together take up to 24 GiB at scale 1.
         scale = max(torch.cuda.mem_get_info(arguments.device)[0] // (24 << 30), 1)
 
-    results = {}
+    results = load("compare", arguments.device)  # so that models can be measured one at a time
     for model in arguments.models:
         results[model] = compare(model, peers, arguments.shares, arguments.steps, arguments.device, scale)
         show(model, results[model])

@@ -13,7 +13,7 @@ import superneurons
 from superneurons._cli.contest import Contender
 from superneurons._cli.doctor import measure_tiers
 
-WARM_UP = 2
+WARM_UP = 3
 CPU = torch.device("cpu")
 CASES = {
     # Layers, width, MLP width, vocabulary, batch, budget in MiB.

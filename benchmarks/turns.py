@@ -41,3 +41,10 @@ def save(name: str, results: object, device: torch.device | None = None) -> None
     (RESULTS / f"{name}.json").write_text(
         json.dumps({**setting(device), "results": results}, indent=1) + "\n"
     )
+
+
+def load(name: str, device: torch.device) -> dict:
+    """What `save` last wrote, if that was in the same setting."""
+    path = RESULTS / f"{name}.json"
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    return saved["results"] if setting(device).items() <= saved.items() else {}

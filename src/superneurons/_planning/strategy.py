@@ -1,11 +1,11 @@
 """Decides how much of the model's state gives way to activations, and plans those in the room it leaves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from superneurons._planning.plan import Link, Plan
 from superneurons._planning.planner import make_plan
-from superneurons._planning.simulator import Outcome
+from superneurons._planning.simulator import Outcome, simulate
 from superneurons._planning.step import Step
 
 _STRAINED = 1.25
@@ -36,6 +36,13 @@ class Strategy:
     @property
     def overshoot_bytes(self) -> int:
         return max(self.outcome.peak_bytes - self.room_bytes, 0)
+
+    def retimed(self, step: Step, link: Link | None) -> "Strategy":
+        """The same plan, for the same step with newer measurements."""
+        step = step.with_state_paged if self.pages else step
+        outcome = simulate(step, self.plan, link, self.room_bytes)
+        paging_seconds = self.seconds - self.outcome.seconds if self.seconds > self.outcome.seconds else 0
+        return replace(self, step=step, outcome=outcome, seconds=outcome.seconds + paging_seconds)
 
 
 def choose_strategy(

@@ -53,7 +53,10 @@ class StepFacts:
 
 def predict(facts: StepFacts) -> Prediction:
     step = facts.step
-    strategy = facts.followed or facts.strategy_for(facts.budget_bytes)
+    if facts.followed:
+        strategy = facts.followed.retimed(step, facts.means.link)
+    else:
+        strategy = facts.strategy_for(facts.budget_bytes)
     plain: list[Span] = []
     budgeted: list[Span] = []
     simulate(step, Plan(), spans=plain)
