@@ -44,6 +44,15 @@ class Step:
         }
 
     @cached_property
+    def lasting_bytes(self) -> int:
+        """What the step adds for good, such as new gradients, less what it frees of what was there before."""
+        end = len(self.profile)
+        return sum(
+            size_bytes * ((lifetime.dies >= end) - (lifetime.born == BEFORE_STEP))
+            for size_bytes, lifetime in zip(self.sizes, self.lifetimes, strict=True)
+        )
+
+    @cached_property
     def recipes(self) -> dict[int, Recipe]:
         """For each value with a gap that can be rebuilt at the end of it."""
         found = ((index, self._find_recipe(index)) for index in self.gaps)

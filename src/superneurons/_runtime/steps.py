@@ -111,6 +111,10 @@ class Steps:
             kind.held_bytes = (
                 device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
             )
+            # A first step also loads libraries' code and fills their buffers, and those stay.
+            # Under the system's allocator they can't be told from freed memory that it keeps.
+            if kind.recording is recording and device.has_hard_limit:
+                kind.held_bytes = max(kind.held_bytes, device.used_bytes() - kind.step.lasting_bytes)
             kind.followed = executor.schedule
             self._tally.steps += 1
             self._tally.planned_steps += executor.schedule is not None
