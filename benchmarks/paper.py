@@ -82,7 +82,7 @@ def techniques():
 
 def traffic():
     rows = []
-    for batch in (32, 64, 128):
+    for batch in (24, 48, 72):
         report = trial("AlexNet", batch, SMALL_BUDGET, techniques=["offload"], steps=2).report
         rows.append([batch, _bytes_saved("AlexNet", batch), report.offloaded_bytes // report.steps])
     return rows
