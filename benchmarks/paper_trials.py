@@ -16,6 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import superneurons
 from superneurons._devices import host_memory
 
+INTERPRETER_BYTES = 450 << 20
+"""About the most that stays resident when everything else is paged."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -83,8 +86,9 @@ def our_largest_batch(network, budget_bytes, batch):
             result = None
         if result and result.peak_bytes <= budget_bytes:
             floor = result.report._prediction.floor
-            fits, spare_bytes = batch, budget_bytes - floor.budget_bytes
-            batch = min(int(batch * (1 + spare_bytes / floor.op_bytes)), 8 * batch)
+            # The floor also allows for an optimizer's temporaries, which aren't alive beside that op.
+            fixed_bytes = min(floor.budget_bytes - floor.op_bytes, INTERPRETER_BYTES)
+            fits, batch = batch, min(batch * (budget_bytes - fixed_bytes) // floor.op_bytes, 8 * batch)
         else:
             fails, batch = batch, int(0.93 * batch)
     return fits
