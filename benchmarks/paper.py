@@ -138,7 +138,7 @@ class Convolution:
 def workspaces():
     with contextlib.ExitStack() as stack:
         contenders = {
-            spare: stack.enter_context(Contender(Convolution, CPU)) for spare in (460, 540, 700, 1100, 2000)
+            spare: stack.enter_context(Contender(Convolution, CPU)) for spare in (540, 700, 900, 1300, 2000)
         }
         for spare, contender in contenders.items():
             contender.enter_budget(contender.held_bytes() + spare * MIB, exact=False, techniques=[])

@@ -61,7 +61,9 @@ class CpuDevice(Device):
             return []
         limit_bytes = settings.disk_bytes(settings.folder)
         return [
-            DiskTier(settings.folder, limit_bytes, _Window, staging_bytes=MIB, shares_cores_with_compute=True)
+            DiskTier(
+                settings.folder, limit_bytes, _Window, staging_bytes=2 * MIB, shares_cores_with_compute=True
+            )
         ]
 
     @contextmanager

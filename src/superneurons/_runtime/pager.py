@@ -273,11 +273,21 @@ class Pager:
             expected_bytes += page.size_bytes
             if not page.arrival:
                 while (shortfall := self._device.shortfall_bytes(page.size_bytes)) > 0:
-                    if not evict_spared(shortfall) and not self._evict_beyond(shortfall, 2 * distance + 8):
+                    if evict_spared(shortfall):
+                        continue
+                    # Waiting for a write would hold up ops that could run meanwhile.
+                    if self._is_next_write_pending():
+                        self._next_look = self._foresight.clock + 1
+                        return distance
+                    if not self._evict_beyond(shortfall, 2 * distance + 8):
                         return distance
                 self._moves.start_return(page, self._device.allocate)
                 self._arriving[page] = None
         return distance if expected else 0
+
+    def _is_next_write_pending(self) -> bool:
+        page = next(iter(self._leaving), None)
+        return bool(page and page.copy and not page.copy.spill.written.is_done())
 
     def settle(self) -> None:
         """Writes go unseen from here on. Pages stay where they are."""
