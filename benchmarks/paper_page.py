@@ -47,7 +47,8 @@ runs at the smallest budget that its report predicts.
 
 The largest single op is `{op}`, which needs {op_mib} MiB at once. The other {rest_mib} MiB of our lowest
 peak are the interpreter, PyTorch's code, and tensors too small to page. PyTorch builds LRN from several
-ops, each of which saves its inputs, so these peaks are above the trace's.
+ops, each of which saves its inputs, so these peaks are above the trace's. Without paging the floor is in
+LRN's backward, whose operands are all in use, so recomputation can't lower it.
 
 ## The largest batch and the deepest network (measured)
 
@@ -86,7 +87,8 @@ its largest batch.
 
 One convolution, forward and backward, with `exact=False`: 64 channels, 3×3, on 32 × 160 × 160. Its results
 take 400 MiB. Each speed is the median of five steps taken in turn. The paper's AlexNet goes from 203 to 240
-images a second as its pool grows from 3 to 5 GB.
+images a second as its pool grows from 3 to 5 GB. On a CPU, slices of the batch cost little,
+so the rise is small.
 
 {workspaces}
 """
