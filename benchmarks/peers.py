@@ -25,6 +25,10 @@ def _checkpoint(workload: Workload, **options: object) -> None:
 
 
 def _compile(workload: Workload, share: float) -> None:
+    # Imported here, so that the other contenders' peaks don't include the compiler.
+    import torch._dynamo.config
+    import torch._functorch.config
+
     torch._functorch.config.activation_memory_budget = share
     torch._dynamo.config.recompile_limit = 64
     for block in workload.blocks:
