@@ -41,6 +41,8 @@ class Evictor:
         self._ranking_expires = 0
         self._max_footprint_bytes = 0
         self.unplanned_offloads: list[weakref.ref[Entry]] = []
+        self.unplanned_bytes = 0
+        """Evicted in this step although no plan spared them."""
 
     def spare(self, entry: Entry) -> None:
         """Takes an idle entry that the plan evicts. It stays in memory until the room is really needed."""
@@ -58,6 +60,7 @@ class Evictor:
     def reset(self) -> None:
         self._pager.end_step()
         self.is_paging_planned = False
+        self.unplanned_bytes = 0
         for queue in (self._leaving, self._droppable, self._ranking, self.unplanned_offloads):
             queue.clear()
 
@@ -131,6 +134,7 @@ class Evictor:
                     self.unplanned_offloads.append(reference)
             elif not option.recipe and (recipe := self._droppable_by(entry)):
                 freed_bytes += self._evict(entry, recipe)
+        self.unplanned_bytes += freed_bytes
         return freed_bytes
 
     def _rank(self, link: Link | None) -> None:

@@ -10,13 +10,17 @@ from superneurons._planning.plan import Action
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.pager import Pager
-from superneurons._runtime.playbook import Playbook, Schedule
+from superneurons._runtime.playbook import Playbook, Schedule, StepKind
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
 from superneurons._runtime.runner import Runner
+from superneurons._runtime.skimming import Skimming
+from superneurons._tiers.unified import UnifiedPool
 
 _SAME_SHAPES_TOLERANCE = 0.04
 _OTHER_SHAPES_TOLERANCE = 0.15
+_UNPLANNED_SHARE = 0.1
+"""Of the saved bytes. A step in which the cache evicts more by itself isn't going to plan."""
 
 
 class Executor:
@@ -29,6 +33,8 @@ class Executor:
         evictor: Evictor,
         runner: Runner,
         pager: Pager,
+        pool: UnifiedPool,
+        skimming: Skimming,
     ) -> None:
         self._recording = recording
         self._playbook = playbook
@@ -37,11 +43,14 @@ class Executor:
         self._evictor = evictor
         self._runner = runner
         self._pager = pager
+        self._pool = pool
+        self._skimming = skimming
         pager.next_cycle()
         self._out_bytes = pager.out_bytes()
         self.room_bytes = device.free_bytes() - self._out_bytes
         """With the whole of the model's state in memory."""
         self._kind = playbook.expect()
+        self._is_repeating = True  # the trace's ops and sizes, so far
         self._entries: list[weakref.ref[Entry]] = []
         self._saved_bytes = 0
         self._scale: float | None = None  # of this step's tensors against the trace's
@@ -53,14 +62,43 @@ class Executor:
 
     def on_save(self, entry: Entry, ordinal: int) -> None:
         self._entries.append(weakref.ref(entry))
-        label = self._recording.labels[ordinal]
         self._saved_bytes += entry.version.size_bytes
+        if self._kind and self._skimming.has_begun:
+            self._name_from_trace(self._kind.recording, entry, ordinal)
+        label = self._recording.labels[ordinal]
         if self._kind and self._kind.recording.labels[ordinal : ordinal + 1] != [label]:
             self._kind = self._playbook.find(self._recording.labels)
             self._scale = self.schedule = self._trace_offset = None
+            self._is_repeating = False
         if self._kind:
+            self._is_repeating &= self._saved_bytes == self._kind.bytes_saved_so_far[ordinal]
             self._follow_scale(ordinal)
         entry.action = self.schedule.actions.get(ordinal) if self.schedule else None
+        if not (self._kind and self.schedule and self._is_going_to_plan(self._kind)):
+            self._skimming.stop()
+        elif not ordinal:
+            self._skimming.begin_if_settled(self._kind, self.schedule)
+
+    def _name_from_trace(self, traced: Recording, entry: Entry, ordinal: int) -> None:
+        """Skimming doesn't see where a value is made, nor always by which op."""
+        labels = self._recording.labels
+        if ordinal < len(traced.labels) and labels[ordinal] in ("", traced.labels[ordinal]):
+            labels[ordinal] = traced.labels[ordinal]
+            entry.version.module, entry.version.op_name = traced.origins[traced.saved[ordinal]]
+
+    def _is_going_to_plan(self, kind: StepKind) -> bool:
+        return (
+            self._is_repeating
+            and self._evictor.unplanned_bytes <= _UNPLANNED_SHARE * kind.bytes_saved_so_far[-1]
+            and self._pool.failure is None
+            and not self._pager.is_awake
+        )
+
+    def repeated_kind(self) -> StepKind | None:
+        """At the end of the step: its kind, if it saved what the trace did and went to plan."""
+        kind = self._kind
+        is_whole = kind and self.schedule and len(self._entries) == len(kind.recording.saved)
+        return kind if kind and is_whole and self._is_going_to_plan(kind) else None
 
     def _follow_scale(self, ordinal: int) -> None:
         """Larger tensors in the same room are planned as the same tensors in less room."""
@@ -101,17 +139,21 @@ class Executor:
     def prefetch(self) -> None:
         if not self._is_in_backward:
             return
-        if self.schedule and self._trace_offset is not None:
-            fetches = self.schedule.fetches
-            position = len(self._recording.rows) + self._trace_offset
-            while self._next_fetch < len(fetches) and fetches[self._next_fetch][0] <= position:
-                ordinal = fetches[self._next_fetch][1]
-                entry = self._entries[ordinal]() if ordinal < len(self._entries) else None
-                if entry and not self._fetch_as_planned(entry):
-                    return
-                self._next_fetch += 1
+        while (ordinal := self.due_fetch()) is not None:
+            entry = self._entries[ordinal]() if ordinal < len(self._entries) else None
+            if entry and not self._fetch_as_planned(entry):
+                return
+            self._next_fetch += 1
         if self._evictor.unplanned_offloads:
             self._read_ahead()
+
+    def due_fetch(self) -> int | None:
+        """The ordinal of the next value to fetch, if the step has got that far."""
+        schedule = self.schedule
+        if not schedule or self._trace_offset is None or self._next_fetch == len(schedule.fetches):
+            return None
+        position, ordinal = schedule.fetches[self._next_fetch]
+        return ordinal if position <= len(self._recording.rows) + self._trace_offset else None
 
     def _fetch_as_planned(self, entry: Entry) -> bool:
         entry.is_expendable = False

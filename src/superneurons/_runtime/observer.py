@@ -23,6 +23,7 @@ from superneurons._runtime.pager import Pager
 from superneurons._runtime.places import current_place
 from superneurons._runtime.records import Call, Exposure, Version
 from superneurons._runtime.runner import Runner
+from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.splitting import split_call
 from superneurons._runtime.steps import Steps
 from superneurons._runtime.tracker import Tracker
@@ -39,6 +40,7 @@ class Observer:
         runner: Runner,
         pager: Pager,
         coasting: Coasting,
+        skimming: Skimming,
         convolutions: Convolutions | None,
         steps: Steps,
         lock: threading.RLock,
@@ -50,6 +52,7 @@ class Observer:
         self._runner = runner
         self._pager = pager
         self._coasting = coasting
+        self._skimming = skimming
         self._convolutions = convolutions
         self._steps = steps
         self._lock = lock
@@ -102,7 +105,11 @@ class Observer:
 
     def _observe(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None) -> Any:
         device, pager = self._device, self._pager
-        is_watched = self._steps.recording is not None or torch.is_grad_enabled()
+        if self._skimming.skips(op):
+            is_watched = False
+            self._steps.on_skipped_op()
+        else:
+            is_watched = self._steps.recording is not None or torch.is_grad_enabled()
         if not (is_watched or op.may_write or pager.is_awake or cost) and device.evicts_on_demand:
             return self._runner.run(op, args, kwargs, None)
 
@@ -111,11 +118,11 @@ class Observer:
         is_ours = self._runs_here(tensors, plain, kwargs)
         is_measured = is_ours and (is_watched or not device.evicts_on_demand)
         cost = cost or (self._costs.look_up(op, args, kwargs) if is_measured else None)
-        place = self._place() if is_watched else Place()
+        place = self._place() if is_watched and not self._skimming.is_on else Place()
         with self._lock:
             self._steps.catch_up()
             reads = [self.version_of(tensor) for tensor in plain] if is_watched else []
-            call = self._record_call(op, cost, args, kwargs) if cost and op.is_replayable else None
+            call = self._record_call(op, cost, args, kwargs) if cost and is_watched else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
 
         result = self._runner.run(op, args, kwargs, cost)
@@ -153,10 +160,10 @@ class Observer:
         )
 
     def _record_call(self, op: Op, cost: OpCost, args: Arguments, kwargs: Keywords) -> Call | None:
-        # With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
-        if self._calls is None or not torch.is_grad_enabled() or private.dispatch_mode_count():
+        if self._calls is None or not op.is_replayable or self._coasting.was_interrupted:
             return None
-        if self._coasting.was_interrupted:
+        # With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
+        if not torch.is_grad_enabled() or private.dispatch_mode_count():
             return None
         if self._steps.recording is None:
             self._calls_between_steps += 1

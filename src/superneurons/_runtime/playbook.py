@@ -13,6 +13,8 @@ from superneurons._tiers.unified import UnifiedPool
 
 _MAX_KINDS = 8
 _MAX_SCHEDULES = 16
+_RECORDED_SIGHTINGS = (2, 16, 256)
+"""A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up."""
 _SLACK = 0.01
 """The share of the room that a plan leaves unused, so that it outlasts small changes in the room."""
 
@@ -25,20 +27,27 @@ class Schedule:
     actions: dict[int, Action]
     fetches: list[tuple[int, int]]
     """(position in the trace, ordinal), in order."""
+    replayed_ops: frozenset[str]
+    """The names of the ops whose calls it needs, to replay them or to know how their results pack."""
     strategy: Strategy
 
 
 class StepKind:
     """Steps that save the results of the same ops in the same order, whatever their shapes."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, sightings: int) -> None:
         self.recording = recording
+        self.sightings = sightings
         self.schedules: list[Schedule] = []
         self.held_bytes = 0
         """In use, or paged out, when the latest such step began."""
         self.unpageable_bytes: int | None = None
         self.followed: Schedule | None = None
         """By the latest such step."""
+
+    @property
+    def is_due_for_recording(self) -> bool:
+        return self.sightings + 1 in _RECORDED_SIGHTINGS
 
     @cached_property
     def step(self) -> Step:
@@ -57,7 +66,6 @@ class Playbook:
         self._pool = pool
         self._may_recompute = may_recompute
         self._kinds: dict[Labels, StepKind] = {}  # least recently seen first
-        self._sightings: dict[Labels, int] = {}
         self._successors: dict[Labels, Labels] = {}
         self._last: Labels = ()
 
@@ -71,20 +79,24 @@ class Playbook:
         return None
 
     def learn(self, recording: Recording) -> StepKind:
-        labels = tuple(recording.labels)
-        kind = self._kinds.pop(labels, None)
-        sightings = self._sightings[labels] = self._sightings.get(labels, 0) + 1
-        # A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up.
-        is_stale = sightings in (2, 16, 256)
-        if kind is None or is_stale or sum(recording.saved_sizes()) > 1.1 * kind.bytes_saved_so_far[-1]:
-            kind = StepKind(recording)
+        kind = self._kinds.get(tuple(recording.labels))
+        if kind is None:
+            kind = StepKind(recording, 0)
+        elif kind.is_due_for_recording or sum(recording.saved_sizes()) > 1.1 * kind.bytes_saved_so_far[-1]:
+            kind = StepKind(recording, kind.sightings)
+        return self.add_sighting(kind)
+
+    def add_sighting(self, kind: StepKind) -> StepKind:
+        labels = tuple(kind.recording.labels)
+        kind.sightings += 1
+        self._kinds.pop(labels, None)
         self._kinds[labels] = kind
         if self._last in self._kinds:
             self._successors[self._last] = labels
         self._last = labels
         if len(self._kinds) > _MAX_KINDS:
             oldest = next(iter(self._kinds))
-            del self._kinds[oldest], self._sightings[oldest]
+            del self._kinds[oldest]
             self._successors.pop(oldest, None)
         return kind
 
@@ -116,6 +128,16 @@ class Playbook:
         actions = {ordinals[index]: action for index, action in strategy.plan.actions.items()}
         fetches = [(position, ordinals[index]) for index, position in strategy.plan.fetch_at.items()]
         fetches.sort(key=lambda fetch: fetch[0])
-        schedule = Schedule(room_bytes, actions, fetches, strategy)
+        schedule = Schedule(room_bytes, actions, fetches, _replayed_ops(strategy), strategy)
         kind.schedules = [*kind.schedules[1 - _MAX_SCHEDULES :], schedule]
         return schedule
+
+
+def _replayed_ops(strategy: Strategy) -> frozenset[str]:
+    step = strategy.step
+    positions: set[int] = set()
+    for index, action in strategy.plan.actions.items():
+        if action is not Action.OFFLOAD:
+            recipe = step.recipes.get(index)
+            positions.update(recipe.ops if recipe else [step.lifetimes[index].born])
+    return frozenset(step.trace.ops[position].name for position in positions)

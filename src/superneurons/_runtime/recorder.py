@@ -23,6 +23,9 @@ class _Row(NamedTuple):
     place: Place
 
 
+_SKIPPED = _Row("skipped", (), (), None, False, Place())
+
+
 class Recording:
     """Holds nothing but numbers, so it keeps no tensor alive."""
 
@@ -70,6 +73,10 @@ class Recording:
         made = tuple(map(self._index, makes))
         self._made.update(made)
         self.rows.append(_Row(name, tuple(map(self._index, reads)), made, cost, replayable, self.place))
+
+    def add_skipped_op(self) -> None:
+        """It keeps later ops in their positions."""
+        self.rows.append(_SKIPPED)
 
     def add_overwrite(self, old: Version, new: Version) -> None:
         before, after = self._index(old), self._index(new)

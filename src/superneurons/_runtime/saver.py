@@ -17,6 +17,7 @@ from superneurons._runtime.records import Entry
 from superneurons._runtime.replay import Restorer
 from superneurons._runtime.runner import Runner
 from superneurons._runtime.saved import Saved
+from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.steps import Steps
 from superneurons._runtime.tracker import Tracker
 
@@ -31,6 +32,7 @@ class Saver:
         restorer: Restorer,
         observer: Observer,
         coasting: Coasting,
+        skimming: Skimming,
         steps: Steps,
         lock: threading.RLock,
     ) -> None:
@@ -41,6 +43,7 @@ class Saver:
         self._restorer = restorer
         self._observer = observer
         self._coasting = coasting
+        self._skimming = skimming
         self._steps = steps
         self._lock = lock
 
@@ -66,7 +69,7 @@ class Saver:
             with self._lock:
                 coasting.interrupt()
                 saved = Saved(tensor, version)
-                saved.place = current_place()
+                saved.place = None if self._skimming.is_on else current_place()
                 saved.hand_over(self._save(tensor))
                 return saved
 

@@ -26,6 +26,7 @@ from superneurons._runtime.replay import Restorer
 from superneurons._runtime.runner import Runner
 from superneurons._runtime.saver import Saver
 from superneurons._runtime.shortage import explain_shortage, needed_budget_bytes
+from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.steps import Steps
 from superneurons._runtime.tracker import Tracker
 from superneurons._sizes import format_size
@@ -53,6 +54,7 @@ class Session:
         self.runner = runner = Runner(device, pool, evictor, pager, coasting, lock)
         runner.is_exact, device.is_paging = is_exact, pager.is_enabled
         self.playbook = playbook = Playbook(pool, may_recompute)
+        self.skimming = skimming = Skimming(pool)
         executor = partial(
             Executor,
             playbook=playbook,
@@ -61,14 +63,28 @@ class Session:
             evictor=evictor,
             runner=runner,
             pager=pager,
+            pool=pool,
+            skimming=skimming,
         )
-        self.steps = steps = Steps(device, tracker, cache, evictor, playbook, tally, executor)
+        self.steps = steps = Steps(device, tracker, cache, evictor, playbook, skimming, tally, lock, executor)
         restorer = Restorer(device, cache, runner, tally, lock)
         convolutions = None if is_exact else Convolutions(device, tally, evictor.spared_bytes)
         self.observer = observer = Observer(
-            device, tracker, cache, runner, pager, coasting, convolutions, steps, lock, may_recompute
+            device,
+            tracker,
+            cache,
+            runner,
+            pager,
+            coasting,
+            skimming,
+            convolutions,
+            steps,
+            lock,
+            may_recompute,
         )
-        self._saver = Saver(device, tracker, cache, runner, restorer, observer, coasting, steps, lock)
+        self._saver = Saver(
+            device, tracker, cache, runner, restorer, observer, coasting, skimming, steps, lock
+        )
         self._reclaims_before_step = 0
         self.after_backward: Callable[[], None] = lambda: None
         self._backward_depth = 0

@@ -3,6 +3,7 @@
 A step begins when autograd saves a tensor. It ends with the backward pass that uses most of what it saved.
 """
 
+import threading
 from collections.abc import Callable
 
 from superneurons._devices.base import Device
@@ -15,6 +16,7 @@ from superneurons._runtime.playbook import Playbook, StepKind
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
 from superneurons._runtime.shortage import explain_thrashing
+from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.tracker import Tracker
 
 _MAX_OPS = 500_000
@@ -31,7 +33,9 @@ class Steps:
         cache: TensorCache,
         evictor: Evictor,
         playbook: Playbook,
+        skimming: Skimming,
         tally: Tally,
+        lock: threading.RLock,
         make_executor: Callable[[Recording], Executor],
     ) -> None:
         self._device = device
@@ -39,7 +43,9 @@ class Steps:
         self._cache = cache
         self._evictor = evictor
         self._playbook = playbook
+        self._skimming = skimming
         self._tally = tally
+        self._lock = lock
         self._make_executor = make_executor
         self.recording: Recording | None = None
         self._executor: Executor | None = None
@@ -57,6 +63,14 @@ class Steps:
         for entry in recording.poll_releases(self._cache.is_idle):
             executor.on_release(entry)
         executor.prefetch()
+
+    def on_skipped_op(self) -> None:
+        recording, executor = self.recording, self._executor
+        if recording and executor:
+            if executor.due_fetch() is not None or len(recording.rows) > _MAX_OPS:
+                with self._lock:
+                    self.catch_up()
+            recording.add_skipped_op()
 
     def collect(self) -> None:
         recording = self.recording
@@ -105,9 +119,15 @@ class Steps:
             return None
         if 2 * (len(recording.unpacked_at) + recording.abandoned) <= len(recording.saved):
             return None
-        kind = None
+        kind, repeated = None, executor.repeated_kind()
         if was_seen_whole:
-            kind = self._playbook.learn(recording)
+            self._tally.steps += 1
+            self._tally.planned_steps += executor.schedule is not None
+            if not self._skimming.has_begun:
+                kind = self._playbook.learn(recording)
+            elif repeated:
+                kind = self._playbook.add_sighting(repeated)
+        if kind:
             kind.held_bytes = (
                 device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
             )
@@ -116,12 +136,12 @@ class Steps:
             if kind.recording is recording and device.has_hard_limit:
                 kind.held_bytes = max(kind.held_bytes, device.used_bytes() - kind.step.lasting_bytes)
             kind.followed = executor.schedule
-            self._tally.steps += 1
-            self._tally.planned_steps += executor.schedule is not None
+        self._skimming.count_step(was_steady=repeated is not None)
         self.close()
         return kind
 
     def close(self) -> None:
+        self._skimming.close()
         self.recording = None
         self._executor = None
         self._evictor.reset()

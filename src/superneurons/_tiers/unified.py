@@ -26,6 +26,11 @@ class UnifiedPool:
     def is_usable(self) -> bool:
         return bool(self.tiers) and self.failure is None
 
+    def could_take(self, size_bytes: int) -> bool:
+        """Of activations, if the tiers held nothing else."""
+        capacity_bytes = sum(tier.limit_bytes for tier in self.tiers)
+        return self.is_usable and self.takes_activations and size_bytes <= capacity_bytes
+
     def link(self) -> Link | None:
         link = None
         for tier in reversed(self.tiers):

@@ -149,11 +149,15 @@ void pool_free(void *address) {
 static void *watch(void *unused) {
     pthread_mutex_lock(&lock);
     while (running) {
+        /* Each look stalls a compute thread, so the usual one reads the resident size only once. */
+        int64_t now = resident();
         /* Such reads can outrun the disk's speed by far, so they go long before the limit is near. */
-        if (resident() > evict_above - SHEDDING_HEADROOM) shed_paged_reads();
-        blocks_release(resident() - evict_above);
-        int64_t now = make_room(0);
-        blocks_release(now - evict_above);
+        if (now > evict_above - SHEDDING_HEADROOM && shed_paged_reads()) now = resident();
+        if (now > evict_above) {
+            blocks_release(now - evict_above);
+            now = make_room(0);
+            blocks_release(now - evict_above);
+        }
         if (!running) break;
 
         int64_t nanoseconds = (refuse_above - now) / FAULT_BYTES_PER_NANOSECOND;
