@@ -62,7 +62,8 @@ static void verify_and_free(Slot *slot) {
     slot->address = NULL;
 }
 
-static bool evict(int64_t bytes) {
+static bool evict(int64_t bytes, bool is_needed) {
+    if (!is_needed && evictions % 2) return false;
     int64_t freed = 0;
     for (int tried = 0; tried < SLOTS && freed < bytes; tried++) {
         Slot *slot = &slots[evictions++ % SLOTS];

@@ -68,6 +68,8 @@ class Device(ABC):
         self.is_plain = private.plain_tensor_test(torch_device)
         self.budget_bytes = 0
         self.is_paging = False
+        self.reclaim_early: Reclaim = lambda size_bytes: 0
+        """For room that the allocator would like, but doesn't need."""
         self.notes: list[str] = []
         self.problems: list[str] = []
         """Like notes, but each means that a promise may have been broken."""

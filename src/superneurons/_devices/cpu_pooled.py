@@ -42,7 +42,7 @@ def attach_pool() -> bool:
     """Whether PyTorch's allocations really reach the pool. Some builds bring an allocator of their own."""
     if not _pool.attach():
         return False
-    if not _pool.start(1 << 60, 1 << 60, lambda size_bytes: 0):
+    if not _pool.start(1 << 60, 1 << 60, lambda size_bytes, is_needed: 0):
         return pool_counts().resident_bytes > 0  # already running
     try:
         before = pool_counts().live_bytes
@@ -73,9 +73,9 @@ class PooledCpuDevice(CpuDevice):
 
     @contextmanager
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
-        def timed_reclaim(size_bytes: int) -> int:
+        def timed_reclaim(size_bytes: int, is_needed: bool) -> int:
             started = time.perf_counter()
-            freed_bytes = reclaim(size_bytes)
+            freed_bytes = reclaim(size_bytes) if is_needed else self.reclaim_early(size_bytes)
             if threading.get_ident() == self._measuring_thread:
                 self._evicting_seconds += time.perf_counter() - started
             return freed_bytes

@@ -85,10 +85,13 @@ class Evictor:
             return self._pager.evict_distant(wanted_bytes)
         return freed_bytes
 
-    def evict_spared(self, wanted_bytes: int) -> int:
+    def evict_spared(self, wanted_bytes: int, *, may_wait: bool = True) -> int:
         freed_bytes = 0
-        while freed_bytes < wanted_bytes and (self._leaving or self._droppable):
-            queue = self._leaving if not self._droppable or self._has_finished_copy() else self._droppable
+        while freed_bytes < wanted_bytes:
+            if self._has_finished_copy() or (may_wait and self._leaving and not self._droppable):
+                queue = self._leaving
+            elif not (queue := self._droppable):
+                break
             entry = queue.popleft()()
             if entry and entry.is_expendable and entry.storage is not None:
                 recipe = None if entry.spill or queue is self._leaving else find_recipe(entry)

@@ -49,6 +49,11 @@ class Runner:
             self._coasting.interrupt()
             return self._evictor.evict(size_bytes)
 
+    def reclaim_early(self, size_bytes: int) -> int:
+        """Only what the plan spares, and only what can leave at once."""
+        with self._lock:
+            return self._evictor.evict_spared(size_bytes, may_wait=False) if self.is_limiting else 0
+
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""
         while (shortfall := self._device.shortfall_bytes(size_bytes)) > 0:

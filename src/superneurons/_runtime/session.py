@@ -53,6 +53,7 @@ class Session:
         self.evictor = evictor = Evictor(cache, pool, pager)
         self.runner = runner = Runner(device, pool, evictor, pager, coasting, lock)
         runner.is_exact, device.is_paging = is_exact, pager.is_enabled
+        device.reclaim_early = runner.reclaim_early
         self.playbook = playbook = Playbook(pool, may_recompute)
         self.skimming = skimming = Skimming(pool)
         executor = partial(

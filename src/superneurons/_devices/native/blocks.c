@@ -49,7 +49,7 @@ static List live_by_address[BUCKETS];
 static List cached_by_size[BUCKETS];
 static List cached_bodies, cached_tails; /* newest first */
 static uint64_t clock_ticks;
-static size_t page, mappings, mapping_limit;
+static size_t page, mappings, mapping_limit, cached_tail_bytes;
 
 static void push(List *list, Block *block, int kind) {
     block->links[kind] = (Link){.next = list->first};
@@ -76,12 +76,14 @@ static void cache(Block *block) {
     push(bucket(cached_by_size, block->size), block, BY_KEY);
     push(age_queue(block), block, BY_AGE);
     block_counts.cached_bytes += block->size;
+    if (block->size < CHUNK) cached_tail_bytes += block->size;
 }
 
 static void uncache(Block *block) {
     unlink_from(bucket(cached_by_size, block->size), block, BY_KEY);
     unlink_from(age_queue(block), block, BY_AGE);
     block_counts.cached_bytes -= block->size;
+    if (block->size < CHUNK) cached_tail_bytes -= block->size;
 }
 
 static Block *find_cached(size_t size) {
@@ -194,6 +196,8 @@ void blocks_init(void) {
 }
 
 size_t blocks_mapping_limit(void) { return mapping_limit; }
+
+size_t blocks_cached_tail_bytes(void) { return cached_tail_bytes; }
 
 size_t blocks_size_for(size_t bytes, size_t alignment) {
     if (alignment > page || bytes > (size_t)1 << 56) return 0;

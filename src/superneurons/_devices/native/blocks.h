@@ -45,5 +45,8 @@ size_t blocks_give_pages(void *address, size_t size, char *target);
 /* How many of the kernel's mappings the blocks may take. Paging may take as many again. */
 size_t blocks_mapping_limit(void);
 
+/* The cached bytes that can serve no body. */
+size_t blocks_cached_tail_bytes(void);
+
 /* Returns at least this many cached bytes to the kernel, oldest first, or all that there are. */
 void blocks_release(int64_t bytes);

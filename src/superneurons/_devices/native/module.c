@@ -17,7 +17,7 @@ static int raise_deferred(void *unused) {
 
 /* Ctrl-C during a kernel surfaces in the next Python code, which is often this callback. An exception
  * can't cross the kernel, so the eviction is tried again and the exception raised once Python resumes. */
-static bool reclaim(int64_t bytes) {
+static bool reclaim(int64_t bytes, bool is_needed) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *outer_type, *outer_value, *outer_traceback;
     PyErr_Fetch(&outer_type, &outer_value, &outer_traceback);
@@ -25,7 +25,7 @@ static bool reclaim(int64_t bytes) {
     PyObject *callback = Py_XNewRef(reclaimer), *result = NULL;
     PyObject *type = NULL, *value = NULL, *traceback = NULL;
     for (int attempt = 0; callback && !result && attempt < 3; attempt++) {
-        result = PyObject_CallFunction(callback, "L", (long long)bytes);
+        result = PyObject_CallFunction(callback, "LO", (long long)bytes, is_needed ? Py_True : Py_False);
         if (type) PyErr_Clear();
         else PyErr_Fetch(&type, &value, &traceback);
     }

@@ -18,6 +18,7 @@
 /* The fastest that other code can fault pages in, which bounds how long the watchdog may sleep. */
 #define FAULT_BYTES_PER_NANOSECOND 16
 #define SHEDDING_HEADROOM (64 * MIB)
+#define MOST_PLAY (16 * MIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t stopping = PTHREAD_COND_INITIALIZER;
@@ -61,12 +62,12 @@ static bool shed_paged_reads(void) {
 }
 
 /* Drops the lock meanwhile: evicting frees blocks, and may wait for other threads that do. */
-static bool call_back(int64_t bytes) {
+static bool call_back(int64_t bytes, bool is_needed) {
     int64_t live_before = block_counts.live_bytes;
     Reclaim callback = reclaim;
     reclaiming = true;
     pthread_mutex_unlock(&lock);
-    bool freed = callback(bytes);
+    bool freed = callback(bytes, is_needed);
     pthread_mutex_lock(&lock);
     reclaiming = false;
     rise_base -= live_before - block_counts.live_bytes;
@@ -81,9 +82,20 @@ static int64_t make_room(int64_t size) {
         if (excess <= 0 || !running) return now;
         if (shed_paged_reads()) continue;
         if (freed_to_malloc >= MIB) trim_malloc();
-        else if (can_evict) can_evict = call_back(excess);
+        else if (can_evict) can_evict = call_back(excess, true);
         else return now;
     }
+}
+
+/* A pool that is exactly full gives up tails to fault in a body, and then a body to fault in tails.
+ * Room for the cached tails ends that, but is worth only what was going to be evicted anyway. */
+static int64_t ask_for_play(int64_t now, int64_t size) {
+    int64_t tails = blocks_cached_tail_bytes();
+    int64_t excess = now - block_counts.cached_bytes + size - evict_above;
+    int64_t wanted = excess + (tails < MOST_PLAY ? tails : MOST_PLAY);
+    if (excess > 0 || wanted <= 0 || !running || reclaiming || !pthread_equal(pthread_self(), owner)) return now;
+    call_back(wanted, false);
+    return make_room(size);
 }
 
 static bool must_refuse(int64_t now, int64_t size) {
@@ -98,7 +110,7 @@ static bool must_refuse(int64_t now, int64_t size) {
 static void *allocate_block(size_t size) {
     void *address = blocks_reuse(size);
     if (address) return address;
-    int64_t now = make_room(size);
+    int64_t now = ask_for_play(make_room(size), size);
     if (must_refuse(now, size)) return NULL;
     if ((address = blocks_reuse(size))) return address;
 

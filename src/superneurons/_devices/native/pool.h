@@ -7,8 +7,9 @@
 
 #include "blocks.h"
 
-/* Asked to free this many bytes; returns whether it freed any. Runs on any thread, with no lock held. */
-typedef bool (*Reclaim)(int64_t bytes);
+/* Asked to free this many bytes; returns whether it freed any. Runs on any thread, with no lock held.
+ * Room that isn't needed would only save page faults, so it should be made only if that is free. */
+typedef bool (*Reclaim)(int64_t bytes, bool is_needed);
 
 typedef struct {
     BlockCounts blocks;
