@@ -1,10 +1,13 @@
-"""Judges the planner against a mixed-integer program that HiGHS solves exactly, and times it on long steps.
+"""Judges the planner against two exact searches on small graphs, and times it on long steps.
 
-Each saved value may leave once and come back once, by copy or by replay, at any op. The program is given more
-freedom than a real run has: copies can be split and interleaved at will. So its optimum is a lower bound.
+In a mixed-integer program that HiGHS solves, each saved value may leave once and come back once, by copy or
+by replay, at any op, and copies can be split and interleaved as no real run's can. It can't rebuild a value
+in passing and let go of it again, so every combination of the planner's actions is simulated too.
 """
 
 import argparse
+import itertools
+import math
 import random
 import statistics
 import time
@@ -18,8 +21,10 @@ from plan_checker import check_plan
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import dok_array
 
-from superneurons._planning.plan import Link
+from superneurons._planning.draft import Draft
+from superneurons._planning.plan import Action, Link, Plan
 from superneurons._planning.planner import make_plan
+from superneurons._planning.simulator import simulate
 from superneurons._planning.step import Step
 from superneurons._planning.trace import Trace
 
@@ -104,6 +109,21 @@ def optimal_seconds(step, room_bytes, link):
     return program.minimize("milliseconds", {"dropped", "left", "back", "ready", "replay"}) / 1000
 
 
+def best_combination_seconds(step, room_bytes, link):
+    replays = [Action.RECOMPUTE, Action.RECOMPUTE_EACH_TIME]
+    choices = [[None, Action.OFFLOAD, *replays * (index in step.recipes)] for index in step.gaps]
+    best = math.inf
+    for combination in itertools.product(*choices):
+        actions = {index: action for index, action in zip(step.gaps, combination, strict=True) if action}
+        draft = Draft(step, room_bytes, read_slack=math.inf)
+        for index, action in actions.items():
+            draft.apply(index, action)
+        outcome = simulate(step, Plan(actions, draft.finish(link).fetch_at), link, room_bytes)
+        if outcome.peak_bytes <= room_bytes:
+            best = min(best, outcome.seconds)
+    return best
+
+
 def slowed(step, factor):
     return Step(
         Trace(tuple(replace(op, seconds=op.seconds * factor) for op in step.trace.ops), step.trace.values)
@@ -119,7 +139,8 @@ def judge(seed, layers, speedup):
     room_bytes = int(floor_bytes + (step.peak_bytes - floor_bytes) * choices.uniform(0.1, 0.7))
     plan, outcome = make_plan(step, room_bytes, link, True)
     assert check_plan(step.trace, plan) <= outcome.peak_bytes <= room_bytes
-    return outcome.seconds / optimal_seconds(step, room_bytes, link)
+    searches = (optimal_seconds, best_combination_seconds)
+    return outcome.seconds / min(search(step, room_bytes, link) for search in searches)
 
 
 def planning_cost(op_count):

@@ -6,7 +6,9 @@ test_memory.py checks real budgets against the kernel's and the allocator's own 
 
 import contextlib
 import functools
+import math
 import random
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -20,7 +22,9 @@ from superneurons._devices.base import SpillSettings
 from superneurons._devices.cpu import CpuDevice
 from superneurons._devices.cuda import CudaDevice
 from superneurons._devices.cuda_driver import CudaDriver
-from superneurons._runtime import eviction, pager
+from superneurons._planning.plan import Link
+from superneurons._runtime import eviction, executor, pager, playbook
+from superneurons._runtime.recorder import Recording
 from superneurons._runtime.session import Session
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.unified import UnifiedPool
@@ -120,6 +124,32 @@ def evicting_any_size():
         mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
     ):
         yield
+
+
+@contextlib.contextmanager
+def skimming_at_once(run):
+    """From the second step on, whether or not it goes to plan, and with plans that replay all they can."""
+    session = run._session
+    session.skimming._patience = 0
+    session.pool.link = lambda: Link(1e3, 1e3)
+    with (
+        mock.patch.object(executor, "_UNPLANNED_SHARE", math.inf),
+        mock.patch.object(playbook, "_RECORDED_SIGHTINGS", ()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def counting_skips(run):
+    """Yields how many ops each step has skipped."""
+    skips, add_skipped_op = Counter(), Recording.add_skipped_op
+
+    def counting(recording):
+        skips[run._session.tally.steps] += 1
+        add_skipped_op(recording)
+
+    with mock.patch.object(Recording, "add_skipped_op", counting):
+        yield skips
 
 
 def observe(program, run=None, device="cpu"):

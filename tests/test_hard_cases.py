@@ -11,6 +11,7 @@ from harness import (
     every_technique,
     needs_cuda,
     needs_pool,
+    skimming_at_once,
     squeezed_run,
 )
 
@@ -49,3 +50,10 @@ def test_everything_paged(program, backend, techniques):
 @every_case
 def test_some_room_for_plans_and_prefetch(program, backend):
     assert_evicted(assert_same_bits(program, squeezed_run(backend, BOTH, room_bytes=40_000)), BOTH)
+
+
+@every_case
+def test_skimmed(program):
+    run = squeezed_run("cpu", BOTH, room_bytes=20_000)
+    with skimming_at_once(run):
+        assert_evicted(assert_same_bits(program, run), BOTH)

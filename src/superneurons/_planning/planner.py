@@ -63,6 +63,8 @@ class _Search:
             index: [None, *[Action.OFFLOAD] * bool(link), *[Action.RECOMPUTE] * (index in recipes)]
             for index in step.gaps
         }
+        for source in {source for recipe in recipes.values() for source in recipe.sources} & recipes.keys():
+            self.choices[source].append(Action.RECOMPUTE_EACH_TIME)
         self.best_packed: set[int] = set()
         for index in step.gaps if may_recompute else ():
             if (value := step.trace.values[index]).packed_bytes:
