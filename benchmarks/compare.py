@@ -63,6 +63,7 @@ def compare(model: str, peers: list[str], shares: list[str], steps: int, device:
                 "report": report and str(report),
                 "predicted_peak_bytes": report and report._prediction.peak_bytes,
                 "predicted_seconds": report and report._prediction.step_seconds,
+                "predicted_ample_seconds": report and report._prediction.forecasts[-1].step_seconds,
             }
     return {"held_bytes": held["plain"], "step_bytes": step_bytes, "contenders": rows}
 
@@ -83,7 +84,13 @@ def show(model: str, result: dict) -> None:
         if row["report"]:
             peak = row["predicted_peak_bytes"] / row["peak_bytes"]
             seconds = row["predicted_seconds"] / statistics.median(row["seconds"])
-            print(f"{name}: simulated ÷ measured is {peak:.3f} for the peak and {seconds:.2f} for the time")
+            # Ops are timed in the first steps, and the machine's speed drifts. A slowdown is free of that.
+            slowdown = row["predicted_seconds"] / row["predicted_ample_seconds"]
+            slowdown /= median_ratio(row["seconds"], rows[AMPLE]["seconds"])
+            print(
+                f"{name}: simulated ÷ measured is {peak:.3f} for the peak, {seconds:.2f} for the time "
+                f"and {slowdown:.2f} for the slowdown"
+            )
 
 
 def plot(results: dict) -> None:

@@ -91,8 +91,8 @@ def test_each_technique_holds_a_budget(backend, techniques):
 
 
 @every_device
-def test_convolution_workspaces_are_within_the_budget(backend):
-    check(convolutional, backend, 0.35)
+def test_convolution_workspaces_are_within_the_budget_in_skimmed_steps_too(backend):
+    assert check(convolutional, backend, 0.35, steps=5).planned_steps == 4
 
 
 @every_device

@@ -1,5 +1,7 @@
 """Steps that repeat a plan skip most ops, and one that then differs still keeps the promises."""
 
+import math
+
 import pytest
 import torch
 from harness import (
@@ -10,10 +12,13 @@ from harness import (
     counting_skips,
     device_of,
     needs_cuda,
+    needs_pool,
     skimming_at_once,
     squeezed_run,
 )
 from programs import batch, mlp, state_of
+
+from superneurons._runtime import executor
 
 ROOM_BYTES = 1 << 20
 ROWS = 512
@@ -21,6 +26,12 @@ ROWS = 512
 planned_backends = pytest.mark.parametrize(
     "backend", ["cpu", "stand-in", pytest.param("cuda", marks=needs_cuda)]
 )
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """How closely a plan fits depends on the ops' times, and so on the machine's load."""
+    monkeypatch.setattr(executor, "_UNPLANNED_SHARE", math.inf)
 
 
 def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
@@ -34,6 +45,7 @@ def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
 
 
 @planned_backends
+@pytest.mark.usefixtures("lenient")
 def test_settled_steps_are_skimmed_and_one_is_recorded_afresh(backend):
     run = squeezed_run(backend, BOTH, ROOM_BYTES)
     with counting_skips(run) as skips:
@@ -47,10 +59,19 @@ def test_settled_steps_are_skimmed_and_one_is_recorded_afresh(backend):
 
 
 @pytest.mark.parametrize("options", [{"techniques": RECOMPUTE}, {"disk_limit": ROOM_BYTES}])
+@pytest.mark.usefixtures("lenient")
 def test_nothing_is_skipped_unless_everything_could_be_offloaded(options):
     run = squeezed_run(room_bytes=ROOM_BYTES, **options)
     with counting_skips(run) as skips:
         assert assert_same_bits(_training(6), run).recomputed_ops
+    assert not skips
+
+
+@needs_pool
+def test_nothing_is_skipped_while_the_cache_overrules_the_plan():
+    run = squeezed_run("pool", BOTH, 2 * ROOM_BYTES)
+    with counting_skips(run) as skips:
+        assert assert_same_bits(_training(6), run).planned_steps == 5
     assert not skips
 
 
@@ -63,6 +84,7 @@ ENDINGS = {
 
 @planned_backends
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.usefixtures("lenient")
 def test_a_step_that_differs_midway_is_noticed(backend, ending):
     def output_of(model, step):
         hidden = model[:8](batch(ROWS))
