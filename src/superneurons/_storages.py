@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -44,10 +45,12 @@ class Layout(NamedTuple):
     conjugate: bool
     negative: bool
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
         offset = int(tensor.storage_offset())
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+        return _shared_layout(
+            tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        )
 
     def over(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -55,3 +58,7 @@ class Layout(NamedTuple):
         if self.conjugate or self.negative:
             private.set_lazy_bits(tensor, self.conjugate, self.negative)
         return tensor
+
+
+# A long step has thousands of operands and few layouts, and its records count against the budget.
+_shared_layout = lru_cache(maxsize=1024)(Layout)

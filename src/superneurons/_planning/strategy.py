@@ -1,11 +1,11 @@
 """Decides how much of the model's state gives way to activations, and plans those in the room it leaves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from superneurons._planning.plan import Link, Plan
 from superneurons._planning.planner import make_plan
-from superneurons._planning.simulator import Outcome, simulate
+from superneurons._planning.simulator import Outcome
 from superneurons._planning.step import Step
 
 _STRAINED = 1.25
@@ -25,7 +25,6 @@ class Means:
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
-    step: Step
     plan: Plan
     outcome: Outcome
     room_bytes: int
@@ -37,12 +36,12 @@ class Strategy:
     def overshoot_bytes(self) -> int:
         return max(self.outcome.peak_bytes - self.room_bytes, 0)
 
-    def retimed(self, step: Step, link: Link | None) -> "Strategy":
-        """The same plan, for the same step with newer measurements."""
-        step = step.with_state_paged if self.pages else step
-        outcome = simulate(step, self.plan, link, self.room_bytes)
-        paging_seconds = self.seconds - self.outcome.seconds if self.seconds > self.outcome.seconds else 0
-        return replace(self, step=step, outcome=outcome, seconds=outcome.seconds + paging_seconds)
+    @property
+    def paging_seconds(self) -> float:
+        return self.seconds - self.outcome.seconds if self.seconds > self.outcome.seconds else 0
+
+    def as_planned(self, step: Step) -> Step:
+        return step.with_state_paged if self.pages else step
 
 
 def choose_strategy(
@@ -53,7 +52,7 @@ def choose_strategy(
     strategies = []
     if room_bytes > 0 or not (spare_bytes and link):
         plan, outcome = make_plan(step, room_bytes, means.offload_link, means.may_recompute, effort)
-        strategies.append(Strategy(step, plan, outcome, room_bytes, False, outcome.seconds))
+        strategies.append(Strategy(plan, outcome, room_bytes, False, outcome.seconds))
         if not strategies[0].overshoot_bytes and outcome.seconds <= _STRAINED * step.seconds:
             return strategies[0]
     if spare_bytes and link:
@@ -64,7 +63,7 @@ def choose_strategy(
             # State leaves at the peak, and gradients that don't fit beside it leave afterwards.
             paged_bytes = max(outcome.peak_bytes, step.profile[-1], 0) - room_bytes
             seconds = _with_paging(outcome, max(paged_bytes, 0), link)
-            strategies.append(Strategy(paged, plan, outcome, room, True, seconds))
+            strategies.append(Strategy(plan, outcome, room, True, seconds))
             if strategies[-1].overshoot_bytes:
                 break
     return min(

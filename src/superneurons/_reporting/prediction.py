@@ -53,21 +53,19 @@ class StepFacts:
 
 def predict(facts: StepFacts) -> Prediction:
     step = facts.step
-    if facts.followed:
-        strategy = facts.followed.retimed(step, facts.means.link)
-    else:
-        strategy = facts.strategy_for(facts.budget_bytes)
+    strategy = facts.followed or facts.strategy_for(facts.budget_bytes)
+    planned = strategy.as_planned(step)
     plain: list[Span] = []
     budgeted: list[Span] = []
     simulate(step, Plan(), spans=plain)
-    simulate(strategy.step, strategy.plan, facts.means.link, strategy.room_bytes, budgeted)
+    outcome = simulate(planned, strategy.plan, facts.means.link, strategy.room_bytes, budgeted)
     # Paged state gives way to whatever the step needs.
     ceiling_bytes = facts.held_bytes + facts.room_in(facts.budget_bytes) if strategy.pages else None
-    with_budget = _samples(strategy.step, budgeted, facts.held_bytes, ceiling_bytes)
+    with_budget = _samples(planned, budgeted, facts.held_bytes, ceiling_bytes)
     floor = _floor(facts)
     return Prediction(
         max(sample.total_bytes for sample in with_budget),
-        strategy.seconds,
+        outcome.seconds + strategy.paging_seconds,
         floor,
         _forecasts(facts, floor.budget_bytes),
         _samples(step, plain, facts.held_bytes, None),

@@ -44,7 +44,12 @@ def _make_kernel(full_name: str) -> Kernel:
             op = Op(full_name)
         observer = _observer
         with private.not_intercepting(), private.no_torch_function():
-            return observer.on_op(op, args, kwargs) if observer else op.kernel(*args, **kwargs)
+            try:
+                return observer.on_op(op, args, kwargs) if observer else op.kernel(*args, **kwargs)
+            except KeyboardInterrupt:
+                if observer:
+                    observer.on_interrupt()
+                raise
 
     return kernel
 

@@ -80,6 +80,9 @@ class Observer:
             return self._convolve(self._convolutions, op, args)
         return self._observe(op, args, kwargs)
 
+    def on_interrupt(self) -> None:
+        self._steps.abandon()
+
     def _is_plain_call(self, args: Arguments, kwargs: Keywords) -> bool:
         tensors = tensors_in(args)
         return (

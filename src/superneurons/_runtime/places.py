@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import FrameType
 
@@ -16,6 +16,7 @@ _MAX_FRAMES = 12
 """How far above the user's innermost line a module's call is looked for."""
 
 _names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+_shared_place = lru_cache(maxsize=256)(Place)
 
 
 @cache
@@ -44,7 +45,9 @@ def _frames() -> tuple[FrameType | None, FrameType | None]:
 def current_place() -> Place:
     call, users = _frames()
     module = _name_of(call) if call else ""
-    return Place(module, _users_file(users.f_code.co_filename), users.f_lineno) if users else Place(module)
+    if users is None:
+        return _shared_place(module)
+    return _shared_place(module, _users_file(users.f_code.co_filename), users.f_lineno)
 
 
 def describe_place() -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from superneurons._planning.plan import Action
+from superneurons._planning.plan import Action, Plan
 from superneurons._planning.step import Step
 from superneurons._planning.strategy import Means, Strategy, choose_strategy
 from superneurons._runtime.recorder import Recording
@@ -38,19 +38,21 @@ class StepKind:
     def __init__(self, recording: Recording, sightings: int) -> None:
         self.recording = recording
         self.sightings = sightings
+        step = self.make_step()
+        self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
         self.schedules: list[Schedule] = []
         self.held_bytes = 0
         """In use, or paged out, when the latest such step began."""
         self.unpageable_bytes: int | None = None
         self.followed: Schedule | None = None
-        """By the latest such step."""
+        """By the latest such step, unless that step was recorded afresh."""
 
     @property
     def is_due_for_recording(self) -> bool:
         return self.sightings + 1 in _RECORDED_SIGHTINGS
 
-    @cached_property
-    def step(self) -> Step:
+    def make_step(self) -> Step:
+        """With the ops' latest times. It isn't kept, since that would come out of the user's budget."""
         return Step(self.recording.to_trace())
 
     @cached_property
@@ -110,7 +112,7 @@ class Playbook:
         self, kind: StepKind, room_bytes: float, tolerance: float, spare_bytes: Callable[[], int] | None
     ) -> Schedule | None:
         """None if the step fits. A plan for up to `tolerance` less room is good enough."""
-        if kind.step.peak_bytes <= room_bytes:
+        if kind.peak_bytes <= room_bytes:
             return None
         suitable = [
             item
@@ -123,20 +125,20 @@ class Playbook:
             return max(suitable, key=lambda item: item.room_bytes)
 
         room_bytes -= abs(room_bytes) * max(_SLACK, tolerance / 4)
-        strategy = choose_strategy(kind.step, int(room_bytes), self.means(), spare_bytes)
+        step = kind.make_step()
+        strategy = choose_strategy(step, int(room_bytes), self.means(), spare_bytes)
         ordinals = {index: ordinal for ordinal, index in enumerate(kind.recording.saved)}
         actions = {ordinals[index]: action for index, action in strategy.plan.actions.items()}
         fetches = [(position, ordinals[index]) for index, position in strategy.plan.fetch_at.items()]
         fetches.sort(key=lambda fetch: fetch[0])
-        schedule = Schedule(room_bytes, actions, fetches, _replayed_ops(strategy), strategy)
+        schedule = Schedule(room_bytes, actions, fetches, _replayed_ops(step, strategy.plan), strategy)
         kind.schedules = [*kind.schedules[1 - _MAX_SCHEDULES :], schedule]
         return schedule
 
 
-def _replayed_ops(strategy: Strategy) -> frozenset[str]:
-    step = strategy.step
+def _replayed_ops(step: Step, plan: Plan) -> frozenset[str]:
     positions: set[int] = set()
-    for index, action in strategy.plan.actions.items():
+    for index, action in plan.actions.items():
         if action is not Action.OFFLOAD:
             recipe = step.recipes.get(index)
             positions.update(recipe.ops if recipe else [step.lifetimes[index].born])

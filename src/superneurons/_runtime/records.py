@@ -7,6 +7,7 @@ counting alone frees memory, disk space and bookkeeping when autograd lets go, w
 import weakref
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from superneurons._storages import Layout
 from superneurons._tiers.base import Spill, Transfer
 
 IN_PLACE = -1
+
+_shared_origin = lru_cache(maxsize=256)(Origin)
 
 
 class Exposure(IntEnum):
@@ -53,7 +56,7 @@ class Version:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.module, self.op_name)
+        return _shared_origin(self.module, self.op_name)
 
     def live_storage(self) -> UntypedStorage | None:
         return self.storage() if self.storage else None

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from superneurons._planning.step import Step
 from superneurons._reporting.findings import Prediction
 from superneurons._reporting.prediction import StepFacts, predict
 from superneurons._reporting.report import Report
@@ -55,7 +54,7 @@ def _facts(session: Session, budget_bytes: int) -> StepFacts | None:
     if session.pager.is_enabled and kind.unpageable_bytes is None:
         kind.unpageable_bytes = min(session.pager.unpageable_bytes(), kind.held_bytes)
     return StepFacts(
-        Step(kind.recording.to_trace()),  # `kind.step` has the ops' times as they were when it was planned
+        kind.make_step(),
         [row.place for row in kind.recording.rows],
         kind.recording.origins,
         session.playbook.means(),

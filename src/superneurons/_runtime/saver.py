@@ -70,7 +70,11 @@ class Saver:
                 coasting.interrupt()
                 saved = Saved(tensor, version)
                 saved.place = None if self._skimming.is_on else current_place()
-                saved.hand_over(self._save(tensor))
+                try:
+                    saved.hand_over(self._save(tensor))
+                except KeyboardInterrupt:
+                    self._steps.abandon()
+                    raise
                 return saved
 
     def _is_managed(self, tensor: Tensor) -> bool:

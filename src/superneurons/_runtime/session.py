@@ -148,8 +148,7 @@ class Session:
             result = run()
         except BaseException as error:
             if self._backward_depth == 1:
-                with self.lock:
-                    self.steps.close()
+                self.steps.abandon()
             if ours := self.runner.translate(error):
                 raise ours from error
             raise
@@ -175,7 +174,7 @@ class Session:
         if kind := self.steps.on_backward_end(was_seen_whole=was_seen_whole):
             fitted = self.runner.reclaims == self._reclaims_before_step and not kind.followed
             self._reclaims_before_step = self.runner.reclaims
-            coasting.after_step(kind.step.peak_bytes if fitted else None)
+            coasting.after_step(kind.peak_bytes if fitted else None)
         elif not was_seen_whole and coasting.saved_bytes:
             self.tally.steps += 1
         # Coasting relies on offload for a step that turns out not to fit.

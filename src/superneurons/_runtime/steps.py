@@ -119,30 +119,36 @@ class Steps:
             return None
         if 2 * (len(recording.unpacked_at) + recording.abandoned) <= len(recording.saved):
             return None
-        kind, repeated = None, executor.repeated_kind()
-        if was_seen_whole:
-            self._tally.steps += 1
-            self._tally.planned_steps += executor.schedule is not None
-            if not self._skimming.has_begun:
-                kind = self._playbook.learn(recording)
-            elif repeated:
-                kind = self._playbook.add_sighting(repeated)
-        if kind:
-            kind.held_bytes = (
-                device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
-            )
+        repeated, was_skimmed = executor.repeated_kind(), self._skimming.has_begun
+        self._skimming.count_step(was_steady=repeated is not None)
+        self.close()  # first, so that after a Ctrl-C nothing is added to a recording that was learned
+        if not was_seen_whole:
+            return None
+        self._tally.steps += 1
+        self._tally.planned_steps += executor.schedule is not None
+        if not was_skimmed:
+            kind = self._playbook.learn(recording)
+        elif repeated:
+            kind = self._playbook.add_sighting(repeated)
+        else:
+            return None
+        kind.held_bytes = device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
+        if kind.recording is not recording:
+            kind.followed = executor.schedule
+        elif device.has_hard_limit:
             # A first step also loads libraries' code and fills their buffers, and those stay.
             # Under the system's allocator they can't be told from freed memory that it keeps.
-            if kind.recording is recording and device.has_hard_limit:
-                kind.held_bytes = max(kind.held_bytes, device.used_bytes() - kind.step.lasting_bytes)
-            kind.followed = executor.schedule
-        self._skimming.count_step(was_steady=repeated is not None)
-        self.close()
+            kind.held_bytes = max(kind.held_bytes, device.used_bytes() - kind.lasting_bytes)
         return kind
 
+    def abandon(self) -> None:
+        """After an error or a Ctrl-C, which may have left the recording half written."""
+        with self._lock:
+            self.close()
+
     def close(self) -> None:
-        self._skimming.close()
         self.recording = None
+        self._skimming.close()
         self._executor = None
         self._evictor.reset()
         self.cut_recipes()
