@@ -259,6 +259,8 @@ def _interrupt_at_random_moments(backend, count):
                 torch.set_grad_enabled(True)  # PyTorch's own context managers can be cut short too
             else:
                 lost.append(None)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)  # or a failure here would interrupt pytest
 
     assert_trains_on_after(fault, squeezed_run(backend, room_bytes=20_000))
     assert len(lost) <= 3  # Python drops one that lands in a finalizer

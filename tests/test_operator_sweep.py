@@ -79,6 +79,8 @@ def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
     # Looking for new ops on each entry would take longer than the samples do.
     interception.intercept_new_ops()
     monkeypatch.setattr(interception, "intercept_new_ops", lambda: None)
+    # So would walking the stack, which the samples do to find a test of PyTorch's own.
+    monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
     compared = 0
     for dtype in (dtype for dtype in DTYPES if dtype in operator.supported_dtypes(DEVICE)):
         differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(DEVICE)
