@@ -58,7 +58,7 @@ def test_trainers(name, package, tmp_path, request):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_with_unequal_budgets(strategy, tmp_path, request):
     check(
-        torchrun, "distributed.py", [strategy], [0.6, 0.55], tmp_path, request.config.getoption("full_size")
+        torchrun, "distributed.py", [strategy], [0.65, 0.6], tmp_path, request.config.getoption("full_size")
     )
 
 

@@ -81,10 +81,14 @@ class _Simulation:
 
         self.used_bytes -= sum(step.sizes[index] for index in dying.get(BEFORE_STEP, ()))
         for self.position, op in enumerate(ops):
+            # What an op overwrites is counted as gone, but is there while its inputs come back.
+            overwritten_bytes = step.overwritten_bytes.get(self.position, 0)
+            self.used_bytes += overwritten_bytes
             for index in returning.get(self.position, ()):
                 self._start_fetch(index)
             for index in op.reads:
                 self._require(index)
+            self.used_bytes -= overwritten_bytes
             self._compute(self.position, "op")
             for index in leaving.get(self.position, ()):
                 self._evict(index)

@@ -1,5 +1,6 @@
 """A trace with everything that planning derives from it, worked out once."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -37,6 +38,11 @@ class Step:
         self.dying: dict[int, list[int]] = {}
         for index, lifetime in enumerate(self.lifetimes):
             self.dying.setdefault(lifetime.dies, []).append(index)
+        self.overwritten_bytes: Counter[int] = Counter()
+        """By op."""
+        for value, lifetime in zip(trace.values, self.lifetimes, strict=True):
+            if value.overwrites is not None and lifetime.born != BEFORE_STEP:
+                self.overwritten_bytes[lifetime.born] += self.sizes[value.overwrites]
         self.gaps: dict[int, Gap] = {
             index: lifetime.gap
             for index, lifetime in enumerate(self.lifetimes)
