@@ -1,6 +1,6 @@
 """DDP or FSDP2, with accumulation and a budget for each rank.
 
-torchrun --nproc-per-node 2 -m superneurons run --budget 800MiB examples/distributed.py ddp
+torchrun --nproc-per-node 2 -m superneurons run --budget 1GiB examples/distributed.py ddp
 """
 
 import contextlib

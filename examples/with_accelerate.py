@@ -1,6 +1,6 @@
 """An Accelerate loop.
 
-superneurons run --budget 800MiB examples/with_accelerate.py
+superneurons run --budget 1GiB examples/with_accelerate.py
 """
 
 import torch

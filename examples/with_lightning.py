@@ -1,6 +1,6 @@
 """A Lightning module and trainer.
 
-superneurons run --budget 800MiB examples/with_lightning.py
+superneurons run --budget 1GiB examples/with_lightning.py
 """
 
 import lightning

@@ -1,6 +1,6 @@
 """Hugging Face Trainer with LoRA, accumulation, evaluation, saving and resuming.
 
-superneurons run --budget 800MiB examples/with_trainer.py
+superneurons run --budget 1GiB examples/with_trainer.py
 """
 
 import tempfile

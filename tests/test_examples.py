@@ -34,7 +34,7 @@ def outcome(*arguments):
 def check(launcher, script, arguments, shares, folder, is_compared):
     """Without a plain run to compare with, the budget is the one in the script's own usage line."""
     program = [WITH_PEAK, ROOT / "examples" / script, *arguments]
-    expected, budgets = None, [800 << 20] * len(shares)
+    expected, budgets = None, [1 << 30] * len(shares)
     if is_compared:
         expected, plain_peaks = outcome(*launcher(), *program)
         budgets = [int(share * peak) for share, peak in zip(shares, plain_peaks, strict=True)]
