@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", default=["checkpoint", "selective", "compile"])
     parser.add_argument("--shares", nargs="*", default=["1/3", "1/5", "floor"], help="of the step memory")
-    parser.add_argument("--steps", type=int, default=5, help=f"timed steps, after {WARM_UP} that aren't")
+    parser.add_argument("--steps", type=int, default=9, help=f"timed steps, after {WARM_UP} that aren't")
     parser.add_argument("--no-plot", action="store_true", help="the plot needs matplotlib")
     arguments = parser.parse_args()
     peers, scale = arguments.peers, 1
