@@ -2,6 +2,7 @@
 
 import re
 import socket
+from functools import cache
 
 import pytest
 from commands import ROOT, on_the_cpu, python
@@ -31,10 +32,16 @@ def outcome(*arguments):
     return re.findall(r"weights ([0-9a-f]{16})", output), peaks
 
 
+@cache
+def tight_budget_bytes():
+    """Importing a CUDA build of torch takes some 300 MiB more than a CPU build."""
+    code = "import psutil, torch; print(psutil.Process().memory_info().rss)"
+    return int(python("-c", code, env=on_the_cpu()).stdout) + (580 << 20)
+
+
 def check(launcher, script, arguments, shares, folder, is_compared):
-    """Without a plain run to compare with, the budget is the one in the script's own usage line."""
     program = [WITH_PEAK, ROOT / "examples" / script, *arguments]
-    expected, budgets = None, [1 << 30] * len(shares)
+    expected, budgets = None, [tight_budget_bytes()] * len(shares)
     if is_compared:
         expected, plain_peaks = outcome(*launcher(), *program)
         budgets = [int(share * peak) for share, peak in zip(shares, plain_peaks, strict=True)]
