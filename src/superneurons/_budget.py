@@ -158,7 +158,7 @@ class Run:
         session = self._session
         with session.lock:
             session.update_tally()
-            return make_report(session, self._budget_bytes, [*self._problems(), *session.device.notes])
+            return make_report(session, self._budget_bytes, [*self._problems(), *session.device.all_notes()])
 
 
 def _disarm_in_child() -> None:

@@ -4,8 +4,8 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ class Schema(NamedTuple):
     name: str
     arguments: tuple[str, ...]
     written: tuple[str, ...]
+    writes_only_results: bool
+    """As the `out=` form of an op does."""
     result_count: int
     tags: tuple[torch.Tag, ...]
     kernel: Kernel
@@ -54,13 +56,13 @@ def describe_op(full_name: str) -> Schema:
     namespace, _, name = qualified.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     arguments = op._schema.arguments
+    written = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
     return Schema(
         namespace,
         name,
         tuple(argument.name for argument in arguments),
-        tuple(
-            argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
-        ),
+        tuple(argument.name for argument in written),
+        bool(written) and all(argument.is_out for argument in written),
         len(op._schema.returns),
         tuple(op.tags),
         op._op,
@@ -124,6 +126,11 @@ def is_intercepting() -> bool:
 
 def not_intercepting() -> AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_OUR_KEY)  # type: ignore[no-any-return]
+
+
+def is_inside_op() -> bool:
+    """Whether a kernel that we intercepted is running on this thread."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_KEY)  # type: ignore[no-any-return]
 
 
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
@@ -204,6 +211,11 @@ def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
 
 address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
 
+identity_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
+
+storage_identity: Callable[[Tensor], int] = _C._storage_address
+"""The `identity_of` a tensor's storage, without giving that storage a Python object."""
+
 
 def _first_words(storage: UntypedStorage) -> list[int]:
     return list((ctypes.c_size_t * 8).from_address(storage._cdata))
@@ -283,10 +295,19 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a
 # context just before it looks up `forward`.
 MAKE_CONTEXT = Attribute(torch.autograd.function.BackwardCFunction, "__init__")
+RUN_CUSTOM_BACKWARD = [
+    Attribute(torch.autograd.function.BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if name in vars(torch.autograd.function.BackwardCFunction)
+]
 
 
 def function_of(context: Any) -> type:
     return context._forward_cls  # type: ignore[no-any-return]
+
+
+def is_compiled(function: type) -> bool:
+    return function.__module__.startswith("torch._functorch._aot_autograd")
 
 
 # Settings that choose between kernels with different rounding
@@ -343,19 +364,11 @@ def current_cuda_stream_id(device_index: int) -> int:
     return _C._cuda_getCurrentRawStream(device_index)  # type: ignore[no-any-return]
 
 
-@contextmanager
-def expandable_cuda_segments() -> Iterator[None]:
-    """Lets the allocator stitch free pages together, unless the user has chosen otherwise."""
+def cuda_allocator_settings() -> str:
+    """Before torch 2.13, only those from the environment can be read."""
     from_environment = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    settings = getattr(_C, "_accelerator_getAllocatorSettings", str)() or from_environment
-    if "expandable_segments" in settings or torch.cuda.get_allocator_backend() != "native":
-        yield
-        return
-    # Each call resets whatever it doesn't mention, except this one option.
-    prefix = f"{settings}," if settings else ""
-    _C._accelerator_setAllocatorSettings(f"{prefix}expandable_segments:True")
-    try:
-        yield
-    finally:
-        _C._accelerator_setAllocatorSettings(f"{prefix}expandable_segments:False")
-        _C._accelerator_setAllocatorSettings(settings)
+    return getattr(_C, "_accelerator_getAllocatorSettings", str)() or from_environment
+
+
+def set_cuda_allocator_settings(settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(settings)

@@ -2,14 +2,14 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from superneurons import _torch_private as private
 from superneurons._devices import host_memory
@@ -29,7 +29,9 @@ class OpCost:
     peak_bytes: int
     """Outputs and workspace together."""
     runs: int = 0
+    timed_runs: int = 0
     timings: int = 0
+    """A GPU reports them later than it runs them."""
 
     @property
     def workspace_bytes(self) -> int:
@@ -60,6 +62,12 @@ class Device(ABC):
     has_hard_limit = True
     """Whether an allocation past the budget fails."""
     pages_by_default = True
+    releases_early = False
+    """Whether what a plan evicts leaves at the plan's own points, and not only once its room is needed.
+
+    That suits an allocator that can't join scattered holes: later layers reuse them at once, and each step
+    allocates like the last.
+    """
     guess_bytes_per_second: float
     """How fast an elementwise op runs, for ops that haven't been timed."""
 
@@ -70,6 +78,8 @@ class Device(ABC):
         self.is_paging = False
         self.reclaim_early: Reclaim = lambda size_bytes: 0
         """For room that the allocator would like, but doesn't need."""
+        self.out_of_reach = ""
+        """If the device can't give the whole budget just now, a sentence that says so."""
         self.notes: list[str] = []
         self.problems: list[str] = []
         """Like notes, but each means that a promise may have been broken."""
@@ -77,6 +87,9 @@ class Device(ABC):
     def note(self, text: str, *, is_problem: bool = False) -> None:
         if text not in (texts := self.problems if is_problem else self.notes):
             texts.append(text)
+
+    def all_notes(self) -> list[str]:
+        return [*self.notes, self.out_of_reach] if self.out_of_reach else self.notes
 
     @abstractmethod
     def describe_allocator(self) -> str: ...
@@ -121,13 +134,36 @@ class Device(ABC):
         """How much must be evicted before allocating this much. Positive unless it fits."""
         return size_bytes - self.free_bytes()
 
-    @abstractmethod
-    def measure(self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Runs a kernel and updates its cost."""
+    def book(self, size_bytes: int) -> None:  # noqa: B027
+        """This much is about to be allocated."""
+
+    def has_range(self, size_bytes: int) -> bool:
+        """Whether free memory that amounts to this much also lies in one piece, where that matters."""
+        return True
+
+    def choose_range(
+        self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
+    ) -> dict[int, UntypedStorage | None] | None:
+        """The storages to vacate for a free range of this size, by address, or None if there is no way.
+
+        Each comes with new memory to move to, if there is any. `movable` has sizes by address, and
+        `leaving` the addresses of storages that are on their way to a tier.
+        """
+        return None
 
     @abstractmethod
-    def refused_bytes(self, error: RuntimeError) -> int | None:
-        """If the limit caused this error, how much the failed op is known to have wanted."""
+    def measure(
+        self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
+    ) -> Any:
+        """Runs a kernel and updates its cost. Without `is_timed`, its time may be left as it is."""
+
+    @abstractmethod
+    def start_meter(self) -> Callable[[int], int]:
+        """Later, given the bytes that we saw allocated since, the meter says how many more there were."""
+
+    @abstractmethod
+    def take_refusal(self, error: RuntimeError) -> int | None:
+        """If the limit caused this error, how much the failed op is known to have wanted. Ask only once."""
 
     @abstractmethod
     def default_generator(self) -> torch.Generator: ...
@@ -148,6 +184,18 @@ class Device(ABC):
     def allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self.torch_device)
 
+    def allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
+        """For memory that can be done without. The caller has seen to it that there are enough free bytes."""
+        if not self.has_range(size_bytes):
+            return None
+        self.book(size_bytes)
+        try:
+            return self.allocate(size_bytes)
+        except RuntimeError as error:
+            if self.take_refusal(error) is None:
+                raise
+            return None
+
     def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
         """Reads a storage that may be a mapped file, and yields the size of each piece before it does."""
         yield from ()
@@ -160,8 +208,29 @@ class Device(ABC):
         """Whether ops must run untouched just now."""
         return False
 
+    def is_on_side_stream(self) -> bool:
+        return False
+
+    def note_side_use(self, tensors: list[Tensor]) -> None:  # noqa: B027
+        """These have been used on a side stream."""
+
+    def note_unseen_use(self, storage: UntypedStorage) -> None:  # noqa: B027
+        """It may have been used on any stream."""
+
     def share(self, storage: UntypedStorage) -> None:  # noqa: B027
-        """Makes a storage safe to use here, wherever compute last used it."""
+        """Makes a storage safe to use or free here, wherever compute last used it."""
+
+    def follow(self, tensor: Tensor) -> None:  # noqa: B027
+        """Autograd has saved this tensor, which shows where training happens."""
+
+    def begin_step(self) -> None:  # noqa: B027
+        pass
+
+    def expect_shortage(self) -> None:  # noqa: B027
+        """The step that has begun won't fit as it is."""
+
+    def expect_largest(self, size_bytes: int) -> None:  # noqa: B027
+        """It will make no storage larger than this."""
 
     def finish_step(self) -> None:  # noqa: B027
         pass

@@ -1,7 +1,7 @@
 """The CPU on the system's allocator. The budget is the process's resident size."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -109,13 +109,20 @@ class CpuDevice(Device):
         host_memory.trim_heap()
         return super().shortfall_bytes(size_bytes)
 
-    def measure(self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+    def measure(
+        self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
+    ) -> Any:
         started = time.perf_counter()
         result = kernel(*args, **kwargs)
         cost.add_timing(time.perf_counter() - started)
         return result
 
-    def refused_bytes(self, error: RuntimeError) -> int | None:
+    def start_meter(self) -> Callable[[int], int]:
+        """Only what stays resident shows, so as much again is allowed for temporaries."""
+        before_bytes = self.used_bytes()
+        return lambda seen_bytes: 2 * max(self.used_bytes() - before_bytes - seen_bytes, 0)
+
+    def take_refusal(self, error: RuntimeError) -> int | None:
         return None
 
     def default_generator(self) -> torch.Generator:

@@ -106,7 +106,9 @@ class PooledCpuDevice(CpuDevice):
     def peak_bytes(self) -> int:
         return max(super().peak_bytes(), pool_counts().peak_resident_bytes)
 
-    def measure(self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+    def measure(
+        self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
+    ) -> Any:
         self._measuring_thread = threading.get_ident()
         self._evicting_seconds = 0.0
         _pool.take_rise()
@@ -116,7 +118,7 @@ class PooledCpuDevice(CpuDevice):
         cost.peak_bytes = _pool.take_rise()
         return result
 
-    def refused_bytes(self, error: RuntimeError) -> int | None:
+    def take_refusal(self, error: RuntimeError) -> int | None:
         refusal = _pool.take_refusal()
         if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
             return None

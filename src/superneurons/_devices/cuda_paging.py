@@ -19,7 +19,8 @@ class _PinnedCopy:
 
     @property
     def _address(self) -> int:
-        return private.address_of(self.spill.host.untyped_storage()) + self.spill.lease.offset
+        ((host, lease),) = self.spill.pieces
+        return private.address_of(host.untyped_storage()) + lease.offset
 
     def stand_in(self, storage: UntypedStorage) -> bool:
         if storage.nbytes() != self.size_bytes:
@@ -49,5 +50,5 @@ class PointerMover(Mover):
         return storage.resizable()
 
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
-        spill = self._tier.store(storage)
-        return _PinnedCopy(spill, storage.nbytes()) if spill and not self._tier.pinning_failed else None
+        spill = self._tier.store_addressable(storage)
+        return _PinnedCopy(spill, storage.nbytes()) if spill else None

@@ -1,56 +1,90 @@
-"""Copies on side streams, ordered against compute by events. The host never waits for one."""
+"""The streams that compute runs on, and a stopwatch for work on any stream."""
 
-import os
 import weakref
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 from torch.cuda import Event, Stream
 
 from superneurons import _torch_private as private
-from superneurons._devices.cuda_driver import CudaDriver
-from superneurons._planning.plan import Link
 from superneurons._storages import as_bytes, unobserved
-from superneurons._tiers.base import Speed, Transfer
-from superneurons._tiers.ranges import Lease
+
+
+def record(stream: Stream, *, timed: bool = False) -> Event:
+    event = Event(enable_timing=timed)
+    event.record(stream)
+    return event
 
 
 class ComputeStreams:
-    """The streams that the user's ops have run on. A storage may belong to any of them."""
+    """Knows which streams have used each storage, so that no other stream has to wait on its account.
 
-    def __init__(self, driver: CudaDriver) -> None:
-        self._driver = driver
+    Every storage counts as used by the home stream, the first that was seen. Only uses elsewhere are noted,
+    so a program with one stream pays nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._home_id: int | None = None
         self._streams: dict[int, Stream] = {}
+        self._side_uses: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
+
+    def move_to(self, device: torch.device) -> None:
+        """Only before any storage has been copied."""
+        self.device, self._home_id = device, None
+        self._streams.clear()
+
+    def _current_id(self) -> int:
+        identity = private.current_cuda_stream_id(self.device.index)
+        if identity not in self._streams:
+            self._streams[identity] = torch.cuda.current_stream(self.device)
+            if self._home_id is None:
+                self._home_id = identity
+        return identity
 
     def current(self) -> Stream:
-        identity = self._driver.current_stream_id()
-        if identity not in self._streams:
-            stream = self._driver.current_stream()
-            for earlier in self._streams.values():
-                stream.wait_event(self._driver.record(earlier))
-            self._streams[identity] = stream
-        return self._streams[identity]
+        return self._streams[self._current_id()]
 
-    def mark(self) -> list[Event]:
-        """Events that follow all the compute issued so far."""
-        self.current()
-        return [self._driver.record(stream) for stream in self._streams.values()]
+    def is_at_home(self) -> bool:
+        return self._current_id() == self._home_id
 
-    def wait_for(self, event: Event) -> None:
-        self.current()
-        for stream in self._streams.values():
-            stream.wait_event(event)
+    def note_use(self, storages: Iterable[UntypedStorage]) -> None:
+        identity = self._current_id()
+        for storage in storages:
+            self._side_uses.setdefault(storage, set()).add(identity)
+
+    def note_use_anywhere(self, storage: UntypedStorage) -> None:
+        self._current_id()
+        if len(self._streams) > 1:
+            self._side_uses[storage] = set(self._streams)
+
+    def users(self, storage: UntypedStorage) -> list[Stream]:
+        """The streams that have used a storage, and the current one, which is about to."""
+        identity = self._current_id()
+        if len(self._streams) == 1:
+            return [self._streams[identity]]
+        identities = {self._home_id, identity, *self._side_uses.get(storage, ())}
+        return [stream for each, stream in self._streams.items() if each in identities]
+
+    def mark(self, storage: UntypedStorage) -> list[Event]:
+        """Events that follow all the compute issued so far that may touch a storage's memory."""
+        if not self.is_at_home():
+            self.note_use([storage])
+        return [record(stream) for stream in self.users(storage)]
 
     def share(self, storage: UntypedStorage) -> None:
-        stream = self.current()
-        if len(self._streams) > 1:
-            for event in self.mark():
-                stream.wait_event(event)
-            with unobserved():
-                self._driver.keep_for_stream(as_bytes(storage), stream)
+        """The current stream may use it from here on, and its memory isn't reused while any stream does."""
+        if len(users := self.users(storage)) == 1:
+            return
+        current = self.current()
+        self.note_use([storage])
+        with unobserved():
+            for stream in users:
+                as_bytes(storage).record_stream(stream)
+                if stream is not current:
+                    current.wait_event(record(stream))
 
 
 class Stopwatch:
@@ -67,96 +101,3 @@ class Stopwatch:
         while self._pending and self._pending[0][1].query():
             start, end, report = self._pending.popleft()
             report(start.elapsed_time(end) / 1000)
-
-
-class _Copy:
-    def __init__(self, compute: ComputeStreams, end: Event, held: tuple[object, ...]) -> None:
-        self._compute = compute
-        self._end = end
-        self._held = held
-
-    def is_done(self) -> bool:
-        return not self._held or self._end.query()
-
-    def wait(self) -> None:
-        if self._held:
-            self._compute.wait_for(self._end)
-            self._held = ()
-
-    def cancel(self) -> None:
-        """A launched copy can't be recalled."""
-
-
-class StreamCopier:
-    def __init__(self, driver: CudaDriver, compute: ComputeStreams) -> None:
-        self._driver = driver
-        self._compute = compute
-        self._out_stream, self._in_stream = driver.new_stream(), driver.new_stream()
-        self._out_speed, self._in_speed = Speed(12e9), Speed(12e9)
-        self._stopwatch = Stopwatch()
-
-    def link(self) -> Link:
-        self._stopwatch.collect()
-        return Link(self._out_speed.bytes_per_second, self._in_speed.bytes_per_second, latency_seconds=30e-6)
-
-    def pin(self, host: Tensor) -> bool:
-        address = private.address_of(host.untyped_storage())
-        if not self._driver.pin(address, len(host)):
-            return False
-        weakref.finalize(self, _unpin, self._driver, host, os.getpid()).atexit = False
-        return True
-
-    def copy_out(self, storage: UntypedStorage, host: Tensor, lease: Lease) -> Transfer:
-        with unobserved():
-            return self._copy(host, as_bytes(storage), self._out_stream, self._out_speed, lease)
-
-    def copy_in(self, host: Tensor, storage: UntypedStorage, lease: Lease) -> Transfer:
-        with unobserved():
-            return self._copy(as_bytes(storage), host, self._in_stream, self._in_speed, lease)
-
-    def _copy(self, target: Tensor, source: Tensor, stream: Stream, speed: Speed, lease: Lease) -> Transfer:
-        # A fetch waits too: queued compute may still be using the memory that its buffer was given.
-        for event in self._compute.mark():
-            stream.wait_event(event)
-        start = self._driver.record(stream, timed=True)
-        self._driver.copy(target, source, stream)
-        end = self._driver.record(stream, timed=True)
-        self._stopwatch.add(start, end, partial(speed.add, lease.size_bytes))
-        return _Copy(self._compute, end, (target, source, lease))
-
-
-def _unpin(driver: CudaDriver, host: Tensor, process: int) -> None:
-    # A forked child can't call CUDA.
-    if os.getpid() == process:
-        driver.unpin(private.address_of(host.untyped_storage()))
-
-
-class DeviceWindow:
-    """Lets a disk thread move a device storage piece by piece, waiting for each piece itself."""
-
-    direct = memoryview(b"")
-
-    def __init__(
-        self, driver: CudaDriver, compute: ComputeStreams, stream: Stream, storage: UntypedStorage
-    ) -> None:
-        self._driver = driver
-        self._stream = stream
-        self._storage = storage
-        self._ready = compute.mark()
-
-    def read(self, offset: int, into: memoryview) -> None:
-        with unobserved():
-            self._copy(torch.frombuffer(into, dtype=torch.uint8), self._piece(offset, len(into)))
-
-    def write(self, offset: int, data: memoryview) -> None:
-        with unobserved():
-            self._copy(self._piece(offset, len(data)), torch.frombuffer(data, dtype=torch.uint8))
-
-    def _piece(self, offset: int, size_bytes: int) -> Tensor:
-        return as_bytes(self._storage)[offset : offset + size_bytes]
-
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        while self._ready:
-            self._stream.wait_event(self._ready.pop())
-        self._driver.copy(target, source, self._stream)
-        self._driver.record(self._stream).synchronize()

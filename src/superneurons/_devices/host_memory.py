@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -13,14 +15,30 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
+_LAUNCHER_VARIABLES = (
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),  # torchrun, Accelerate, DeepSpeed
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+    ("SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+)
+"""Where each launcher puts a process's rank on its machine, and the number of ranks there."""
+
+
+def _first_number(names: Iterable[str], default: int) -> int:
+    """Slurm writes "4(x2),3" for machines with different counts, of which the first is the largest."""
+    found = (re.match(r"\d+", os.environ.get(name, "")) for name in names)
+    return next((int(number[0]) for number in found if number), default)
+
 
 def local_ranks() -> int:
     """How many of a job's processes share this machine's memory and disk."""
-    return max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    return max(_first_number((count for _, count in _LAUNCHER_VARIABLES), 1), 1)
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK") or 0)
+    return _first_number((rank for rank, _ in _LAUNCHER_VARIABLES), 0)
 
 
 def resident_bytes() -> int:
@@ -74,19 +92,21 @@ def _container_limits() -> Iterator[tuple[int, int]]:
         return
     for _, controllers, name in memberships:
         if not controllers:
-            root, files = _CGROUP_ROOT, ("memory.max", "memory.current", "")
+            # Past `memory.high` the kernel throttles a process until it all but stands still.
+            root, limit_files = _CGROUP_ROOT, ["memory.max", "memory.high"]
+            usage_file, prefix = "memory.current", ""
         elif "memory" in controllers.split(","):
-            root, files = (
-                _CGROUP_ROOT / "memory",
-                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-            )
+            root, limit_files = _CGROUP_ROOT / "memory", ["memory.limit_in_bytes"]
+            usage_file, prefix = "memory.usage_in_bytes", "total_"
         else:
             continue
-        limit_file, usage_file, prefix = files
         group = Path(name.lstrip("/"))
-        for folder in (root / level for level in (group, *group.parents)):
+        for folder, limit_file in product((root / level for level in (group, *group.parents)), limit_files):
             with contextlib.suppress(OSError, ValueError):
-                page_cache = _read_field(folder / "memory.stat", f"{prefix}inactive_file")
+                page_cache = sum(
+                    _read_field(folder / "memory.stat", prefix + field)
+                    for field in ("inactive_file", "active_file")
+                )
                 yield (
                     int((folder / limit_file).read_text()),
                     int((folder / usage_file).read_text()) - page_cache,

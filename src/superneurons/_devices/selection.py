@@ -4,15 +4,15 @@ import sys
 
 import torch
 
+from superneurons._devices import host_memory
 from superneurons._devices.base import Device
 from superneurons._devices.cpu import CpuDevice
 from superneurons._devices.cuda import CudaDevice
-from superneurons._devices.cuda_driver import CudaDriver
 
 
 def open_device(name: torch.device | str | int | None) -> Device:
     if name is None:
-        name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        return _open_default()
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     except RuntimeError:
@@ -26,8 +26,26 @@ def open_device(name: torch.device | str | int | None) -> Device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (device.index or 0) >= count:
         raise ValueError(f"device {name!r} isn't available: PyTorch sees {count} GPUs. Pass device='cpu'.")
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return CudaDevice(CudaDriver(torch.device("cuda", index)))
+    if device.index is not None:
+        return CudaDevice(device)
+    return CudaDevice(torch.device("cuda", _likely_gpu(count)), may_move=True)
+
+
+def _open_default() -> Device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and accelerator.type == "cuda":
+        return open_device("cuda")
+    device = _open_cpu()
+    if accelerator:
+        device.note(f"The budget is on the CPU. Tensors on {accelerator.type!r} are left as they are.")
+    return device
+
+
+def _likely_gpu(count: int) -> int:
+    """A trainer may not have chosen this rank's GPU yet, and a look at another would open a context there."""
+    current = torch.cuda.current_device()
+    has_chosen = current or torch.cuda.memory_reserved(current)
+    return current if has_chosen else host_memory.local_rank() % count
 
 
 def _open_cpu() -> Device:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 
@@ -31,6 +31,13 @@ class Link:
     def serving(self, offloaded_bytes: int) -> "Link":
         """The link for the copy that brings a step's total to this many bytes."""
         return self.overflow if self.overflow and offloaded_bytes > self.capacity_bytes else self
+
+    def slowed(self, factor: float) -> "Link":
+        return replace(
+            self,
+            write_bytes_per_second=self.write_bytes_per_second / factor,
+            overflow=self.overflow and self.overflow.slowed(factor),
+        )
 
     def write_seconds(self, size_bytes: int) -> float:
         return self.latency_seconds + size_bytes / self.write_bytes_per_second

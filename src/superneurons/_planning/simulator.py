@@ -12,6 +12,9 @@ from superneurons._planning.step import Step
 MAX_REPLAYS_PER_OP = 32
 """A step that replays more than this for each of its ops is thrashing."""
 
+_WRITE_SLACK = 1.2
+"""Compute waits for a copy that is released too soon, so copies are allowed this much longer."""
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -29,7 +32,7 @@ class Span(NamedTuple):
     """A stretch of simulated work."""
 
     kind: str
-    """One of op, replay, write and read."""
+    """One of op, replay, write and read, or free: the moment at which a written value's memory is let go."""
     subject: int
     """An op's position, or for a copy, its value."""
     start_seconds: float
@@ -47,6 +50,13 @@ def simulate(
 ) -> Outcome:
     """An op that would exceed `room_bytes` first waits for copies on their way out. Fills `spans`."""
     return _Simulation(step, plan, link, room_bytes, spans).run()
+
+
+def release_positions(step: Step, plan: Plan, link: Link, room_bytes: float) -> dict[int, int]:
+    """By offloaded value: the op before which its copy has ended, or its room is needed."""
+    spans: list[Span] = []
+    simulate(step, plan, link.slowed(_WRITE_SLACK), room_bytes, spans)
+    return {span.subject: span.position for span in spans if span.kind == "free"}
 
 
 class _Simulation:
@@ -129,6 +139,7 @@ class _Simulation:
                 if self.written_at[index] > self.now and self.used_bytes + size_bytes <= self.room_bytes:
                     break
                 self._wait_until(self.written_at.pop(index))
+                self._log("free", index, self.now, 0.0)
                 self.offloaded.add(index)
                 self.used_bytes -= self.step.sizes[index]
             self.outbound.popleft()

@@ -41,6 +41,9 @@ class TensorCache:
     def entries(self) -> list[Entry]:
         return [entry for reference in list(self._entries) if (entry := reference())]
 
+    def has_entries(self) -> bool:
+        return len(self._entries) > len(self.deaths)
+
     def idle_entries(self) -> list[Entry]:
         """In a deep network most entries are out of memory, so those aren't even looked at."""
         idle = []
@@ -108,9 +111,13 @@ class TensorCache:
         entry.arrival = None
         return True
 
-    def start_fetch(self, entry: Entry, allocate: Allocate) -> None:
-        if entry.storage is None and entry.spill:
-            storage = allocate(entry.version.size_bytes)
+    def start_fetch(self, entry: Entry, allocate: Callable[[int], UntypedStorage | None]) -> None:
+        """It stays away if `allocate` gives no memory."""
+        if (
+            entry.storage is None
+            and entry.spill
+            and (storage := allocate(entry.version.size_bytes)) is not None
+        ):
             entry.arrival = self._pool.load(entry.spill, storage)
             self._give_storage(entry, storage)
 
@@ -125,6 +132,22 @@ class TensorCache:
                 raise
             entry.arrival = None
 
+    def finish_fetches(self) -> bool:
+        """Says whether there were any."""
+        arriving = [entry for entry in self.entries() if entry.arrival]
+        for entry in arriving:
+            self.finish_fetch(entry)
+        return bool(arriving)
+
+    def move(self, entry: Entry, place: UntypedStorage) -> None:
+        """Only for an idle entry."""
+        assert entry.storage is not None
+        self.finish_fetch(entry)
+        self._device.share(entry.storage)
+        with unobserved():
+            as_bytes(place).copy_(as_bytes(entry.storage))
+        self._give_storage(entry, place)
+
     def forget_spill(self, entry: Entry) -> None:
         """For a resident entry that may be written to from now on."""
         spill, entry.spill = entry.spill, None
@@ -135,6 +158,7 @@ class TensorCache:
         """Only for an idle entry. It allocates, so it can't be used to make room."""
         storage = entry.storage
         if storage is not None and (form := packing.packing_of(entry.version)):
+            self._device.share(storage)
             entry.packed = packing.pack(storage, form)
             entry.storage = None
             self._tally.packed_bytes[entry.version.origin] += entry.version.size_bytes
@@ -158,6 +182,7 @@ class TensorCache:
         for source in sources:
             source.dependents = [reference for reference in source.dependents or () if reference()]
             source.dependents.append(weakref.ref(entry))
+        self._device.share(entry.storage)
         entry.sample = self._device.sample(entry.storage)
         entry.replay_seconds = recipe.seconds
         entry.sources = sources
@@ -166,6 +191,7 @@ class TensorCache:
 
     def install(self, entry: Entry, storage: UntypedStorage) -> None:
         """Makes a dropped or packed entry resident, with what was rebuilt."""
+        self._device.share(storage)
         self._give_storage(entry, storage)
         entry.sources = None
 

@@ -18,6 +18,8 @@ class CostTable:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._costs: dict[Hashable, OpCost] = {}
+        self._kin: dict[Hashable, tuple[int, OpCost]] = {}
+        """For an op at any shapes of about one size: the latest guess at its peak, and what was measured."""
 
     def look_up(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         """Every tensor argument must be a plain one."""
@@ -26,7 +28,21 @@ class CostTable:
             if len(self._costs) >= _MAX_SIGNATURES:
                 self._costs.clear()
             cost = self._costs[signature] = self._guess(op, args, kwargs)
+            self._correct(cost, (op, kwargs.get("dtype"), *map(_kinship_part, args)))
         return cost
+
+    def _correct(self, cost: OpCost, kinship: Hashable) -> None:
+        """When shapes change in every step, no op would otherwise ever get more than a guess."""
+        guess_bytes = cost.peak_bytes
+        magnitude = guess_bytes.bit_length()
+        found = (self._kin.get((kinship, magnitude + step)) for step in (0, 1, -1, 2, -2))
+        if kin := next((each for each in found if each and each[1].runs), None):
+            its_guess_bytes, its_peak_bytes = kin[0], kin[1].peak_bytes
+            ratio = guess_bytes / max(its_guess_bytes, 1)
+            # What the guess missed may not shrink with the shapes, as with the gradient of an embedding.
+            missed_bytes = max(its_peak_bytes - its_guess_bytes, 0)
+            cost.peak_bytes = int((its_peak_bytes - missed_bytes) * ratio + missed_bytes * max(ratio, 1))
+        self._kin[kinship, magnitude] = (guess_bytes, cost)
 
     def _guess(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         tensors = tensors_in(args)
@@ -49,9 +65,17 @@ def _signature_part(argument: Any) -> Hashable:
     return argument if type(argument) in (int, bool) else None
 
 
+def _kinship_part(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.dim(), argument.dtype
+    if type(argument) is list:
+        return tuple(item for item in argument if type(item) is bool)
+    return argument if type(argument) is bool else None
+
+
 def _guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
     """For an op's first run, where room has to be made before it."""
-    if op.is_in_place:
+    if op.is_in_place or op.fills_its_results:
         return 0
     dtype = kwargs.get("dtype")
     item_bytes = dtype.itemsize if dtype else max((tensor.itemsize for tensor in tensors), default=4)

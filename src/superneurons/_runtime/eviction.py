@@ -45,12 +45,32 @@ class Evictor:
         """Evicted in this step although no plan spared them."""
 
     def spare(self, entry: Entry) -> None:
-        """Takes an idle entry that the plan evicts. It stays in memory until the room is really needed."""
+        """Takes an idle entry that the plan evicts. It stays in memory until `release`, or until its room is needed."""
         entry.is_expendable = True
         if entry.action is not Action.OFFLOAD:
             self._droppable.append(weakref.ref(entry))
         elif self._cache.start_offload(entry):
             self._leaving.append(weakref.ref(entry))
+
+    def release(self, entry: Entry) -> None:
+        if entry.is_expendable and entry.storage is not None:
+            recipe = None if entry.spill else self._droppable_by(entry)
+            if entry.spill or recipe:
+                self._evict(entry, recipe)
+
+    def has_entries(self) -> bool:
+        return self._cache.has_entries()
+
+    def leaving_entries(self) -> list[Entry]:
+        entries = (reference() for reference in self._leaving)
+        return [entry for entry in entries if entry and entry.is_expendable and entry.storage is not None]
+
+    def evict_entry(self, entry: Entry) -> int:
+        """In whichever way is cheapest. Returns the bytes freed."""
+        if entry.spill:
+            return self._evict(entry, None)
+        option = self._best_option(entry, self._pool.link())
+        return self._evict_unplanned(entry, option) if option else 0
 
     def spared_bytes(self) -> int:
         entries = (reference() for reference in (*self._leaving, *self._droppable))
@@ -131,12 +151,16 @@ class Evictor:
                 continue
             if self._ranking and option.score > 1.25 * max(score, self._ranking[0][0]):
                 heapq.heappush(self._ranking, (option.score, tiebreak, reference))
-            elif size_bytes := self._evict(entry, option.recipe):
-                freed_bytes += size_bytes
-                if entry.spill:
-                    self.unplanned_offloads.append(reference)
-            elif not option.recipe and (recipe := self._droppable_by(entry)):
-                freed_bytes += self._evict(entry, recipe)
+            else:
+                freed_bytes += self._evict_unplanned(entry, option)
+        return freed_bytes
+
+    def _evict_unplanned(self, entry: Entry, option: _Option) -> int:
+        freed_bytes = self._evict(entry, option.recipe)
+        if freed_bytes and entry.spill:
+            self.unplanned_offloads.append(weakref.ref(entry))
+        elif not freed_bytes and not option.recipe and (recipe := self._droppable_by(entry)):
+            freed_bytes = self._evict(entry, recipe)
         self.unplanned_bytes += freed_bytes
         return freed_bytes
 

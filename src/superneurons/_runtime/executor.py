@@ -1,6 +1,7 @@
 """Follows a plan through one step. A plan is a hint: the cache deals with whatever it didn't foresee."""
 
 import contextlib
+import heapq
 import weakref
 from functools import partial
 
@@ -19,6 +20,8 @@ from superneurons._tiers.unified import UnifiedPool
 
 _SAME_SHAPES_TOLERANCE = 0.04
 _OTHER_SHAPES_TOLERANCE = 0.15
+_SLOT_SLACK = 0.01
+"""Not every size of a step is in the same proportion to the trace's."""
 _UNPLANNED_SHARE = 0.1
 """Of the saved bytes. A step in which the cache evicts more by itself isn't going to plan."""
 
@@ -47,15 +50,20 @@ class Executor:
         self._skimming = skimming
         pager.next_cycle()
         self._out_bytes = pager.out_bytes()
+        self._kind = playbook.expect()
+        device.begin_step()
+        if self._kind and self._kind.peak_bytes > device.free_bytes():
+            device.expect_shortage()
         self.room_bytes = device.free_bytes() - self._out_bytes
         """With the whole of the model's state in memory."""
-        self._kind = playbook.expect()
         self._is_repeating = True  # the trace's ops and sizes, so far
         self._entries: list[weakref.ref[Entry]] = []
         self._saved_bytes = 0
         self._scale: float | None = None  # of this step's tensors against the trace's
         self.schedule: Schedule | None = None
+        self._releases: list[tuple[int, int]] = []  # a heap of positions, each with an ordinal
         self._next_fetch = 0
+        self._is_fetch_blocked = False  # until the next unpack, after which something is usually freed
         self._trace_offset: int | None = None  # from positions in this step to those in the trace
         self._is_in_backward = False
         self._sorted_offloads = 0
@@ -114,40 +122,63 @@ class Executor:
                 self._kind, self.room_bytes / scale, tolerance, spare_bytes
             )
             self._evictor.is_paging_planned = bool(self.schedule and self.schedule.strategy.pages)
+            if self.schedule and not ordinal:
+                self._device.expect_largest(
+                    int(self._kind.largest_bytes * scale * (1 + (scale != 1) * _SLOT_SLACK))
+                )
             self._scale, self._next_fetch = scale, 0
 
     def _spare_bytes(self, scale: float) -> int:
         return int((self._pager.spare_bytes() + self._out_bytes) / scale)
 
     def on_release(self, entry: Entry) -> None:
-        if not entry.action or self._recording.ordinal(entry.version) in self._recording.unpacked_at:
+        ordinal = self._recording.ordinal(entry.version)
+        if not entry.action or ordinal in self._recording.unpacked_at:
             return
         if entry.action is Action.PACK:
             with contextlib.suppress(BudgetError):
                 self._runner.attempt(partial(self._cache.pack, entry))
-        else:
-            self._evictor.spare(entry)
+            return
+        self._evictor.spare(entry)
+        if self._device.releases_early and self.schedule and ordinal is not None:
+            ops = self.schedule.copy_ops.get(ordinal) if entry.action is Action.OFFLOAD else 0
+            if ops is not None:
+                heapq.heappush(self._releases, (len(self._recording.rows) + ops, ordinal))
+
+    def has_work_due(self) -> bool:
+        return self._is_release_due() or (not self._is_fetch_blocked and self._due_fetch() is not None)
+
+    def _is_release_due(self) -> bool:
+        return bool(self._releases) and self._releases[0][0] <= len(self._recording.rows)
+
+    def release(self) -> None:
+        while self._is_release_due():
+            if entry := self._entries[heapq.heappop(self._releases)[1]]():
+                self._evictor.release(entry)
 
     def on_unpack(self, ordinal: int | None) -> None:
         """To be called before the unpack is recorded."""
-        self._is_in_backward = True
+        if not self._is_in_backward and self._playbook.kind_that_covers(self._recording):
+            self._skimming.begin_backward()
+        self._is_in_backward, self._is_fetch_blocked = True, False
         if self._kind and ordinal is not None and ordinal not in self._recording.unpacked_at:
             traced_at = self._kind.recording.unpacked_at.get(ordinal)
             if traced_at is not None:
                 self._trace_offset = traced_at - len(self._recording.rows)
 
     def prefetch(self) -> None:
-        if not self._is_in_backward:
+        if not self._is_in_backward or self._is_fetch_blocked:
             return
-        while (ordinal := self.due_fetch()) is not None:
+        while (ordinal := self._due_fetch()) is not None:
             entry = self._entries[ordinal]() if ordinal < len(self._entries) else None
             if entry and not self._fetch_as_planned(entry):
+                self._is_fetch_blocked = self._device.releases_early
                 return
             self._next_fetch += 1
         if self._evictor.unplanned_offloads:
             self._read_ahead()
 
-    def due_fetch(self) -> int | None:
+    def _due_fetch(self) -> int | None:
         """The ordinal of the next value to fetch, if the step has got that far."""
         schedule = self.schedule
         if not schedule or self._trace_offset is None or self._next_fetch == len(schedule.fetches):
@@ -157,11 +188,8 @@ class Executor:
 
     def _fetch_as_planned(self, entry: Entry) -> bool:
         entry.is_expendable = False
-        if entry.storage is None and entry.spill:
-            if not self._runner.make_room_for_prefetch(entry.version.size_bytes):
-                return False
-            self._cache.start_fetch(entry, self._device.allocate)
-        return True
+        self._cache.start_fetch(entry, self._runner.allocate_ahead)
+        return entry.storage is not None or not entry.spill
 
     def _read_ahead(self) -> None:
         """Backward reads roughly in reverse, so fetch the most recently used into room that no op needs."""
@@ -173,6 +201,6 @@ class Executor:
             if entry and entry.storage is None and entry.spill:
                 if self._device.free_bytes() < entry.version.size_bytes + self._runner.largest_op_bytes:
                     break
-                self._cache.start_fetch(entry, self._device.allocate)
+                self._cache.start_fetch(entry, self._runner.allocate_ahead)
             offloads.pop()
         self._sorted_offloads = len(offloads)

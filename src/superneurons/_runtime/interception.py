@@ -13,6 +13,7 @@ from superneurons import _torch_private as private
 from superneurons._runtime.observer import Observer
 from superneurons._runtime.ops import Op
 from superneurons._runtime.records import Exposure
+from superneurons._runtime.regions import Regions
 from superneurons._runtime.saver import Saver
 from superneurons._runtime.splitting import splitting_groups
 from superneurons._torch_private import Attribute, Kernel
@@ -85,9 +86,13 @@ private.never_compile(_restore)
 
 
 def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
+    # Kernels written in Triton or C take their operands by address. An op's schema says which it writes.
+    trusts_schema = original.__name__ == "data_ptr"
+
     @functools.wraps(original)
     def exposing(target: Any, *args: Any, **kwargs: Any) -> Any:
-        if (observer := _observer) and isinstance(target, Tensor | UntypedStorage):
+        is_declared = trusts_schema and private.is_inside_op()
+        if (observer := _observer) and not is_declared and isinstance(target, Tensor | UntypedStorage):
             observer.on_unseen_write(target, exposure)
         return original(target, *args, **kwargs)
 
@@ -109,26 +114,47 @@ def _reporting_writes(original: Kernel) -> Kernel:
     return announce
 
 
-def _on_new_context(context: Any) -> None:
+def _is_watched(function: type) -> bool:
+    """PyTorch's own functions, such as the one behind backward hooks, do nothing unseen."""
+    return private.is_intercepting() and not function.__module__.startswith("torch.nn.")
+
+
+def _on_new_context(observer: Observer, regions: Regions, context: Any) -> None:
     """Reports the arguments of the custom function that is about to run, by standing in for it once."""
     function: Any = private.function_of(context)
-    observer = _observer
-    # PyTorch's own, such as the one behind backward hooks, write nothing unseen.
-    if not observer or not private.is_intercepting() or function.__module__.startswith("torch.nn."):
+    if not _is_watched(function):
         return
     attribute = Attribute(function, "forward")
     forward, restore = function.forward, functools.partial(_restore, attribute, vars(function).get("forward"))
 
     def reporting_forward(*args: Any, **kwargs: Any) -> Any:
         restore()
-        observer.on_custom_function((*args, *kwargs.values()))
-        return forward(*args, **kwargs)
+        arguments = (*args, *kwargs.values())
+        observer.on_custom_function(arguments)
+        with regions.running(function, arguments, is_backward=False):
+            return forward(*args, **kwargs)
 
     private.never_compile(reporting_forward, nor_its_callees=False)
     function.forward = staticmethod(reporting_forward)
 
 
-private.never_compile(_on_new_context)
+def _as_region(original: Kernel, regions: Regions) -> Kernel:
+    def run_custom_backward(context: Any, *gradients: Any) -> Any:
+        if not _is_watched(function := private.function_of(context)):
+            return original(context, *gradients)
+        with regions.running(function, gradients, is_backward=True):
+            return original(context, *gradients)
+
+    private.never_compile(run_custom_backward, nor_its_callees=False)
+    return run_custom_backward
+
+
+def _reporting_contexts(observer: Observer, regions: Regions) -> Kernel:
+    def on_new_context(context: Any) -> None:
+        _on_new_context(observer, regions, context)
+
+    private.never_compile(on_new_context)
+    return on_new_context
 
 
 def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
@@ -179,12 +205,16 @@ def _set_observer(observer: Observer | None) -> None:
 
 @contextmanager
 def observing(
-    observer: Observer, saver: Saver, wrap_backward: BackwardWrapper, group_bytes: Callable[[], int] | None
+    observer: Observer,
+    saver: Saver,
+    regions: Regions,
+    wrap_backward: BackwardWrapper,
+    group_bytes: Callable[[], int] | None,
 ) -> Iterator[bool]:
     """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
     hooks = _Hooks(saver)
     replacements: dict[Attribute, object] = {
-        private.MAKE_CONTEXT: _on_new_context,
+        private.MAKE_CONTEXT: _reporting_contexts(observer, regions),
         private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
         private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
         private.FORBID_HOOKS: hooks.forbid,
@@ -194,6 +224,8 @@ def observing(
         replacements[private.GROUP_PARAMETERS] = splitting_groups(
             getattr(*private.GROUP_PARAMETERS), group_bytes
         )
+    for attribute in private.RUN_CUSTOM_BACKWARD:
+        replacements[attribute] = _as_region(getattr(*attribute), regions)
     for attribute, exposure in _EXPOSING.items():
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 

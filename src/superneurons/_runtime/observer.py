@@ -59,14 +59,19 @@ class Observer:
         self._costs = CostTable(device)
         self._calls = CallRecorder(device, tracker.find) if may_recompute else None
         self._calls_between_steps = 0
-        # Compiled code allocates unseen. What one region has saved tells how much room the next may need.
-        self._unseen_bytes = self._most_unseen_bytes = 0
 
     # Ops
 
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if self._coasting.is_on or self._device.passes_through():
+        device = self._device
+        if self._coasting.is_blind or device.passes_through():
             return op.kernel(*args, **kwargs)
+        result = self._run(op, args, kwargs)
+        if device.is_on_side_stream():
+            device.note_side_use(tensors_in((*args, *kwargs.values(), result)))
+        return result
+
+    def _run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
             results = [
                 self._observe(op, *call) for call in split_call(op, args, kwargs, self._pager.group_bytes)
@@ -113,8 +118,8 @@ class Observer:
             self._steps.on_skipped_op()
         else:
             is_watched = self._steps.recording is not None or torch.is_grad_enabled()
-        if not (is_watched or op.may_write or pager.is_awake or cost) and device.evicts_on_demand:
-            return self._runner.run(op, args, kwargs, None)
+        if not (is_watched or pager.is_awake or cost):
+            return self._run_unrecorded(op, args, kwargs)
 
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         plain = [tensor for tensor in tensors if device.is_plain(tensor)]
@@ -128,12 +133,10 @@ class Observer:
             call = self._record_call(op, cost, args, kwargs) if cost and is_watched else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
 
-        result = self._runner.run(op, args, kwargs, cost)
+        result = self._runner.run(op, args, kwargs, cost, is_timed=is_watched)
 
         with self._lock:
-            for version in written:
-                if (storage := version.live_storage()) is not None:
-                    version.size_bytes = storage.nbytes()
+            _update_sizes(written)
             if pager.is_awake:
                 pager.after_op(op, result, place.module)
             if is_watched:
@@ -146,6 +149,24 @@ class Observer:
                     recording.place = place
                     reads = call.inputs if call else reads
                     recording.add_op(op.name, reads, [*made, *written], cost, call is not None)
+        return result
+
+    def _run_unrecorded(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        device = self._device
+        cost = None
+        # With nothing to evict, a hard limit is all that an op needs.
+        is_helped = self._cache.has_entries() or self._pager.is_enabled or not device.has_hard_limit
+        if is_helped and not device.evicts_on_demand:
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            if self._runs_here(tensors, list(filter(device.is_plain, tensors)), kwargs):
+                cost = self._costs.look_up(op, args, kwargs)
+        if not op.may_write:
+            return self._runner.run(op, args, kwargs, cost)
+        with self._lock:
+            self._steps.collect()
+            written = self._prepare_writes(op, args, kwargs)
+        result = self._runner.run(op, args, kwargs, cost)
+        _update_sizes(written)
         return result
 
     def _place(self) -> Place:
@@ -193,7 +214,8 @@ class Observer:
         tensors = [tensor for tensor in op.written_tensors(args, kwargs) if self._device.is_plain(tensor)]
         # A collective goes on writing after it returns.
         exposure = Exposure.POINTER if op.is_collective else Exposure.NONE
-        storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
+        storage_of = Tensor.untyped_storage if op.is_collective else self._tracker.known_storage
+        storages = dict.fromkeys(storage for storage in map(storage_of, tensors) if storage is not None)
         for storage in storages if op.is_collective else ():
             self._pager.before_unseen_write(storage, self._runner.allocate, is_lasting=True, is_remote=True)
         return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
@@ -247,14 +269,10 @@ class Observer:
         for tensor in tensors_in(args):
             if not isinstance(tensor, torch.nn.Parameter):
                 self.on_unseen_write(tensor, Exposure.NONE)
-        self._unseen_bytes = 0
-        self.make_room_for_unseen_code()
 
-    def on_unseen_result(self, size_bytes: int) -> None:
-        self._unseen_bytes += size_bytes
-        self._most_unseen_bytes = max(self._most_unseen_bytes, self._unseen_bytes)
 
-    def make_room_for_unseen_code(self) -> None:
-        if self._most_unseen_bytes and not self._device.evicts_on_demand and self._runner.is_limiting:
-            self._device.free_bytes()
-            self._runner.make_room(2 * self._most_unseen_bytes)
+def _update_sizes(written: list[Version]) -> None:
+    """An op may resize what it writes."""
+    for version in written:
+        if (storage := version.live_storage()) is not None:
+            version.size_bytes = storage.nbytes()

@@ -57,6 +57,11 @@ class Op:
         self._written = tuple(name for name in declared if name not in self._statistics)
         self.may_write = bool(self._written or self._statistics)
         self.is_in_place = self._written == ("self",) and self.positions["self"] == 0
+        self.fills_its_results = schema.writes_only_results
+        # PyTorch's simple kernels take all the memory that they need before they write.
+        writes_last = is_aten and (self.is_pointwise or self.overwrites or self.fills_its_results)
+        self.is_repeatable = not self.may_write or (writes_last and not self._statistics)
+        """Whether it can be run again as it is after it was refused memory."""
         self.is_replayable = (
             is_aten
             and (self.is_pointwise or self.family in allowlist.REPLAYABLE)

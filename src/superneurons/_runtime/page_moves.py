@@ -1,12 +1,14 @@
 """Moves one page out or in. At every point, failures included, its storage holds its bytes."""
 
 import contextlib
+from collections.abc import Callable
+
+from torch import UntypedStorage
 
 from superneurons import _torch_private as private
 from superneurons._devices.movers import Mover
 from superneurons._errors import SpillError
 from superneurons._reporting.tally import Tally
-from superneurons._runtime.cache import Allocate
 from superneurons._runtime.pages import Page
 from superneurons._tiers.unified import UnifiedPool
 
@@ -71,11 +73,11 @@ class PageMoves:
         page.copy = None
         return stray_bytes if self.start_leaving(page) and self.finish_leaving(page) else 0
 
-    def start_return(self, page: Page, allocate: Allocate) -> None:
+    def start_return(self, page: Page, allocate: Callable[[int], UntypedStorage | None]) -> None:
         if page.stand_in and not page.arrival:
             loaded = allocate(page.stand_in.size_bytes)
             # Allocating may have rewritten it.
-            if copy := page.stand_in:
+            if loaded is not None and (copy := page.stand_in):
                 page.arrival = (loaded, copy.spill.load(loaded))
                 self._tally.page_read_bytes += copy.size_bytes
 

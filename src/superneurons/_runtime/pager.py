@@ -281,7 +281,9 @@ class Pager:
                         return distance
                     if not self._evict_beyond(shortfall, 2 * distance + 8):
                         return distance
-                self._moves.start_return(page, self._device.allocate)
+                self._moves.start_return(page, self._device.allocate_if_free)
+                if not page.arrival:
+                    return distance
                 self._arriving[page] = None
         return distance if expected else 0
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from superneurons._planning.plan import Action, Plan
+from superneurons._planning.simulator import release_positions
 from superneurons._planning.step import Step
 from superneurons._planning.strategy import Means, Strategy, choose_strategy
 from superneurons._runtime.recorder import Recording
@@ -27,6 +28,8 @@ class Schedule:
     actions: dict[int, Action]
     fetches: list[tuple[int, int]]
     """(position in the trace, ordinal), in order."""
+    copy_ops: dict[int, int]
+    """By the ordinal of an offloaded value: how many ops after its copy starts its memory can be let go."""
     replayed_ops: frozenset[str]
     """The names of the ops whose calls it needs, to replay them or to know how their results pack."""
     strategy: Strategy
@@ -40,6 +43,9 @@ class StepKind:
         self.sightings = sightings
         step = self.make_step()
         self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
+        self.largest_bytes = max(
+            (step.sizes[index] for op in step.trace.ops for index in op.makes), default=0
+        )
         self.schedules: list[Schedule] = []
         self.held_bytes = 0
         """In use, or paged out, when the latest such step began."""
@@ -80,13 +86,16 @@ class Playbook:
                 return kind
         return None
 
-    def learn(self, recording: Recording) -> StepKind:
+    def kind_that_covers(self, recording: Recording) -> StepKind | None:
+        """The kind of a step that has nothing to teach."""
         kind = self._kinds.get(tuple(recording.labels))
-        if kind is None:
-            kind = StepKind(recording, 0)
-        elif kind.is_due_for_recording or sum(recording.saved_sizes()) > 1.1 * kind.bytes_saved_so_far[-1]:
-            kind = StepKind(recording, kind.sightings)
-        return self.add_sighting(kind)
+        if kind is None or kind.is_due_for_recording:
+            return None
+        return kind if sum(recording.saved_sizes()) <= 1.1 * kind.bytes_saved_so_far[-1] else None
+
+    def learn(self, recording: Recording) -> StepKind:
+        earlier = self._kinds.get(tuple(recording.labels))
+        return self.add_sighting(StepKind(recording, earlier.sightings if earlier else 0))
 
     def add_sighting(self, kind: StepKind) -> StepKind:
         labels = tuple(kind.recording.labels)
@@ -126,14 +135,26 @@ class Playbook:
 
         room_bytes -= abs(room_bytes) * max(_SLACK, tolerance / 4)
         step = kind.make_step()
-        strategy = choose_strategy(step, int(room_bytes), self.means(), spare_bytes)
+        means = self.means()
+        strategy = choose_strategy(step, int(room_bytes), means, spare_bytes)
         ordinals = {index: ordinal for ordinal, index in enumerate(kind.recording.saved)}
         actions = {ordinals[index]: action for index, action in strategy.plan.actions.items()}
         fetches = [(position, ordinals[index]) for index, position in strategy.plan.fetch_at.items()]
         fetches.sort(key=lambda fetch: fetch[0])
-        schedule = Schedule(room_bytes, actions, fetches, _replayed_ops(step, strategy.plan), strategy)
+        copy_ops = {ordinals[index]: count for index, count in _copy_ops(step, strategy, means).items()}
+        schedule = Schedule(
+            room_bytes, actions, fetches, copy_ops, _replayed_ops(step, strategy.plan), strategy
+        )
         kind.schedules = [*kind.schedules[1 - _MAX_SCHEDULES :], schedule]
         return schedule
+
+
+def _copy_ops(step: Step, strategy: Strategy, means: Means) -> dict[int, int]:
+    if means.link is None:
+        return {}
+    step = strategy.as_planned(step)
+    positions = release_positions(step, strategy.plan, means.link, strategy.room_bytes)
+    return {index: position - step.gaps[index].after - 1 for index, position in positions.items()}
 
 
 def _replayed_ops(step: Step, plan: Plan) -> frozenset[str]:

@@ -33,6 +33,7 @@ class Recording:
         self._packing_bytes_per_second = packing_bytes_per_second
         self._number = next(_step_numbers)
         self.rows: list[_Row] = []
+        self.is_whole = True
         self.sizes: list[int] = []
         self.origins: list[Origin] = []
         self.place = Place()
@@ -77,6 +78,7 @@ class Recording:
     def add_skipped_op(self) -> None:
         """It keeps later ops in their positions."""
         self.rows.append(_SKIPPED)
+        self.is_whole = False
 
     def add_overwrite(self, old: Version, new: Version) -> None:
         before, after = self._index(old), self._index(new)

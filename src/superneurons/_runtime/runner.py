@@ -1,23 +1,31 @@
 """Runs kernels and allocations inside the budget."""
 
+import contextlib
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from superneurons._devices.base import Device, OpCost
 from superneurons._errors import BudgetError
 from superneurons._runtime.coasting import Coasting
+from superneurons._runtime.compaction import Compactor
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
 from superneurons._runtime.pager import Pager
 from superneurons._runtime.shortage import explain_shortage
 from superneurons._sizes import MIB
+from superneurons._storages import unobserved
 from superneurons._tiers.unified import UnifiedPool
 
 _Result = TypeVar("_Result")
+_Undo = list[Callable[[], object]]
+"""What puts things back as they were before a refused op."""
+
 _INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
+_CHEAP_BACKUP_BYTES = MIB
 
 
 class Runner:
@@ -26,6 +34,7 @@ class Runner:
         device: Device,
         pool: UnifiedPool,
         evictor: Evictor,
+        compactor: Compactor,
         pager: Pager,
         coasting: Coasting,
         lock: threading.RLock,
@@ -37,9 +46,16 @@ class Runner:
         self._device = device
         self._pool = pool
         self._evictor = evictor
+        self._compactor = compactor
         self._lock = lock
         self.is_limiting = False
         self.largest_op_bytes = 0
+        self.seen_bytes = 0
+        """All that the ops and allocations run here have taken, whether or not it has been freed since."""
+        self.held_back_bytes = 0
+        """For the region that is running."""
+
+    # Making room
 
     def reclaim(self, size_bytes: int) -> int:
         with self._lock:
@@ -56,33 +72,56 @@ class Runner:
 
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""
-        while (shortfall := self._device.shortfall_bytes(size_bytes)) > 0:
-            if not self.reclaim(shortfall):
-                return shortfall
-        return 0
+        device = self._device
+        while (shortfall := device.shortfall_bytes(size_bytes)) > 0 and self.reclaim(shortfall):
+            pass
+        if not device.has_range(size_bytes):
+            with self._lock:
+                self._compactor.clear_range(size_bytes)
+        device.book(size_bytes)
+        return max(shortfall, 0)
 
-    def make_room_for_prefetch(self, size_bytes: int) -> bool:
-        while (shortfall := self._device.shortfall_bytes(size_bytes)) > 0:
-            if not self._evictor.evict_planned(shortfall):
-                return False
-        return True
+    def make_room_for_region(self) -> None:
+        if self.held_back_bytes:
+            self.make_room(self.held_back_bytes)
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         cost = OpCost(0, size_bytes, size_bytes, runs=1)
-        return self._within_budget(lambda: self._device.allocate(size_bytes), None, (), cost)
+        storage = self._within_budget(partial(self._device.allocate, size_bytes), None, (), cost, [])
+        self.seen_bytes += size_bytes
+        return storage
+
+    def allocate_ahead(self, size_bytes: int) -> UntypedStorage | None:
+        """For a prefetch, which only takes what the plan spares, and can always be done later instead."""
+        device = self._device
+        while (shortfall := device.shortfall_bytes(size_bytes + self.held_back_bytes)) > 0:
+            if not self._evictor.evict_planned(shortfall):
+                return None
+        self.seen_bytes += size_bytes
+        return device.allocate_if_free(size_bytes)
+
+    # Running ops
 
     def attempt(self, work: Callable[[], _Result]) -> _Result:
         """For our own work that allocates, and can be done again."""
-        return self._within_budget(work, None, (), None)
+        return self._within_budget(work, None, (), None, [])
 
-    def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
+    def run(
+        self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, *, is_timed: bool = False
+    ) -> Any:
         """Measures the op if it has a `cost`."""
         pager = self._pager
         pager.running = (args, kwargs)
         try:
             if pager.is_awake and self.is_limiting:
                 self._page_in(op, args)
-            return self._run(op, args, kwargs, cost)
+            undo = None if self._device.evicts_on_demand else self._prepare_undo(op, args, kwargs, cost)
+            if cost is None:
+                return self._within_budget(partial(op.kernel, *args, **kwargs), op, args, None, undo)
+            attempt = partial(self._device.measure, cost, op.kernel, args, kwargs, is_timed=is_timed)
+            result = self._within_budget(attempt, op, args, cost, undo)
+            self._count_run(op, cost, result)
+            return result
         finally:
             pager.running = ((), {})
 
@@ -97,39 +136,53 @@ class Runner:
                 ) from None
             self._pager.look_ahead(self._evictor.evict_spared)
 
-    def _run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
-        if cost is None:
-            return self._within_budget(lambda: op.kernel(*args, **kwargs), op, args, None)
-        attempt: Callable[[], Any] = lambda: self._device.measure(cost, op.kernel, args, kwargs)  # noqa: E731
-        if op.is_random and not self._device.evicts_on_demand:
-            attempt = self._rewinding(attempt, op.argument("generator", args, kwargs))
-        result = self._within_budget(attempt, op, args, cost)
+    def _count_run(self, op: Op, cost: OpCost, result: Any) -> None:
         if not cost.runs and not op.is_in_place:
-            output_bytes = sum(
-                tensor.nbytes for tensor in tensors_in([result]) if self._device.is_plain(tensor)
-            )
-            cost.output_bytes = output_bytes
-            cost.peak_bytes = max(cost.peak_bytes, output_bytes)
+            made = [] if op.fills_its_results else filter(self._device.is_plain, tensors_in([result]))
+            cost.output_bytes = sum(tensor.nbytes for tensor in made)
+        if cost.peak_bytes < cost.output_bytes:
+            cost.peak_bytes = cost.output_bytes
+        if cost.peak_bytes > self.largest_op_bytes:
+            self.largest_op_bytes = cost.peak_bytes
         cost.runs += 1
-        self.largest_op_bytes = max(self.largest_op_bytes, cost.peak_bytes)
-        return result
+        self.seen_bytes += cost.peak_bytes
 
-    def _rewinding(self, attempt: Callable[[], _Result], given_generator: Any) -> Callable[[], _Result]:
-        """A random op that runs out of memory may already have drawn its numbers."""
-        generator = given_generator or self._device.default_generator()
-        state = generator.clone_state()
+    # Refusals
 
-        def rewinding_attempt() -> _Result:
-            try:
-                return attempt()
-            except RuntimeError:
-                self._device.rewind(generator, state)
-                raise
+    def _prepare_undo(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> _Undo | None:
+        """A refused op may have drawn its random numbers or done some of its writes. None: it can't be undone.
 
-        return rewinding_attempt
+        What an op writes is backed up if that is cheap, or if its need has yet to be measured. After that,
+        room for it is made in advance. A backup that doesn't fit means that nothing is left to evict.
+        """
+        undo: _Undo = []
+        if not self._device.has_hard_limit:
+            return None
+        if op.is_random:
+            generator = op.argument("generator", args, kwargs) or self._device.default_generator()
+            undo.append(partial(self._device.rewind, generator, generator.clone_state()))
+        if op.is_repeatable:
+            return undo
+        if op.is_collective or cost is None or not self._evictor.has_entries():
+            return None
+        written = op.written_tensors(args, kwargs)
+        if not all(map(self._device.is_plain, written)):
+            return None
+        size_bytes = sum(tensor.nbytes for tensor in written)
+        if cost.runs and size_bytes > _CHEAP_BACKUP_BYTES:
+            return None
+        with contextlib.suppress(BudgetError):
+            backup = self._within_budget(partial(_back_up, written), None, (), OpCost(0, 0, size_bytes), [])
+            return [*undo, partial(_restore, written, backup)]
+        return None
 
     def _within_budget(
-        self, attempt: Callable[[], _Result], op: Op | None, args: Arguments, cost: OpCost | None
+        self,
+        attempt: Callable[[], _Result],
+        op: Op | None,
+        args: Arguments,
+        cost: OpCost | None,
+        undo: _Undo | None,
     ) -> _Result:
         device = self._device
         if not self.is_limiting:
@@ -145,16 +198,20 @@ class Runner:
             if device.used_bytes() + certain_bytes > device.budget_bytes:
                 raise self._shortage(op, args, cost.peak_bytes)
 
-        retry_bytes = max(cost.peak_bytes if cost else 0, 16 * MIB)
+        retry_bytes = 16 * MIB
         while True:
             try:
                 return attempt()
             except RuntimeError as error:
-                if isinstance(error, BudgetError) or (asked_bytes := device.refused_bytes(error)) is None:
+                if isinstance(error, BudgetError) or (asked_bytes := device.take_refusal(error)) is None:
                     raise
-            # An op that writes may have done part of its work, and can't be run again.
-            if device.evicts_on_demand or (op and op.may_write) or not self.reclaim(retry_bytes):
-                raise self._shortage(op, args, max(asked_bytes, cost.peak_bytes if cost else 0))
+            for step in undo or ():
+                step()
+            asked_bytes = max(asked_bytes, cost.peak_bytes if cost else 0)
+            retry_bytes = max(retry_bytes, asked_bytes)
+            if device.evicts_on_demand or undo is None or not self.reclaim(retry_bytes):
+                raise self._shortage(op, args, asked_bytes)
+            self.make_room(asked_bytes)
             retry_bytes *= 2
 
     def _shortage(self, op: Op | None, args: Arguments, asked_bytes: int) -> Exception:
@@ -179,6 +236,19 @@ class Runner:
         """Our error for an allocation that the limit refused outside any op that we ran."""
         if not isinstance(error, RuntimeError) or isinstance(error, BudgetError) or not self.is_limiting:
             return None
-        if (asked_bytes := self._device.refused_bytes(error)) is None:
+        if (asked_bytes := self._device.take_refusal(error)) is None:
             return None
         return self._explain("compiled or native code", 2 * asked_bytes)
+
+
+def _back_up(tensors: list[Tensor]) -> list[Tensor]:
+    with unobserved():
+        return [tensor.clone() for tensor in tensors]
+
+
+def _restore(tensors: list[Tensor], backup: list[Tensor]) -> None:
+    with unobserved():
+        for tensor, copy in zip(tensors, backup, strict=True):
+            # One that the op has resized held nothing that it reads.
+            if tensor.shape == copy.shape:
+                tensor.copy_(copy)

@@ -19,14 +19,12 @@ from superneurons._runtime.runner import Runner
 from superneurons._runtime.saved import Saved
 from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.steps import Steps
-from superneurons._runtime.tracker import Tracker
 
 
 class Saver:
     def __init__(
         self,
         device: Device,
-        tracker: Tracker,
         cache: TensorCache,
         runner: Runner,
         restorer: Restorer,
@@ -37,7 +35,6 @@ class Saver:
         lock: threading.RLock,
     ) -> None:
         self._device = device
-        self._tracker = tracker
         self._cache = cache
         self._runner = runner
         self._restorer = restorer
@@ -55,11 +52,10 @@ class Saver:
             is_leaf = tensor.is_leaf
             if (is_leaf and tensor.requires_grad) or isinstance(private.base_of(tensor), Parameter):
                 return Saved(tensor, version)
-            if not coasting.saved_bytes and coasting.is_on:
-                coasting.measure_room()  # the optimizer may have taken some since the last step
-            if type(tensor) is Tensor and tensor.layout is torch.strided:
-                coasting.saved_bytes += tensor.nbytes
-            if coasting.is_on and coasting.saved_bytes < coasting.allowed_bytes:
+            is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+            if coasting.count_save(tensor.nbytes if is_dense else 0):
+                if not coasting.is_blind:
+                    self._stop_watching()
                 # Holding an op's own output would tie it and its node in a cycle.
                 saved = Saved(tensor if is_leaf else tensor.detach(), version)
                 coasting.listed.append(weakref.ref(saved))
@@ -77,17 +73,24 @@ class Saver:
                     raise
                 return saved
 
+    def _stop_watching(self) -> None:
+        with self._lock:
+            self._steps.cut_recipes()
+            self._coasting.stop_watching()
+
     def _is_managed(self, tensor: Tensor) -> bool:
-        return (
-            self._runner.is_limiting and self._device.is_plain(tensor) and not self._device.passes_through()
-        )
+        device = self._device
+        if not self._runner.is_limiting or device.passes_through():
+            return False
+        device.follow(tensor)
+        return device.is_plain(tensor)
 
     def _save(self, tensor: Tensor) -> Entry:
         self._steps.catch_up()
         self._steps.open()
         storage = tensor.untyped_storage()
-        if not self._tracker.find(storage):
-            self._observer.on_unseen_result(storage.nbytes())
+        if self._device.is_on_side_stream():
+            self._device.note_side_use([tensor])
         entry = self._cache.hold(self._observer.version_of(tensor), storage)
         self._cache.clock += 1
         entry.last_used = self._cache.clock
@@ -113,5 +116,5 @@ class Saver:
                 with self._lock:
                     # It may be edited in ways that we don't see.
                     self._cache.forget_spill(entry)
-                self._observer.make_room_for_unseen_code()
+                self._runner.make_room_for_region()
             return saved.view(storage)

@@ -16,12 +16,14 @@ from superneurons._reporting.tally import Tally
 from superneurons._runtime import interception
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.coasting import Coasting
+from superneurons._runtime.compaction import Compactor
 from superneurons._runtime.convolutions import Convolutions
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.executor import Executor
 from superneurons._runtime.observer import Observer
 from superneurons._runtime.pager import Pager
 from superneurons._runtime.playbook import Playbook
+from superneurons._runtime.regions import Regions
 from superneurons._runtime.replay import Restorer
 from superneurons._runtime.runner import Runner
 from superneurons._runtime.saver import Saver
@@ -51,7 +53,8 @@ class Session:
         self.pager = pager = Pager(device, pool, mover, cache, tally)
         self.coasting = coasting = Coasting(device, cache, tracker)
         self.evictor = evictor = Evictor(cache, pool, pager)
-        self.runner = runner = Runner(device, pool, evictor, pager, coasting, lock)
+        compactor = Compactor(device, cache, evictor)
+        self.runner = runner = Runner(device, pool, evictor, compactor, pager, coasting, lock)
         runner.is_exact, device.is_paging = is_exact, pager.is_enabled
         device.reclaim_early = runner.reclaim_early
         self.playbook = playbook = Playbook(pool, may_recompute)
@@ -83,9 +86,8 @@ class Session:
             lock,
             may_recompute,
         )
-        self._saver = Saver(
-            device, tracker, cache, runner, restorer, observer, coasting, skimming, steps, lock
-        )
+        self._saver = Saver(device, cache, runner, restorer, observer, coasting, skimming, steps, lock)
+        self._regions = Regions(device, cache, runner, steps)
         self._reclaims_before_step = 0
         self.after_backward: Callable[[], None] = lambda: None
         self._backward_depth = 0
@@ -107,7 +109,7 @@ class Session:
                     self.runner.is_limiting = True
                     group_bytes = (lambda: self.pager.group_bytes) if self.pager.is_enabled else None
                     observing = interception.observing(
-                        self.observer, self._saver, self._backward, group_bytes
+                        self.observer, self._saver, self._regions, self._backward, group_bytes
                     )
                     if not self._observation.enter_context(observing):
                         self.device.note(_HOOKS_NOTE, is_problem=True)
@@ -170,7 +172,7 @@ class Session:
 
     def _finish_step(self) -> None:
         coasting = self.coasting
-        was_seen_whole = not coasting.is_on and not coasting.was_interrupted
+        was_seen_whole = not coasting.is_blind and not coasting.was_interrupted
         if kind := self.steps.on_backward_end(was_seen_whole=was_seen_whole):
             fitted = self.runner.reclaims == self._reclaims_before_step and not kind.followed
             self._reclaims_before_step = self.runner.reclaims
@@ -182,9 +184,11 @@ class Session:
         may_coast = may_coast and self.runner.is_exact and not self.cache.entries()
         # Only an allocator that calls back would wake the pager.
         may_coast = may_coast and (self.device.evicts_on_demand or not self.pager.is_enabled)
-        was_on = coasting.is_on
+        was_blind = coasting.is_blind
+        if was_blind:
+            self.device.finish_step()
         coasting.after_backward(is_between_steps=self.steps.recording is None, may_coast=may_coast)
-        if coasting.is_on and not was_on:
+        if coasting.is_blind and not was_blind:
             self.steps.cut_recipes()
 
     def _wind_down(self) -> None:

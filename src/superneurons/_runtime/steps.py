@@ -62,12 +62,13 @@ class Steps:
             return
         for entry in recording.poll_releases(self._cache.is_idle):
             executor.on_release(entry)
+        executor.release()
         executor.prefetch()
 
     def on_skipped_op(self) -> None:
         recording, executor = self.recording, self._executor
         if recording and executor:
-            if executor.due_fetch() is not None or len(recording.rows) > _MAX_OPS:
+            if executor.has_work_due() or len(recording.rows) > _MAX_OPS:
                 with self._lock:
                     self.catch_up()
             recording.add_skipped_op()
@@ -126,11 +127,14 @@ class Steps:
             return None
         self._tally.steps += 1
         self._tally.planned_steps += executor.schedule is not None
-        if not was_skimmed:
+        if kind := repeated if was_skimmed else self._playbook.kind_that_covers(recording):
+            self._playbook.add_sighting(kind)
+        elif was_skimmed:
+            return None
+        elif recording.is_whole:
             kind = self._playbook.learn(recording)
-        elif repeated:
-            kind = self._playbook.add_sighting(repeated)
         else:
+            self._skimming.note_missed_lesson()
             return None
         kind.held_bytes = device.budget_bytes - device.margin_bytes(device.budget_bytes) - executor.room_bytes
         if kind.recording is not recording:

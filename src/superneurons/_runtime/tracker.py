@@ -4,13 +4,14 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
+from superneurons import _torch_private as private
 from superneurons._runtime.records import Exposure, Version
 
 
 class Tracker:
-    """A storage has one Python object for as long as it lives, so that object's identity stands for it."""
+    """A storage keeps its Python object for as long as it lives, so that object's death is the storage's."""
 
     def __init__(self) -> None:
         self._versions: dict[int, Version] = {}
@@ -19,8 +20,20 @@ class Tracker:
         self._watched: dict[weakref.ref[UntypedStorage], tuple[int, Version]] = {}
 
     def find(self, storage: UntypedStorage) -> Version | None:
-        version = self._versions.get(id(storage))
+        version = self._versions.get(private.identity_of(storage))
         return version if version and version.storage and version.storage() is storage else None
+
+    def known_storage(self, tensor: Tensor) -> UntypedStorage | None:
+        """A tensor's storage, if it is tracked.
+
+        Asking the tensor would give any storage a Python object, which counts as a second owner for good.
+        Autograd would then sum gradients into a new tensor, where it could have added in place.
+        """
+        identity = private.storage_identity(tensor)
+        version = self._versions.get(identity)
+        storage = version.live_storage() if version else None
+        # The version may have moved to another storage, and left its old identity free.
+        return storage if storage is not None and private.identity_of(storage) == identity else None
 
     def adopt(self, storage: UntypedStorage) -> Version:
         """Starts tracking a storage whose making we didn't see."""
@@ -33,15 +46,19 @@ class Tracker:
 
     def bind(self, version: Version, storage: UntypedStorage) -> None:
         version.storage = weakref.ref(storage, self.deaths.append)
-        self._watched[version.storage] = (id(storage), version)
-        self._versions[id(storage)] = version
+        self._list(version, storage)
+
+    def _list(self, version: Version, storage: UntypedStorage) -> None:
+        assert version.storage
+        identity = private.identity_of(storage)
+        self._watched[version.storage] = (identity, version)
+        self._versions[identity] = version
 
     def succeed(self, old: Version, storage: UntypedStorage, op_name: str) -> Version:
         """Gives a storage a new version, with no recipe."""
         assert old.storage
         new = Version(old.size_bytes, old.storage, op_name, old.module, old.exposure, old.owns_memory)
-        self._watched[old.storage] = (id(storage), new)
-        self._versions[id(storage)] = new
+        self._list(new, storage)
         old.storage = None
         return new
 
@@ -53,7 +70,10 @@ class Tracker:
             except (KeyError, TypeError):
                 continue  # Ctrl-C struck before it was listed
             # A new storage may have the same identity by now, and even hold the same version.
-            if self._versions.get(identity) is version and id(version.live_storage()) != identity:
+            storage = version.live_storage()
+            is_reused = storage is not None and private.identity_of(storage) == identity
+            del storage
+            if self._versions.get(identity) is version and not is_reused:
                 del self._versions[identity]
             yield version
 

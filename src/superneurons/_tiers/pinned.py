@@ -1,11 +1,16 @@
 """The host tier of an accelerator: slabs of pinned memory.
 
-PyTorch's pinned allocator rounds sizes up to powers of two, so the slabs are our own.
+PyTorch's pinned allocator rounds sizes up to powers of two, so the slabs are our own. A copy may lie in
+several pieces, so that the slabs add up to the most that was offloaded at once, however sizes vary.
 """
 
 import mmap
+import os
+import sys
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,17 +21,31 @@ from superneurons._tiers.base import Tier, Transfer
 from superneurons._tiers.ranges import ALIGNMENT, Lease, Ranges, aligned
 
 SLAB_BYTES = 256 << 20
+_MAX_PIECES_PER_SLAB = 32
+"""Gaps smaller than this share of a slab aren't worth a copy of their own."""
+
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_inherited: list[mmap.mmap] = []
+
+if hasattr(os, "register_at_fork"):
+    # A child doesn't get the slabs, and may map something else at their addresses. It must never unmap them.
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_mappings))
+
+
+class Piece(NamedTuple):
+    host: Tensor
+    lease: Lease
 
 
 class Copier(Protocol):
-    """Copies start after the compute issued so far, and hold `lease` until compute has waited for them.
+    """Copies start after the compute issued so far, and hold their pieces until compute has waited for them.
 
     That orders every use of a range after the use before it.
     """
 
-    def copy_out(self, storage: UntypedStorage, host: Tensor, lease: Lease) -> Transfer: ...
+    def copy_out(self, storage: UntypedStorage, pieces: Sequence[Piece]) -> Transfer: ...
 
-    def copy_in(self, host: Tensor, storage: UntypedStorage, lease: Lease) -> Transfer: ...
+    def copy_in(self, pieces: Sequence[Piece], storage: UntypedStorage) -> Transfer: ...
 
     def pin(self, host: Tensor) -> bool:
         """Pins this memory for as long as the copier lives."""
@@ -38,17 +57,23 @@ class Copier(Protocol):
 class _Slab:
     memory: Tensor
     ranges: Ranges
+    is_pinned: bool
+
+    def take(self, size_bytes: int) -> Piece | None:
+        if (lease := self.ranges.take(size_bytes)) is None:
+            return None
+        with unobserved():
+            return Piece(self.memory[lease.offset : lease.offset + size_bytes], lease)
 
 
 @dataclass(frozen=True, slots=True)
 class HostSpill:
     copier: Copier
-    host: Tensor
-    lease: Lease
+    pieces: Sequence[Piece]
     written: Transfer
 
     def load(self, into: UntypedStorage) -> Transfer:
-        return self.copier.copy_in(self.host, into, self.lease)
+        return self.copier.copy_in(self.pieces, into)
 
 
 class PinnedTier(Tier):
@@ -56,43 +81,66 @@ class PinnedTier(Tier):
         self.limit_bytes = limit_bytes
         self._copier = copier
         self._slabs: list[_Slab] = []
-        self.pinning_failed = False
+        """Those that are pinned come first."""
 
     def describe(self) -> str:
-        return (
-            "host memory (pinning failed, so copies are slower)" if self.pinning_failed else "pinned memory"
-        )
+        if all(slab.is_pinned for slab in self._slabs):
+            return "pinned memory"
+        return "host memory (pinning failed, so copies are slower)"
 
     def link(self) -> Link:
         return self._copier.link()
 
     def store(self, storage: UntypedStorage) -> HostSpill | None:
-        size_bytes = storage.nbytes()
-        with unobserved():
-            for slab in self._slabs:
-                if lease := slab.ranges.take(size_bytes):
-                    return self._copy(storage, slab, lease)
-            if (new_slab := self._grow(size_bytes)) and (lease := new_slab.ranges.take(size_bytes)):
-                return self._copy(storage, new_slab, lease)
+        pieces, missing_bytes = [], storage.nbytes()
+        slabs = iter(self._slabs.copy())
+        while slab := next(slabs, None) or self._grow(SLAB_BYTES):
+            while (gap_bytes := slab.ranges.largest_gap_bytes()) >= min(
+                missing_bytes or 1, len(slab.memory) // _MAX_PIECES_PER_SLAB
+            ):
+                piece = slab.take(min(gap_bytes, missing_bytes))
+                assert piece
+                pieces.append(piece)
+                if not (missing_bytes := missing_bytes - len(piece.host)):
+                    return self._spill(storage, pieces)
         return None
 
-    def _copy(self, storage: UntypedStorage, slab: _Slab, lease: Lease) -> HostSpill:
-        host = slab.memory[lease.offset : lease.offset + lease.size_bytes]
-        return HostSpill(self._copier, host, lease, self._copier.copy_out(storage, host, lease))
-
-    def _grow(self, size_bytes: int) -> _Slab | None:
-        left_bytes = (
-            (self.limit_bytes - sum(len(slab.memory) for slab in self._slabs)) // ALIGNMENT * ALIGNMENT
-        )
-        unit_bytes = aligned(max(size_bytes, 1))
-        if unit_bytes > left_bytes:
-            return None
+    def store_addressable(self, storage: UntypedStorage) -> HostSpill | None:
+        """In one piece of pinned memory, where a kernel can reach it."""
+        size_bytes = storage.nbytes()
+        for slab in self._slabs:
+            if slab.is_pinned and (piece := slab.take(size_bytes)):
+                return self._spill(storage, [piece])
         # A whole number of this size, since networks repeat their layers.
-        slab_bytes = min(-(-SLAB_BYTES // unit_bytes) * unit_bytes, left_bytes)
+        unit_bytes = aligned(max(size_bytes, 1))
+        if unit_bytes > self._left_bytes():
+            return None
+        new_slab = self._grow(-(-SLAB_BYTES // unit_bytes) * unit_bytes, must_pin=True)
+        piece = new_slab.take(size_bytes) if new_slab else None
+        return self._spill(storage, [piece]) if piece else None
+
+    def _spill(self, storage: UntypedStorage, pieces: list[Piece]) -> HostSpill:
+        return HostSpill(self._copier, pieces, self._copier.copy_out(storage, pieces))
+
+    def _left_bytes(self) -> int:
+        return (self.limit_bytes - sum(len(slab.memory) for slab in self._slabs)) // ALIGNMENT * ALIGNMENT
+
+    def _grow(self, slab_bytes: int, *, must_pin: bool = False) -> _Slab | None:
+        if not (slab_bytes := min(slab_bytes, self._left_bytes())):
+            return None
         try:
-            memory = torch.frombuffer(mmap.mmap(-1, slab_bytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+            mapping = mmap.mmap(-1, slab_bytes, access=mmap.ACCESS_COPY)
         except OSError:
             return None
-        self.pinning_failed = self.pinning_failed or not self._copier.pin(memory)
-        self._slabs.append(_Slab(memory, Ranges(slab_bytes)))
-        return self._slabs[-1]
+        if sys.platform == "linux":
+            # Linux would copy pinned pages into every loader worker, at the moment of the fork.
+            mapping.madvise(mmap.MADV_DONTFORK)
+            _mappings.add(mapping)
+        with unobserved():
+            memory = torch.frombuffer(mapping, dtype=torch.uint8)
+        slab = _Slab(memory, Ranges(slab_bytes), self._copier.pin(memory))
+        if must_pin and not slab.is_pinned:
+            return None
+        self._slabs.append(slab)
+        self._slabs.sort(key=lambda slab: not slab.is_pinned)
+        return slab

@@ -38,6 +38,10 @@ class Ranges:
                 return lease
         return None
 
+    def largest_gap_bytes(self) -> int:
+        self._collect()
+        return max((end - start for start, end in self._free), default=0)
+
     def is_unused(self) -> bool:
         return all(lease() is None for lease in self._leased)
 
