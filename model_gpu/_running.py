@@ -1,0 +1,92 @@
+"""Talks to the model GPU that this process is running on."""
+
+import ctypes
+import functools
+import sys
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """Totals over all devices since the process started, except for the two that say "now"."""
+
+    busy_seconds: float
+    """Time spent in kernels."""
+    kernels: int
+    bytes_in: int
+    """Copied from the host to a device."""
+    bytes_out: int
+    bytes_in_place: int
+    """Operands that kernels used where they lay in pinned memory."""
+    maps: int
+    unmaps: int
+    mallocs: int
+    device_syncs: int
+    stream_syncs: int
+    event_syncs: int
+    pinned_bytes: int
+    """Pinned now."""
+    device_bytes: int
+    """Allocated or mapped now."""
+    races: int
+    """Uses of memory that weren't ordered after a conflicting use. Only computing mode looks for them."""
+
+
+def is_active() -> bool:
+    return sys.platform == "linux" and hasattr(ctypes.CDLL(None), "model_gpu_now")
+
+
+def is_computing() -> bool:
+    return is_active() and bool(_library().model_gpu_is_computing())
+
+
+def now() -> float:
+    """The host's simulated time, in seconds."""
+    return float(_library().model_gpu_now())
+
+
+def counts() -> Counts:
+    count = _library().model_gpu_count
+    values = {field.name: count(field.name.encode()) for field in fields(Counts)}
+    busy_seconds = values.pop("busy_seconds")
+    return Counts(busy_seconds, **{name: round(value) for name, value in values.items()})
+
+
+def limit_pinning(size_bytes: int | None) -> None:
+    """Makes pinning fail where it would take `counts().pinned_bytes` above this. None lifts the limit."""
+    if size_bytes is not None and size_bytes < 0:
+        raise ValueError(f"size_bytes is {size_bytes}. Give zero to forbid pinning, or None for no limit.")
+    _library().model_gpu_limit_pinning(ctypes.c_int64(-1 if size_bytes is None else size_bytes))
+
+
+def prepare_torch() -> None:
+    """Turns off what the model lacks, and installs computing mode's kernels. Call it before using CUDA.
+
+    It does nothing in a process that isn't on the model GPU.
+    """
+    if not is_active():
+        return
+    import torch
+
+    # The public flag can't be set once PyTorch's test utilities are imported.
+    torch._C._set_cudnn_enabled(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if is_computing():
+        from model_gpu._twins import install_twins
+
+        # The fused attention kernels have no twins, which leaves the one made of ordinary ops.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        install_twins()
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    if not is_active():
+        raise RuntimeError("This process isn't on the model GPU. Start it with: python -m model_gpu COMMAND")
+    library = ctypes.CDLL(None)
+    library.model_gpu_is_computing.restype = ctypes.c_bool
+    library.model_gpu_now.restype = ctypes.c_double
+    library.model_gpu_count.restype = ctypes.c_double
+    library.model_gpu_limit_pinning.restype = None
+    return library

@@ -1,0 +1,30 @@
+// The model's own interface.
+#include "machine.h"
+#include "model_gpu.h"
+
+using namespace model_gpu;
+
+bool model_gpu_is_computing() { return settings().is_computing; }
+
+double model_gpu_now() { return LockedMachine()->host.now_seconds(); }
+
+double model_gpu_count(const char* name) { return LockedMachine()->counts.named(name); }
+
+void model_gpu_limit_pinning(int64_t size_bytes) {
+  LockedMachine()->pinning_limit_bytes = size_bytes < 0 ? std::numeric_limits<size_t>::max() : size_bytes;
+}
+
+void model_gpu_touch(cudaStream_t handle, void* address, size_t size_bytes, bool is_write) {
+  LockedMachine machine;
+  Stream& stream = machine->stream(handle);
+  machine->ordering.touch(stream, Range::at(address, size_bytes), is_write);
+  if (double link_seconds = machine->use_in_place(address, size_bytes)) {
+    machine->counts.busy_seconds += link_seconds;
+    machine->enqueue(Engine::kCompute, stream, link_seconds);
+  }
+}
+
+void model_gpu_charge_kernel(cudaStream_t handle, size_t size_bytes) {
+  LockedMachine machine;
+  machine->run_kernel(machine->stream(handle), size_bytes / settings().memory_bytes_per_second);
+}

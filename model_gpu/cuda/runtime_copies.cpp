@@ -1,0 +1,94 @@
+// The CUDA runtime: copies and fills.
+#include <cstring>
+
+#include "machine.h"
+
+using namespace model_gpu;
+
+namespace {
+
+// The driver moves pageable memory through a pinned buffer of its own.
+constexpr double kPageableSlowdown = 4;
+// A pageable copy to the device returns at once if it fits in that buffer.
+constexpr size_t kStagingBytes = 64 * kKiB;
+
+bool is_pageable(Machine& machine, Range range) {
+  return !machine.device_holding(range.begin) && !machine.pinned.contains(range.begin);
+}
+
+void move_bytes(Machine& machine, Stream& stream, Range target, Range source) {
+  if (!settings().is_computing) {
+    if (target.size_bytes() > settings().largest_real_copy_bytes) return;
+  } else if (is_pageable(machine, target)) {
+    machine.ordering.touch(stream, source, /*is_write=*/false);
+  } else if (is_pageable(machine, source)) {
+    machine.ordering.touch(stream, target, /*is_write=*/true);
+  } else {
+    machine.ordering.start_copy(stream, target, source, machine.pinned.contains(source.begin));
+    return;
+  }
+  std::memmove(target.begin, source.begin, target.size_bytes());
+}
+
+void spend_copy_time(Machine& machine, Stream& stream, Range target, Range source) {
+  size_t size_bytes = target.size_bytes();
+  bool is_inward = machine.device_holding(target.begin).has_value();
+  if (is_inward == machine.device_holding(source.begin).has_value()) {
+    machine.run_kernel(stream, 2 * size_bytes / settings().memory_bytes_per_second);
+    return;
+  }
+  bool is_pinned = machine.pinned.contains(is_inward ? source.begin : target.begin);
+  double seconds = size_bytes / settings().link_bytes_per_second * (is_pinned ? 1 : kPageableSlowdown);
+  (is_inward ? machine.counts.bytes_in : machine.counts.bytes_out) += size_bytes;
+  machine.enqueue(is_inward ? Engine::kCopyIn : Engine::kCopyOut, stream, seconds);
+  if (is_pinned) return;
+  if (!is_inward) {
+    machine.wait_for(stream.end);
+  } else if (size_bytes > kStagingBytes) {
+    // The host is held up, but CUDA doesn't promise that the bytes have arrived when the call returns.
+    machine.host.wait_until(stream.end.reached_seconds);
+  }
+}
+
+}  // namespace
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size_bytes, cudaMemcpyKind,
+                            cudaStream_t handle) {
+  LockedMachine machine;
+  Stream& stream = machine->stream(handle);
+  Range target = Range::at(to, size_bytes);
+  Range source = Range::at(from, size_bytes);
+  move_bytes(*machine, stream, target, source);
+  spend_copy_time(*machine, stream, target, source);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
+  cudaMemcpyAsync(to, from, size_bytes, kind, nullptr);
+  return cudaStreamSynchronize(nullptr);
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size_bytes,
+                                cudaStream_t stream) {
+  return cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
+// Only kernels read symbols, and none runs.
+cudaError_t cudaMemcpyToSymbol(const void*, const void*, size_t, size_t, cudaMemcpyKind) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* address, int value, size_t size_bytes, cudaStream_t handle) {
+  LockedMachine machine;
+  Stream& stream = machine->stream(handle);
+  if (settings().is_computing) {
+    machine->ordering.touch(stream, Range::at(address, size_bytes), /*is_write=*/true);
+    std::memset(address, value, size_bytes);
+  }
+  machine->run_kernel(stream, size_bytes / settings().memory_bytes_per_second);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void* address, int value, size_t size_bytes) {
+  return cudaMemsetAsync(address, value, size_bytes, nullptr);
+}

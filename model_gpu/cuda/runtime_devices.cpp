@@ -1,0 +1,110 @@
+// The CUDA runtime: devices, versions and errors.
+#include <cstdio>
+#include <utility>
+
+#include "machine.h"
+
+using namespace model_gpu;
+
+namespace {
+
+bool is_device(int index) { return 0 <= index && index < settings().device_count; }
+
+cudaDeviceProp card_properties() {
+  cudaDeviceProp card{};
+  std::snprintf(card.name, sizeof card.name, "Model GPU");
+  card.major = kComputeCapabilityMajor;
+  card.totalGlobalMem = settings().device_bytes;
+  card.l2CacheSize = 50 * kMiB;
+  card.unifiedAddressing = 1;
+  card.multiProcessorCount = 132;
+  card.warpSize = 32;
+  card.maxThreadsPerBlock = 1024;
+  card.maxThreadsPerMultiProcessor = 2048;
+  card.maxBlocksPerMultiProcessor = 32;
+  card.regsPerBlock = 65536;
+  card.regsPerMultiprocessor = 65536;
+  card.sharedMemPerBlock = 48 * kKiB;
+  card.sharedMemPerBlockOptin = 227 * kKiB;
+  card.sharedMemPerMultiprocessor = 227 * kKiB;
+  card.maxThreadsDim[0] = 1024;
+  card.maxThreadsDim[1] = 1024;
+  card.maxThreadsDim[2] = 64;
+  card.maxGridSize[0] = std::numeric_limits<int>::max();
+  card.maxGridSize[1] = 65535;
+  card.maxGridSize[2] = 65535;
+  return card;
+}
+
+int card_attribute(cudaDeviceAttr attribute) {
+  static const cudaDeviceProp card = card_properties();
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor: return card.major;
+    case cudaDevAttrMultiProcessorCount: return card.multiProcessorCount;
+    case cudaDevAttrWarpSize: return card.warpSize;
+    case cudaDevAttrMaxThreadsPerBlock: return card.maxThreadsPerBlock;
+    case cudaDevAttrMaxGridDimX: return card.maxGridSize[0];
+    case cudaDevAttrMaxSharedMemoryPerBlock: return card.sharedMemPerBlock;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return card.sharedMemPerBlockOptin;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return card.sharedMemPerMultiprocessor;
+    case cudaDevAttrClockRate: return kCyclesPerSecond / 1000;
+    case cudaDevAttrCanUseHostPointerForRegisteredMem: return 1;
+    default: return 0;
+  }
+}
+
+}  // namespace
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = settings().device_count;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = current_device_index;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  if (!is_device(index)) return fail(cudaErrorInvalidDevice);
+  current_device_index = index;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
+  if (!is_device(index)) return fail(cudaErrorInvalidDevice);
+  *properties = card_properties();
+  properties->pciBusID = index;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = card_attribute(attribute);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int size_bytes, int index) {
+  std::snprintf(text, size_bytes, "0000:%02x:00.0", index);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int* can_access, int, int) {
+  *can_access = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  LockedMachine()->wait_for_device(current_device_index);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
+
+cudaError_t cudaPeekAtLastError() { return pending_error; }
+
+cudaError_t cudaGetLastError() { return std::exchange(pending_error, cudaSuccess); }

@@ -1,0 +1,27 @@
+// What the model GPU exports beyond CUDA's own interfaces, for Python and for the twins.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+extern "C" {
+
+bool model_gpu_is_computing();
+
+// Simulated seconds since the process started.
+double model_gpu_now();
+
+// The counter with this name, or NaN if there is none.
+double model_gpu_count(const char* name);
+
+// A negative size lifts the limit.
+void model_gpu_limit_pinning(int64_t size_bytes);
+
+// A twin calls this before it uses an operand, so that the copies it follows land first.
+void model_gpu_touch(cudaStream_t stream, void* address, size_t size_bytes, bool is_write);
+
+// A twin calls this once, with the total size of its operands and results.
+void model_gpu_charge_kernel(cudaStream_t stream, size_t size_bytes);
+}
