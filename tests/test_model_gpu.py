@@ -1,0 +1,230 @@
+"""The model GPU itself. Run with: python -m model_gpu --computing python -m pytest tests/test_model_gpu.py"""
+
+import copy
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import model_gpu
+
+pytestmark = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs python -m model_gpu --computing")
+
+LENGTH = 1024
+NewRaces = Callable[[], int]
+
+
+@pytest.fixture(autouse=True)
+def new_races() -> Iterator[NewRaces]:
+    model_gpu.prepare_torch()
+    before = model_gpu.counts().races
+    yield lambda: model_gpu.counts().races - before
+    model_gpu.limit_pinning(None)
+    torch.cuda.synchronize()
+
+
+def on_device(value: float) -> Tensor:
+    tensor = torch.full((LENGTH,), value, device="cuda")
+    torch.cuda.synchronize()
+    return tensor
+
+
+def pinned(value: float) -> Tensor:
+    return torch.full((LENGTH,), value).pin_memory()
+
+
+def start_copy(target: Tensor, source: Tensor, *, after_compute: bool = True) -> torch.cuda.Event:
+    stream = torch.cuda.Stream()
+    if after_compute:
+        stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    return stream.record_event()
+
+
+def holds(tensor: Tensor, value: float) -> bool:
+    return bool((tensor.cpu() == value).all())
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_compute_must_wait_for_a_copy(waits: bool, new_races: NewRaces) -> None:
+    target = on_device(0.0)
+    copied = start_copy(target, pinned(1.0))
+    if waits:
+        copied.wait()
+    assert holds(target * 2, 2.0) == waits
+    assert (new_races() == 0) == waits
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_copy_must_wait_for_compute(waits: bool, new_races: NewRaces) -> None:
+    source, target = on_device(1.0), pinned(0.0)
+    start_copy(target, source.mul_(2), after_compute=waits).synchronize()
+    assert holds(target, 2.0) == waits
+    assert (new_races() == 0) == waits
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, new_races: NewRaces) -> None:
+    source, target, stream = on_device(1.0), pinned(0.0), torch.cuda.Stream()
+    address = source.data_ptr()
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    if is_kept:
+        source.record_stream(stream)
+    del source
+    assert (torch.zeros(LENGTH, device="cuda").data_ptr() != address) == is_kept
+    stream.synchronize()
+    assert holds(target, 1.0) == is_kept
+    assert (new_races() == 0) == is_kept
+
+
+def test_the_host_must_not_overwrite_the_source_of_a_copy(new_races: NewRaces) -> None:
+    source, target = pinned(1.0), on_device(0.0)
+    copied = start_copy(target, source)
+    source.zero_()
+    copied.synchronize()
+    assert target.isnan().all()
+    assert new_races() == 1
+
+
+def test_the_host_must_not_unpin_the_target_of_a_copy(new_races: NewRaces) -> None:
+    target, runtime = torch.zeros(LENGTH), torch.cuda.cudart()
+    runtime.cudaHostRegister(target.data_ptr(), target.nbytes, 0)
+    copied = start_copy(target, on_device(1.0))
+    runtime.cudaHostUnregister(target.data_ptr())
+    copied.synchronize()
+    assert target.isnan().all()
+    assert new_races() == 1
+
+
+def test_a_copy_lands_once_it_has_been_polled_a_few_times() -> None:
+    target = pinned(0.0)
+    copied = start_copy(target, on_device(1.0))
+    assert not copied.query()
+    assert target.isnan().all()
+    assert any(copied.query() for _ in range(10))
+    assert holds(target, 1.0)
+
+
+def test_streams_may_write_different_columns(new_races: NewRaces) -> None:
+    matrix = on_device(0.0).view(-1, 2)
+    for column in matrix.unbind(1):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            column.fill_(1)
+    torch.cuda.synchronize()
+    assert holds(matrix, 1.0)
+    assert new_races() == 0
+
+
+def test_backward_on_a_side_stream_and_copies_on_other_threads_are_not_races(new_races: NewRaces) -> None:
+    def differentiate(value: float) -> Tensor:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            weight = torch.full((LENGTH,), value).cuda().requires_grad_()
+            return torch.autograd.grad(weight.square().sum(), weight)[0].cpu()
+
+    with ThreadPoolExecutor(2) as threads:
+        gradients = list(threads.map(differentiate, [1.0, 2.0, 3.0]))
+    assert all(map(holds, gradients, [2.0, 4.0, 6.0]))
+    assert new_races() == 0
+
+
+@pytest.mark.parametrize("draw", [torch.rand_like, torch.bernoulli, F.dropout])
+def test_random_ops_depend_only_on_the_cuda_generator(draw: Callable[[Tensor], Tensor]) -> None:
+    halves, cpu_state = on_device(0.5), torch.get_rng_state()
+    generator = torch.cuda.default_generators[0]
+    earlier, present = generator.clone_state(), generator.graphsafe_get_state()
+    first, second = draw(halves), draw(halves)
+    generator.graphsafe_set_state(earlier)
+    replayed = draw(halves)
+    generator.graphsafe_set_state(present)
+    assert torch.equal(first, replayed)
+    assert not torch.equal(first, second)
+    assert torch.equal(cpu_state, torch.get_rng_state())
+
+
+def test_a_given_generator_is_used_instead_of_the_default_one() -> None:
+    generator = torch.Generator("cuda").manual_seed(1)
+    clone, default_state = generator.clone_state(), torch.cuda.get_rng_state()
+    first, second = (torch.randn(LENGTH, device="cuda", generator=given) for given in (generator, clone))
+    assert torch.equal(first, second)
+    assert generator.get_offset() > 0
+    assert torch.equal(default_state, torch.cuda.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        pytest.param(lambda: nn.LSTM(8, 8), (3, 2, 8), id="lstm"),
+        pytest.param(lambda: nn.GRU(8, 8), (3, 2, 8), id="gru"),
+        pytest.param(lambda: nn.RMSNorm(8), (3, 2, 8), id="rms-norm"),
+        pytest.param(lambda: nn.BatchNorm1d(2), (3, 2, 8), id="batch-norm"),
+        pytest.param(lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0), (3, 2, 8), id="attention"),
+        pytest.param(lambda: nn.ConvTranspose2d(2, 4, 3), (3, 2, 5, 5), id="transposed"),
+        pytest.param(lambda: nn.Conv2d(2, 4, 3, groups=2), (3, 2, 5, 5), id="depthwise-2d"),
+        pytest.param(lambda: nn.Conv3d(2, 4, 3, groups=2), (3, 2, 5, 5, 5), id="depthwise-3d"),
+    ],
+)
+def test_layers_agree_with_the_cpu(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> None:
+    def run(layer: nn.Module, inputs: Tensor) -> tuple[Tensor, ...]:
+        result = layer(inputs.requires_grad_())
+        result = result[0] if isinstance(result, tuple) else result
+        return result, *torch.autograd.grad(result.sin().sum(), [inputs, *layer.parameters()])
+
+    torch.manual_seed(0)
+    layer, inputs = build(), torch.randn(shape)
+    actual = run(copy.deepcopy(layer).cuda(), inputs.cuda())
+    torch.testing.assert_close(actual, run(layer, inputs), check_device=False, atol=1e-4, rtol=1e-4)
+
+
+def test_results_come_from_the_caching_allocator() -> None:
+    ones, resized = on_device(1.0), torch.empty(0, device="cuda")
+    before_bytes = torch.cuda.memory_allocated()
+    assert holds(torch.add(ones, 1, out=resized), 2.0)
+    assert torch.cuda.memory_allocated() == before_bytes + ones.nbytes
+
+    torch.cuda.empty_cache()
+    too_many = ones[0].expand(torch.cuda.memory_reserved())
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            too_many.neg()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_pinning_beyond_the_limit_leaves_an_error_for_the_next_launch_on_its_thread() -> None:
+    first, second, runtime = torch.zeros(LENGTH), torch.zeros(LENGTH), torch.cuda.cudart()
+    ones = on_device(1.0)
+    model_gpu.limit_pinning(model_gpu.counts().pinned_bytes + first.nbytes)
+    assert int(runtime.cudaHostRegister(first.data_ptr(), first.nbytes, 0)) == 0
+    assert int(runtime.cudaHostRegister(second.data_ptr(), second.nbytes, 0)) != 0
+    runtime.cudaHostUnregister(first.data_ptr())
+    with ThreadPoolExecutor(1) as other_thread:
+        assert holds(other_thread.submit(ones.neg).result(), -1.0)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        ones.neg()
+    assert holds(ones.neg(), -1.0)
+
+
+def test_sleep_keeps_the_device_busy() -> None:
+    before_seconds = model_gpu.counts().busy_seconds
+    torch.cuda._sleep(2_000_000_000)
+    assert model_gpu.counts().busy_seconds - before_seconds == pytest.approx(1, rel=0.1)
+
+
+def test_a_child_can_be_in_timed_mode_with_two_devices() -> None:
+    program = """
+import model_gpu, torch
+torch.cuda.set_device(1)
+torch.ones(8, device="cuda")
+print(model_gpu.is_computing(), [torch.cuda.mem_get_info(index)[0] < 2**30 for index in (0, 1)])
+"""
+    variables = model_gpu.environment(computing=False) | {"MODEL_GPU_COUNT": "2", "MODEL_GPU_GIB": "1"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert output == "False [False, True]\n"
