@@ -84,6 +84,16 @@ def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, new_ra
     assert (new_races() == 0) == is_kept
 
 
+def test_a_kernel_that_overwrites_the_source_of_a_copy_spoils_only_the_copy(new_races: NewRaces) -> None:
+    source, target = on_device(1.0), pinned(0.0)
+    copied = start_copy(target, source)
+    source.mul_(2)
+    copied.synchronize()
+    assert target.isnan().all()
+    assert holds(source, 2.0)
+    assert new_races() == 1
+
+
 def test_the_host_must_not_overwrite_the_source_of_a_copy(new_races: NewRaces) -> None:
     source, target = pinned(1.0), on_device(0.0)
     copied = start_copy(target, source)
@@ -228,3 +238,15 @@ print(model_gpu.is_computing(), [torch.cuda.mem_get_info(index)[0] < 2**30 for i
     variables = model_gpu.environment(computing=False) | {"MODEL_GPU_COUNT": "2", "MODEL_GPU_GIB": "1"}
     output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert output == "False [False, True]\n"
+
+
+def test_work_on_a_second_device_is_ordered_with_the_first() -> None:
+    program = """
+import model_gpu, torch
+model_gpu.prepare_torch()
+doubled = torch.ones(2, device="cuda:1") * 2
+print(doubled.to("cuda:0").neg().tolist(), model_gpu.counts().races)
+"""
+    variables = model_gpu.environment(computing=True) | {"MODEL_GPU_COUNT": "2"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert output == "[-2.0, -2.0] 0\n"

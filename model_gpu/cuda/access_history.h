@@ -9,43 +9,49 @@
 
 namespace model_gpu {
 
+// The earlier uses of some memory that a new use isn't ordered after.
+struct Conflicts {
+  bool with_write = false;
+  bool with_read = false;
+
+  bool any() const { return with_write || with_read; }
+};
+
 class AccessHistory {
  public:
-  // Returns whether the read follows the last write of every byte.
-  bool read(Range range, Tick tick, const VectorClock& clock) {
+  Conflicts read(Range range, Tick tick, const VectorClock& clock) {
     split_at(range.begin);
     split_at(range.end);
-    bool is_ordered = true;
+    Conflicts conflicts;
     for (char* next = range.begin; next < range.end;) {
       Piece& piece = piece_from(next, range.end);
-      is_ordered &= clock.follows(piece.write);
+      conflicts.with_write |= !clock.follows(piece.write);
       // Whatever follows this read also follows the reads before it, so they can be dropped.
       std::erase_if(piece.reads, [&](Tick earlier) { return clock.follows(earlier); });
       piece.reads.push_back(tick);
       next = piece.end;
     }
-    return is_ordered;
+    return conflicts;
   }
 
-  // Returns whether the write follows every earlier use of every byte.
-  bool write(Range range, Tick tick, const VectorClock& clock) {
-    bool is_ordered = forget(range, clock);
+  Conflicts write(Range range, Tick tick, const VectorClock& clock) {
+    Conflicts conflicts = forget(range, clock);
     pieces_[range.begin] = {range.end, tick, {}};
-    return is_ordered;
+    return conflicts;
   }
 
-  // Returns whether `clock` follows all the uses that are forgotten.
-  bool forget(Range range, const VectorClock& clock) {
+  // Returns what a write at `clock` would conflict with.
+  Conflicts forget(Range range, const VectorClock& clock) {
     split_at(range.begin);
     split_at(range.end);
-    bool is_ordered = true;
+    Conflicts conflicts;
     auto entry = pieces_.lower_bound(range.begin);
     while (entry != pieces_.end() && entry->first < range.end) {
-      is_ordered &= clock.follows(entry->second.write);
-      for (Tick read : entry->second.reads) is_ordered &= clock.follows(read);
+      conflicts.with_write |= !clock.follows(entry->second.write);
+      for (Tick read : entry->second.reads) conflicts.with_read |= !clock.follows(read);
       entry = pieces_.erase(entry);
     }
-    return is_ordered;
+    return conflicts;
   }
 
  private:

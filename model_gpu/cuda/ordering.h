@@ -29,15 +29,16 @@ class Ordering {
     if (!range.size_bytes()) return;
     Tick tick = issue(stream);
     land_copies_before(stream.end.clock);
-    if (!note_use(range, is_write, tick, stream.end.clock)) poison(range);
+    // Writing under another stream's read harms only the reader, as it would on a GPU.
+    if (note_use(range, is_write, tick, stream.end.clock).with_write) poison(range);
   }
 
   void start_copy(Stream& stream, Range target, Range source, bool is_from_host) {
     if (!target.size_bytes()) return;
     LateCopy copy{issue(stream), target, source};
-    bool is_read_ordered = note_use(source, false, copy.tick, stream.end.clock);
-    bool is_write_ordered = note_use(target, true, copy.tick, stream.end.clock);
-    copy.is_spoiled = !is_read_ordered || !is_write_ordered;
+    Conflicts at_source = note_use(source, false, copy.tick, stream.end.clock);
+    Conflicts at_target = note_use(target, true, copy.tick, stream.end.clock);
+    copy.is_spoiled = at_source.any() || at_target.any();
     // The host's own reads and writes can't be seen, so they are caught by their effects. Memory that an
     // earlier copy has yet to use is exempt, since its bytes are still needed or have still to arrive.
     if (is_from_host && !has_pending_copy(source)) copy.source_hash = hash_of(source);
@@ -55,7 +56,7 @@ class Ordering {
 
   // Prepares for the host to unmap or unpin `range`.
   void release(Range range) {
-    if (history_.forget(range, host_clock_)) return;
+    if (!history_.forget(range, host_clock_).any()) return;
     counts_.races++;
     std::erase_if(pending_, [&](const LateCopy& copy) {
       if (copy.uses(range)) poison(copy.target);
@@ -83,15 +84,16 @@ class Ordering {
     return std::hash<std::string_view>()({range.begin, range.size_bytes()});
   }
 
-  // Returns whether the use is ordered. If it isn't, it spoils the copies that it races with.
-  bool note_use(Range range, bool is_write, Tick tick, const VectorClock& clock) {
-    if (is_write ? history_.write(range, tick, clock) : history_.read(range, tick, clock)) return true;
+  // A use that has conflicts spoils the pending copies that it races with.
+  Conflicts note_use(Range range, bool is_write, Tick tick, const VectorClock& clock) {
+    Conflicts conflicts = is_write ? history_.write(range, tick, clock) : history_.read(range, tick, clock);
+    if (!conflicts.any()) return conflicts;
     counts_.races++;
     for (LateCopy& copy : pending_) {
-      bool conflicts = is_write ? copy.uses(range) : copy.target.overlaps(range);
-      copy.is_spoiled |= conflicts && !clock.follows(copy.tick);
+      bool is_affected = is_write ? copy.uses(range) : copy.target.overlaps(range);
+      copy.is_spoiled |= is_affected && !clock.follows(copy.tick);
     }
-    return false;
+    return conflicts;
   }
 
   bool has_pending_copy(Range range) const {

@@ -9,8 +9,9 @@
 
 namespace model_gpu {
 
-// SplitMix64's last step. The CPU's generator keeps only the low half of a seed, which this fills.
+// One step of SplitMix64. The CPU's generator keeps only the low half of a seed, which this fills.
 inline uint64_t scramble(uint64_t value) {
+  value += 0x9E3779B97F4A7C15;
   value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
   value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
   return value ^ (value >> 31);
