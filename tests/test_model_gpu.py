@@ -69,6 +69,15 @@ def test_a_copy_must_wait_for_compute(waits: bool, new_races: NewRaces) -> None:
     assert (new_races() == 0) == waits
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_copy_must_wait_for_compute_that_reads_its_target(waits: bool, new_races: NewRaces) -> None:
+    source, target = pinned(1.0), on_device(0.0)
+    target.neg()
+    start_copy(target, source, after_compute=waits).synchronize()
+    assert holds(target, 1.0) == waits
+    assert (new_races() == 0) == waits
+
+
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, new_races: NewRaces) -> None:
     source, target, stream = on_device(1.0), pinned(0.0), torch.cuda.Stream()

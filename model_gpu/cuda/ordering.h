@@ -38,7 +38,10 @@ class Ordering {
     LateCopy copy{issue(stream), target, source};
     Conflicts at_source = note_use(source, false, copy.tick, stream.end.clock);
     Conflicts at_target = note_use(target, true, copy.tick, stream.end.clock);
-    copy.is_spoiled = at_source.any() || at_target.any();
+    // Overwriting what another copy reads spoils that copy. A kernel has run already, and it is too late to
+    // spoil its result, so this copy takes the harm instead.
+    bool overtakes_kernel = at_target.with_read && !has_pending_copy(target);
+    copy.is_spoiled = at_source.with_write || at_target.with_write || overtakes_kernel;
     // The host's own reads and writes can't be seen, so they are caught by their effects. Memory that an
     // earlier copy has yet to use is exempt, since its bytes are still needed or have still to arrive.
     if (is_from_host && !has_pending_copy(source)) copy.source_hash = hash_of(source);
