@@ -137,6 +137,10 @@ class Device(ABC):
     def book(self, size_bytes: int) -> None:  # noqa: B027
         """This much is about to be allocated."""
 
+    def book_if_sure(self, size_bytes: int) -> bool:
+        """Books this much if it is known, without a look, that no room has to be made for it."""
+        return self.evicts_on_demand
+
     def has_range(self, size_bytes: int) -> bool:
         """Whether free memory that amounts to this much also lies in one piece, where that matters."""
         return True

@@ -178,6 +178,14 @@ class CudaDevice(Device):
         if self._arena:
             self._arena.book(size_bytes)
 
+    def book_if_sure(self, size_bytes: int) -> bool:
+        if size_bytes > self._free_at_least_bytes or (
+            self._arena and not self._arena.surely_fits(size_bytes)
+        ):
+            return False
+        self.book(size_bytes)
+        return True
+
     def has_range(self, size_bytes: int) -> bool:
         return self._arena is None or self._arena.has_range(size_bytes)
 

@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from superneurons import _torch_private as private
+from superneurons._devices.cuda_blocks import Block
 
 _HINDERING_OPTIONS = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
 """Each of these keeps a request from taking a free range that it fits in."""
+
+_LARGE = ("large", (0, 0))
+"""The type and the pool of the segments that serve ordinary large requests."""
+_FREE = "inactive"
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
@@ -58,10 +63,30 @@ def is_native() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
-def read_segments(device: torch.device) -> list[dict[str, Any]]:
-    """In the order of their addresses."""
-    segments = torch.cuda.memory_snapshot(include_traces=False)
-    return [segment for segment in segments if segment["device"] == device.index]
+class Layout:
+    """Where the allocator's memory is just now. "Ours" are the large blocks of one stream."""
+
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self._segments: list[list[dict[str, Any]]] = []
+        self.ours_bytes = self.elsewhere_bytes = 0
+        self.is_expandable = False
+        for segment in torch.cuda.memory_snapshot(include_traces=False):
+            if segment["device"] != device.index:
+                continue
+            self.is_expandable |= segment["is_expandable"]
+            if (segment["stream"], segment["segment_type"], segment["segment_pool_id"]) == (stream, *_LARGE):
+                self._segments.append(segment["blocks"])
+                self.ours_bytes += segment["total_size"]
+            else:
+                self.elsewhere_bytes += segment["total_size"]
+        self.holes = [each["size"] for blocks in self._segments for each in blocks if each["state"] == _FREE]
+
+    def blocks(self) -> list[list[Block]]:
+        """Of each of our segments, in order."""
+        return [
+            [Block(each["address"], each["size"], each["state"] == _FREE) for each in blocks]
+            for blocks in self._segments
+        ]
 
 
 @contextmanager

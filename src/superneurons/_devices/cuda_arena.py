@@ -10,13 +10,14 @@ it takes a good part of a step. Three things prevent it, however many bytes are 
 - Before a request that has no hole, saved tensors are moved out of the range that is cheapest to clear.
 """
 
+import heapq
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import UntypedStorage
 
 from superneurons import _torch_private as private
-from superneurons._devices import cuda_allocator
+from superneurons._devices.cuda_allocator import Layout
 from superneurons._devices.cuda_blocks import Block, cheapest_range
 from superneurons._sizes import MIB
 
@@ -64,15 +65,17 @@ class Arena:
         self._holes = []
 
     def has_range(self, size_bytes: int) -> bool:
-        if size_bytes <= _SMALL_BYTES or self._surely_fits(size_bytes):
+        if self.surely_fits(size_bytes):
             return True
         if private.current_cuda_stream_id(self._device.index) != self._stream:
             return True
         self._survey()
-        return self._surely_fits(size_bytes)
+        return self.surely_fits(size_bytes)
 
-    def _surely_fits(self, size_bytes: int) -> bool:
+    def surely_fits(self, size_bytes: int) -> bool:
         """Wherever the booked requests went, they can't have spoiled every hole that was large enough."""
+        if size_bytes <= _SMALL_BYTES:
+            return True
         spare_bytes = 0
         for hole_bytes in self._holes:
             if hole_bytes < size_bytes:
@@ -82,33 +85,15 @@ class Arena:
                 return True
         return False
 
-    def _survey(self) -> list[list[dict[str, int | str]]]:
-        """Returns the blocks of each of our segments."""
-        ours, ours_bytes, elsewhere_bytes = [], 0, 0
-        for segment in cuda_allocator.read_segments(self._device):
-            self._is_expandable |= segment["is_expandable"]
-            kind = (segment["stream"], segment["segment_type"], segment["segment_pool_id"])
-            if kind == (self._stream, "large", (0, 0)):
-                ours.append(segment["blocks"])
-                ours_bytes += segment["total_size"]
-            else:
-                elsewhere_bytes += segment["total_size"]
-        self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, elsewhere_bytes)
+    def _survey(self) -> Layout:
+        layout = Layout(self._device, self._stream)
+        self._is_expandable |= layout.is_expandable
+        self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, layout.elsewhere_bytes)
         left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + _PAGE_BYTES
-        self._growth_bytes = self.limit_bytes - ours_bytes - self._most_elsewhere_bytes - left_bytes
-        holes = [block["size"] for blocks in ours for block in blocks if block["state"] == "inactive"]
-        self._holes = sorted([*holes, self._growth_bytes], reverse=True)[:_COUNTED_HOLES]
+        self._growth_bytes = self.limit_bytes - layout.ours_bytes - self._most_elsewhere_bytes - left_bytes
+        self._holes = heapq.nlargest(_COUNTED_HOLES, [*layout.holes, self._growth_bytes])
         self._booked_bytes = 0
-        return ours
-
-    def _segments(self) -> list[list[Block]]:
-        return [
-            [Block(int(block["address"]), int(block["size"]), block["state"] == "inactive") for block in each]
-            for each in self._survey()
-        ]
-
-    def _free_blocks(self) -> list[Block]:
-        return [block for blocks in self._segments() for block in blocks if block.is_free]
+        return layout
 
     def _allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self._device)
@@ -119,10 +104,10 @@ class Arena:
         self._stream = private.current_cuda_stream_id(self._device.index)
         self._survey()  # for what the other pools hold now
         torch.cuda.empty_cache()
-        remnants = self._free_blocks()
+        remnants = self._survey().holes
         # An ordinary segment can't be given back in part, so one lasting tensor would pin the whole arena.
         if self._is_expandable:
-            self.stranded_bytes = sum(block.size_bytes for block in remnants)
+            self.stranded_bytes = sum(remnants)
             if self._growth_bytes > _PAGE_BYTES:
                 self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
         self.forget_holes()
@@ -130,7 +115,7 @@ class Arena:
     def place_fences(self, slot_bytes: int) -> None:
         self.remove_fences()
         slot_bytes = _rounded(slot_bytes)
-        holes = [block.size_bytes for block in self._free_blocks() if block.size_bytes > _SMALL_BYTES]
+        holes = [size_bytes for size_bytes in self._survey().holes if size_bytes > _SMALL_BYTES]
         pitch_bytes = slot_bytes + _FENCE_BYTES
         if not self._is_expandable or slot_bytes <= _PAGE_BYTES or sum(holes) > _MAX_SLOTS * pitch_bytes:
             return
@@ -154,7 +139,7 @@ class Arena:
     def choose_range(
         self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
     ) -> dict[int, UntypedStorage | None] | None:
-        segments = self._segments()
+        segments = self._survey().blocks()
         costs: dict[int, float] = dict.fromkeys(self._fences, _FENCE_BYTES)
         for block in (block for blocks in segments for block in blocks if not block.is_free):
             if block.address in leaving:

@@ -45,7 +45,7 @@ class Evictor:
         """Evicted in this step although no plan spared them."""
 
     def spare(self, entry: Entry) -> None:
-        """Takes an idle entry that the plan evicts. It stays in memory until `release`, or until its room is needed."""
+        """Takes an idle entry that the plan evicts. It leaves at `release`, or when its room is needed."""
         entry.is_expendable = True
         if entry.action is not Action.OFFLOAD:
             self._droppable.append(weakref.ref(entry))

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import math
 import weakref
 from functools import partial
 
@@ -11,7 +12,7 @@ from superneurons._planning.plan import Action
 from superneurons._runtime.cache import TensorCache
 from superneurons._runtime.eviction import Evictor
 from superneurons._runtime.pager import Pager
-from superneurons._runtime.playbook import Playbook, Schedule, StepKind
+from superneurons._runtime.playbook import MAX_SCALE, Playbook, Schedule, StepKind
 from superneurons._runtime.recorder import Recording
 from superneurons._runtime.records import Entry
 from superneurons._runtime.runner import Runner
@@ -56,14 +57,16 @@ class Executor:
             device.expect_shortage()
         self.room_bytes = device.free_bytes() - self._out_bytes
         """With the whole of the model's state in memory."""
-        self._is_repeating = True  # the trace's ops and sizes, so far
+        self._is_repeating = True  # the trace's ops so far, at sizes that it covers
         self._entries: list[weakref.ref[Entry]] = []
         self._saved_bytes = 0
         self._scale: float | None = None  # of this step's tensors against the trace's
         self.schedule: Schedule | None = None
         self._releases: list[tuple[int, int]] = []  # a heap of positions, each with an ordinal
         self._next_fetch = 0
-        self._is_fetch_blocked = False  # until the next unpack, after which something is usually freed
+        self._is_fetch_blocked = False
+        self.next_work_at = math.inf
+        """The position before which `advance` has nothing to do."""
         self._trace_offset: int | None = None  # from positions in this step to those in the trace
         self._is_in_backward = False
         self._sorted_offloads = 0
@@ -78,14 +81,17 @@ class Executor:
             self._kind = self._playbook.find(self._recording.labels)
             self._scale = self.schedule = self._trace_offset = None
             self._is_repeating = False
+            self._skimming.follow(None, None, 1)
         if self._kind:
-            self._is_repeating &= self._saved_bytes == self._kind.bytes_saved_so_far[ordinal]
+            self._is_repeating &= self._saved_bytes <= MAX_SCALE * self._kind.bytes_saved_so_far[ordinal]
             self._follow_scale(ordinal)
         entry.action = self.schedule.actions.get(ordinal) if self.schedule else None
-        if not (self._kind and self.schedule and self._is_going_to_plan(self._kind)):
+        if not (self._kind and self._is_going_to_plan(self._kind)):
             self._skimming.stop()
         elif not ordinal:
             self._skimming.begin_if_settled(self._kind, self.schedule)
+        if entry.action or not self._skimming.has_begun:
+            self._recording.await_release(entry, ordinal)
 
     def _name_from_trace(self, traced: Recording, entry: Entry, ordinal: int) -> None:
         """Skimming doesn't see where a value is made, nor always by which op."""
@@ -105,7 +111,7 @@ class Executor:
     def repeated_kind(self) -> StepKind | None:
         """At the end of the step: its kind, if it saved what the trace did and went to plan."""
         kind = self._kind
-        is_whole = kind and self.schedule and len(self._entries) == len(kind.recording.saved)
+        is_whole = kind and len(self._entries) == len(kind.recording.saved)
         return kind if kind and is_whole and self._is_going_to_plan(kind) else None
 
     def _follow_scale(self, ordinal: int) -> None:
@@ -126,6 +132,7 @@ class Executor:
                 self._device.expect_largest(
                     int(self._kind.largest_bytes * scale * (1 + (scale != 1) * _SLOT_SLACK))
                 )
+            self._skimming.follow(self._kind, self.schedule, scale)
             self._scale, self._next_fetch = scale, 0
 
     def _spare_bytes(self, scale: float) -> int:
@@ -145,16 +152,15 @@ class Executor:
             if ops is not None:
                 heapq.heappush(self._releases, (len(self._recording.rows) + ops, ordinal))
 
-    def has_work_due(self) -> bool:
-        return self._is_release_due() or (not self._is_fetch_blocked and self._due_fetch() is not None)
-
-    def _is_release_due(self) -> bool:
-        return bool(self._releases) and self._releases[0][0] <= len(self._recording.rows)
-
-    def release(self) -> None:
-        while self._is_release_due():
-            if entry := self._entries[heapq.heappop(self._releases)[1]]():
+    def advance(self) -> None:
+        """Does what the plan has for this point of the step."""
+        position, releases = len(self._recording.rows), self._releases
+        while releases and releases[0][0] <= position:
+            if entry := self._entries[heapq.heappop(releases)[1]]():
                 self._evictor.release(entry)
+        self.next_work_at = releases[0][0] if releases else math.inf
+        if self._is_in_backward and not self._is_fetch_blocked:
+            self._prefetch(position)
 
     def on_unpack(self, ordinal: int | None) -> None:
         """To be called before the unpack is recorded."""
@@ -165,26 +171,24 @@ class Executor:
             traced_at = self._kind.recording.unpacked_at.get(ordinal)
             if traced_at is not None:
                 self._trace_offset = traced_at - len(self._recording.rows)
+        self.next_work_at = 0
 
-    def prefetch(self) -> None:
-        if not self._is_in_backward or self._is_fetch_blocked:
-            return
-        while (ordinal := self._due_fetch()) is not None:
+    def _prefetch(self, position: int) -> None:
+        fetches = self.schedule.fetches if self.schedule else ()
+        while self._trace_offset is not None and self._next_fetch < len(fetches):
+            traced_at, ordinal = fetches[self._next_fetch]
+            if traced_at - self._trace_offset > position:
+                self.next_work_at = min(self.next_work_at, traced_at - self._trace_offset)
+                break
             entry = self._entries[ordinal]() if ordinal < len(self._entries) else None
             if entry and not self._fetch_as_planned(entry):
+                # Looking for a range is slow, and little is freed before the next unpack.
                 self._is_fetch_blocked = self._device.releases_early
+                self.next_work_at = self.next_work_at if self._is_fetch_blocked else position
                 return
             self._next_fetch += 1
         if self._evictor.unplanned_offloads:
             self._read_ahead()
-
-    def _due_fetch(self) -> int | None:
-        """The ordinal of the next value to fetch, if the step has got that far."""
-        schedule = self.schedule
-        if not schedule or self._trace_offset is None or self._next_fetch == len(schedule.fetches):
-            return None
-        position, ordinal = schedule.fetches[self._next_fetch]
-        return ordinal if position <= len(self._recording.rows) + self._trace_offset else None
 
     def _fetch_as_planned(self, entry: Entry) -> bool:
         entry.is_expendable = False

@@ -113,12 +113,15 @@ class Observer:
 
     def _observe(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None) -> Any:
         device, pager = self._device, self._pager
-        if self._skimming.skips(op):
-            is_watched = False
+        recording, most_bytes = self._steps.recording, None
+        if recording and self._skimming.skips(number := len(recording.op_positions)):
+            is_watched, most_bytes = False, self._skimming.most_bytes(op, number)
             self._steps.on_skipped_op()
         else:
-            is_watched = self._steps.recording is not None or torch.is_grad_enabled()
+            is_watched = recording is not None or torch.is_grad_enabled()
         if not (is_watched or pager.is_awake or cost):
+            if most_bytes is not None and op.is_harmless and device.book_if_sure(most_bytes):
+                return self._runner.run_booked(op, args, kwargs, most_bytes)
             return self._run_unrecorded(op, args, kwargs)
 
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -133,7 +136,7 @@ class Observer:
             call = self._record_call(op, cost, args, kwargs) if cost and is_watched else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
 
-        result = self._runner.run(op, args, kwargs, cost, is_timed=is_watched)
+        result = self._runner.run(op, args, kwargs, cost, is_timed=is_watched and not self._skimming.is_on)
 
         with self._lock:
             _update_sizes(written)
@@ -147,6 +150,7 @@ class Observer:
                     version.module = place.module
                 if recording := self._steps.recording:
                     recording.place = place
+                    recording.count_op()
                     reads = call.inputs if call else reads
                     recording.add_op(op.name, reads, [*made, *written], cost, call is not None)
         return result

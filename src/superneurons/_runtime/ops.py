@@ -62,6 +62,8 @@ class Op:
         writes_last = is_aten and (self.is_pointwise or self.overwrites or self.fills_its_results)
         self.is_repeatable = not self.may_write or (writes_last and not self._statistics)
         """Whether it can be run again as it is after it was refused memory."""
+        self.is_harmless = not self.may_write and not self.is_random
+        """Whether all that it does is to make its results."""
         self.is_replayable = (
             is_aten
             and (self.is_pointwise or self.family in allowlist.REPLAYABLE)

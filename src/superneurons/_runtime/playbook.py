@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
+from superneurons._devices.base import OpCost
 from superneurons._planning.plan import Action, Plan
 from superneurons._planning.simulator import release_positions
 from superneurons._planning.step import Step
@@ -12,6 +14,8 @@ from superneurons._planning.strategy import Means, Strategy, choose_strategy
 from superneurons._runtime.recorder import Recording
 from superneurons._tiers.unified import UnifiedPool
 
+MAX_SCALE = 1.1
+"""A step whose tensors are larger than this against its kind's trace is recorded in its place."""
 _MAX_KINDS = 8
 _MAX_SCHEDULES = 16
 _RECORDED_SIGHTINGS = (2, 16, 256)
@@ -30,9 +34,15 @@ class Schedule:
     """(position in the trace, ordinal), in order."""
     copy_ops: dict[int, int]
     """By the ordinal of an offloaded value: how many ops after its copy starts its memory can be let go."""
-    replayed_ops: frozenset[str]
-    """The names of the ops whose calls it needs, to replay them or to know how their results pack."""
+    replayed_ops: frozenset[int]
+    """The numbers of the ops whose calls it needs, to replay them or to know how their results pack."""
     strategy: Strategy
+
+
+class TracedOp(NamedTuple):
+    family: str
+    """Autograd adds gradients in place only in steps that aren't recorded, so the two forms count as one."""
+    cost: OpCost | None
 
 
 class StepKind:
@@ -60,6 +70,11 @@ class StepKind:
     def make_step(self) -> Step:
         """With the ops' latest times. It isn't kept, since that would come out of the user's budget."""
         return Step(self.recording.to_trace())
+
+    @cached_property
+    def ops(self) -> list[TracedOp]:
+        rows = (self.recording.rows[position] for position in self.recording.op_positions)
+        return [TracedOp(row.name.removesuffix("_"), row.cost) for row in rows]
 
     @cached_property
     def bytes_saved_so_far(self) -> list[int]:
@@ -91,7 +106,7 @@ class Playbook:
         kind = self._kinds.get(tuple(recording.labels))
         if kind is None or kind.is_due_for_recording:
             return None
-        return kind if sum(recording.saved_sizes()) <= 1.1 * kind.bytes_saved_so_far[-1] else None
+        return kind if sum(recording.saved_sizes()) <= MAX_SCALE * kind.bytes_saved_so_far[-1] else None
 
     def learn(self, recording: Recording) -> StepKind:
         earlier = self._kinds.get(tuple(recording.labels))
@@ -143,7 +158,7 @@ class Playbook:
         fetches.sort(key=lambda fetch: fetch[0])
         copy_ops = {ordinals[index]: count for index, count in _copy_ops(step, strategy, means).items()}
         schedule = Schedule(
-            room_bytes, actions, fetches, copy_ops, _replayed_ops(step, strategy.plan), strategy
+            room_bytes, actions, fetches, copy_ops, _replayed_ops(kind, step, strategy.plan), strategy
         )
         kind.schedules = [*kind.schedules[1 - _MAX_SCHEDULES :], schedule]
         return schedule
@@ -157,10 +172,10 @@ def _copy_ops(step: Step, strategy: Strategy, means: Means) -> dict[int, int]:
     return {index: position - step.gaps[index].after - 1 for index, position in positions.items()}
 
 
-def _replayed_ops(step: Step, plan: Plan) -> frozenset[str]:
+def _replayed_ops(kind: StepKind, step: Step, plan: Plan) -> frozenset[int]:
     positions: set[int] = set()
     for index, action in plan.actions.items():
         if action is not Action.OFFLOAD:
             recipe = step.recipes.get(index)
             positions.update(recipe.ops if recipe else [step.lifetimes[index].born])
-    return frozenset(step.trace.ops[position].name for position in positions)
+    return frozenset(number for number, at in enumerate(kind.recording.op_positions) if at in positions)

@@ -1,8 +1,9 @@
 """Writes down one step as it runs."""
 
+import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from superneurons._devices.base import OpCost
@@ -33,6 +34,8 @@ class Recording:
         self._packing_bytes_per_second = packing_bytes_per_second
         self._number = next(_step_numbers)
         self.rows: list[_Row] = []
+        self.op_positions: list[int] = []
+        """By an op's number, its position among the rows."""
         self.is_whole = True
         self.sizes: list[int] = []
         self.origins: list[Origin] = []
@@ -52,8 +55,8 @@ class Recording:
         self._packed_bytes: dict[int, int] = {}
         self._held_until: dict[int, int] = {}
         self._kept_until: dict[int, int] = {}
-        self._polls: dict[int, list[tuple[weakref.ref[Entry], int]]] = {}
-        self._polled_through = 0
+        self._polls: list[tuple[int, int, int, weakref.ref[Entry]]] = []
+        """A heap of when to ask next, with the value's ordinal and where it was saved."""
 
     def _index(self, version: Version) -> int:
         if version.step != self._number:
@@ -75,8 +78,13 @@ class Recording:
         self._made.update(made)
         self.rows.append(_Row(name, tuple(map(self._index, reads)), made, cost, replayable, self.place))
 
+    def count_op(self) -> None:
+        """The next row is an op that PyTorch ran, unlike an unpack or unseen code."""
+        self.op_positions.append(len(self.rows))
+
     def add_skipped_op(self) -> None:
         """It keeps later ops in their positions."""
+        self.op_positions.append(len(self.rows))
         self.rows.append(_SKIPPED)
         self.is_whole = False
 
@@ -97,8 +105,10 @@ class Recording:
         if packing := packing_of(entry.version):
             self._packed_bytes[index] = packing.packed_bytes(self.sizes[index])
         self.labels.append(entry.version.op_name if index in self._made else "")
-        self._polls.setdefault(len(self.rows) + 1, []).append((weakref.ref(entry), len(self.rows)))
         return self._ordinals[index]
+
+    def await_release(self, entry: Entry, ordinal: int) -> None:
+        heapq.heappush(self._polls, (len(self.rows) + 1, ordinal, len(self.rows), weakref.ref(entry)))
 
     def add_unpack(self, version: Version) -> None:
         if (ordinal := self.ordinal(version)) is not None:
@@ -114,19 +124,19 @@ class Recording:
             self._kept_until[version.index_in_step] = len(self.rows) - 1
             self.abandoned += ordinal not in self.unpacked_at
 
-    def poll_releases(self, is_idle: Callable[[Entry], bool]) -> Iterator[Entry]:
+    def poll_releases(self, is_idle: Callable[[Entry], bool]) -> list[Entry]:
         """Nothing signals that only autograd holds a storage, so ask, less often the longer it has taken."""
-        now = len(self.rows)
-        while self._polled_through < now:
-            self._polled_through += 1
-            for reference, since in self._polls.pop(self._polled_through, ()):
-                if (entry := reference()) is None or entry.storage is None:
-                    continue
-                if is_idle(entry):
-                    self.add_release(entry.version)
-                    yield entry
-                else:
-                    self._polls.setdefault(now + 1 + (now - since) // 16, []).append((reference, since))
+        now, polls, released = len(self.rows), self._polls, []
+        while polls and polls[0][0] <= now:
+            _, ordinal, since, reference = heapq.heappop(polls)
+            if (entry := reference()) is None or entry.storage is None:
+                continue
+            if is_idle(entry):
+                self.add_release(entry.version)
+                released.append(entry)
+            else:
+                heapq.heappush(polls, (now + 1 + (now - since) // 16, ordinal, since, reference))
+        return released
 
     def to_trace(self) -> Trace:
         end = len(self.rows)

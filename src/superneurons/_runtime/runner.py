@@ -26,6 +26,7 @@ _Undo = list[Callable[[], object]]
 
 _INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
 _CHEAP_BACKUP_BYTES = MIB
+_FIRST_RETRY_BYTES = 16 * MIB
 
 
 class Runner:
@@ -125,6 +126,20 @@ class Runner:
         finally:
             pager.running = ((), {})
 
+    def run_booked(self, op: Op, args: Arguments, kwargs: Keywords, size_bytes: int) -> Any:
+        """For a harmless op whose room has been booked. Most ops of a settled step take this way."""
+        self.seen_bytes += size_bytes
+        self._pager.running = (args, kwargs)
+        try:
+            return op.kernel(*args, **kwargs)
+        except RuntimeError as error:
+            if (asked_bytes := self._refused_bytes(error)) is None:
+                raise
+        finally:
+            self._pager.running = ((), {})
+        self._recover(op, args, asked_bytes, _FIRST_RETRY_BYTES, [])
+        return self.run(op, args, kwargs, None)
+
     def _page_in(self, op: Op, args: Arguments) -> None:
         with self._lock:
             try:
@@ -150,7 +165,7 @@ class Runner:
     # Refusals
 
     def _prepare_undo(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> _Undo | None:
-        """A refused op may have drawn its random numbers or done some of its writes. None: it can't be undone.
+        """A refused op may have drawn its random numbers or done some of its writes. None if that is for good.
 
         What an op writes is backed up if that is cheap, or if its need has yet to be measured. After that,
         room for it is made in advance. A backup that doesn't fit means that nothing is left to evict.
@@ -198,21 +213,30 @@ class Runner:
             if device.used_bytes() + certain_bytes > device.budget_bytes:
                 raise self._shortage(op, args, cost.peak_bytes)
 
-        retry_bytes = 16 * MIB
+        retry_bytes = _FIRST_RETRY_BYTES
         while True:
             try:
                 return attempt()
             except RuntimeError as error:
-                if isinstance(error, BudgetError) or (asked_bytes := device.take_refusal(error)) is None:
+                if (asked_bytes := self._refused_bytes(error)) is None:
                     raise
-            for step in undo or ():
-                step()
-            asked_bytes = max(asked_bytes, cost.peak_bytes if cost else 0)
-            retry_bytes = max(retry_bytes, asked_bytes)
-            if device.evicts_on_demand or undo is None or not self.reclaim(retry_bytes):
-                raise self._shortage(op, args, asked_bytes)
-            self.make_room(asked_bytes)
+            self._recover(op, args, max(asked_bytes, cost.peak_bytes if cost else 0), retry_bytes, undo)
             retry_bytes *= 2
+
+    def _refused_bytes(self, error: BaseException | None) -> int | None:
+        if not isinstance(error, RuntimeError) or isinstance(error, BudgetError) or not self.is_limiting:
+            return None
+        return self._device.take_refusal(error)
+
+    def _recover(
+        self, op: Op | None, args: Arguments, asked_bytes: int, least_bytes: int, undo: _Undo | None
+    ) -> None:
+        """Gets ready to try again after a refusal, or raises. An allocator that calls back has tried all."""
+        for step in undo or ():
+            step()
+        if self._device.evicts_on_demand or undo is None or not self.reclaim(max(asked_bytes, least_bytes)):
+            raise self._shortage(op, args, asked_bytes)
+        self.make_room(asked_bytes)
 
     def _shortage(self, op: Op | None, args: Arguments, asked_bytes: int) -> Exception:
         if op is None:
@@ -234,9 +258,7 @@ class Runner:
 
     def translate(self, error: BaseException | None) -> Exception | None:
         """Our error for an allocation that the limit refused outside any op that we ran."""
-        if not isinstance(error, RuntimeError) or isinstance(error, BudgetError) or not self.is_limiting:
-            return None
-        if (asked_bytes := self._device.take_refusal(error)) is None:
+        if (asked_bytes := self._refused_bytes(error)) is None:
             return None
         return self._explain("compiled or native code", 2 * asked_bytes)
 

@@ -62,13 +62,12 @@ class Steps:
             return
         for entry in recording.poll_releases(self._cache.is_idle):
             executor.on_release(entry)
-        executor.release()
-        executor.prefetch()
+        executor.advance()
 
     def on_skipped_op(self) -> None:
         recording, executor = self.recording, self._executor
         if recording and executor:
-            if executor.has_work_due() or len(recording.rows) > _MAX_OPS:
+            if len(recording.rows) >= min(executor.next_work_at, _MAX_OPS):
                 with self._lock:
                     self.catch_up()
             recording.add_skipped_op()

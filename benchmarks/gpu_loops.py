@@ -1,0 +1,106 @@
+"""Training loops at a GPU's scale, on unmodified Hugging Face models with random weights."""
+
+import contextlib
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import transformers
+
+import model_gpu
+
+Shape = tuple[int, int]
+"""A batch's size, and its length in tokens or its side in pixels."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    build: Callable[[], torch.nn.Module]
+    shape: Callable[[int], Shape]
+    """Of each step's batch."""
+    steps: int = 12
+    validation: Callable[[int], Shape | None] = lambda step: None
+    """Of the batch that is evaluated after each step, if any."""
+    accumulation: int = 1
+    autocast: bool = False
+
+    def loss(self, model: torch.nn.Module, shape: Shape) -> torch.Tensor:
+        batch, side = shape
+        if model.main_input_name == "pixel_values":
+            inputs = torch.randn(batch, 3, side, side, device="cuda")
+            labels = torch.randint(model.config.num_labels, (batch,), device="cuda")
+        else:
+            inputs = labels = torch.randint(model.config.vocab_size, (batch, side), device="cuda")
+        with torch.autocast("cuda", torch.bfloat16) if self.autocast else contextlib.nullcontext():
+            return model(**{model.main_input_name: inputs}, labels=labels).loss
+
+
+def _language_model(config: transformers.PretrainedConfig, dtype: torch.dtype) -> torch.nn.Module:
+    if model_gpu.is_active():
+        # Timed kernels compute nothing, so the test for packed sequences would read noise.
+        transformers.masking_utils.find_packed_sequence_indices = lambda *_: None
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def llama(width: int = 2048, layers: int = 16, vocabulary: int = 128256) -> torch.nn.Module:
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size={2048: 8192, 4096: 14336}[width],
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=vocabulary,
+        tie_word_embeddings=width == 2048,
+        use_cache=False,
+    )
+    return _language_model(config, torch.bfloat16)
+
+
+def with_lora(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    import peft
+
+    return peft.get_peft_model(build(), peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+def gpt2_large() -> torch.nn.Module:
+    config = transformers.GPT2Config(n_embd=1280, n_layer=36, n_head=20, use_cache=False)
+    return _language_model(config, torch.float32)
+
+
+def resnet50() -> torch.nn.Module:
+    with torch.device("cuda"):
+        return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+
+
+def _varying_shape(step: int) -> Shape:
+    choices = random.Random(step)
+    return (4, 4096) if step == 9 else (choices.randint(2, 4), choices.randrange(1500, 3300))
+
+
+_small_vocabulary = partial(llama, vocabulary=32000)
+
+LOOPS = {
+    "llama-1b": Loop(llama, lambda step: (2, 4096)),
+    "llama-8b-lora": Loop(partial(with_lora, partial(llama, 4096, 32)), lambda step: (1, 4096)),
+    "varying-lengths": Loop(llama, lambda step: (2, 4096 - 733 * step % 2048), steps=20),
+    "varying-batches": Loop(_small_vocabulary, _varying_shape, steps=24),
+    "validation": Loop(
+        _small_vocabulary,
+        lambda step: (4, 3072),
+        steps=16,
+        validation=lambda step: (8, 4096) if step % 3 == 2 else None,
+    ),
+    "late-surprises": Loop(
+        _small_vocabulary,
+        lambda step: (4, 4096) if step == 12 else (1, 2048),
+        steps=24,
+        validation=lambda step: (8, 4096) if step in (9, 15, 21) else None,
+    ),
+    "lora": Loop(partial(with_lora, llama), lambda step: (2, 4096)),
+    "accumulation": Loop(llama, lambda step: (2, 4096), steps=18, accumulation=3),
+    "autocast": Loop(gpt2_large, lambda step: (12, 1024), autocast=True),
+    "resnet": Loop(resnet50, lambda step: (128, 224)),
+}

@@ -1,0 +1,106 @@
+"""Runs one loop with one contender, on a GPU or on the model GPU, and prints a line of JSON."""
+
+import argparse
+import contextlib
+import dataclasses
+import hashlib
+import json
+import time
+from dataclasses import dataclass
+
+import torch
+from gpu_loops import LOOPS, Loop
+
+import model_gpu
+import superneurons
+
+CONTENDERS = ("plain", "checkpoint", "save_on_cpu", "ours")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each list has an item for each step. The counts are totals so far."""
+
+    peak_bytes: int
+    seconds: list[float]
+    flushes: list[int]
+    driver_calls: list[int]
+    """Maps, unmaps, and their like for ordinary segments."""
+    host_waits: list[int]
+    """Apart from the one that ends each step. Only the model GPU counts them, and its pinned bytes."""
+    pinned_bytes: list[int]
+    offloaded_bytes: int
+    recomputed_ops: int
+    digest: str | None
+    """Of the weights and buffers, where kernels compute."""
+
+
+def run_trial(loop: Loop, contender: str, budget_bytes: int | None = None, **options) -> Trial:
+    model_gpu.prepare_torch()
+    torch.manual_seed(0)
+    clock = model_gpu.now if model_gpu.is_active() else time.perf_counter
+    run = superneurons.budget(budget_bytes, **options) if contender == "ours" else None
+    rows = []
+    with run or contextlib.nullcontext():
+        model = loop.build().train()
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
+        if contender == "checkpoint":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        for step in range(loop.steps):
+            started = clock()
+            _train(loop, model, optimizer, step, saves_on_cpu=contender == "save_on_cpu")
+            torch.cuda.synchronize()
+            seconds = clock() - started
+            if shape := loop.validation(step):
+                with torch.no_grad():
+                    loop.loss(model.eval(), shape)
+                model.train()
+            rows.append((seconds, *_counts(step + 1)))
+    report = run.report() if run else None
+    return Trial(
+        torch.cuda.max_memory_reserved(),
+        *map(list, zip(*rows, strict=True)),
+        report.offloaded_bytes if report else 0,
+        report.recomputed_ops if report else 0,
+        None if model_gpu.is_active() else _digest(model),
+    )
+
+
+def _train(loop: Loop, model, optimizer, step: int, *, saves_on_cpu: bool) -> None:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if saves_on_cpu else contextlib.nullcontext():
+        loss = loop.loss(model, loop.shape(step))
+    loss.backward()
+    if (step + 1) % loop.accumulation == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _counts(steps: int) -> tuple[int, int, int, int]:
+    stats = torch.cuda.memory_stats()
+    flushes, driver_calls = stats["num_alloc_retries"], stats["num_device_alloc"] + stats["num_device_free"]
+    if not model_gpu.is_active():
+        return flushes, driver_calls, 0, 0
+    counts = model_gpu.counts()
+    waits = counts.device_syncs + counts.stream_syncs + counts.event_syncs - steps
+    return flushes, driver_calls, int(waits), int(counts.pinned_bytes)
+
+
+def _digest(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("loop", choices=LOOPS)
+    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("budget_gib", type=float, nargs="?", default=1024)
+    arguments = parser.parse_args()
+    trial = run_trial(LOOPS[arguments.loop], arguments.contender, int(arguments.budget_gib * (1 << 30)))
+    print(json.dumps(dataclasses.asdict(trial)))
+
+
+if __name__ == "__main__":
+    main()
