@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,15 @@ def test_bad_sizes_name_their_cause_at_once(size, cause):
     with pytest.raises(ValueError, match=cause) as caught:
         superneurons.budget(size, device="cpu")
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize("name", ["size", "host_limit", "disk_limit"])
+def test_numbers_beyond_any_float_are_explained_briefly(name):
+    for size in (10**400, 10**5000, Fraction(10**5000, 3)):
+        for sign, cause in ((1, "too large"), (-1, "negative")):
+            with pytest.raises(ValueError, match=cause) as caught:
+                superneurons.budget(device="cpu", **{name: sign * size})
+            assert len(str(caught.value)) < 200
 
 
 @pytest.mark.parametrize("size", [None, True, [6], b"6GiB"])

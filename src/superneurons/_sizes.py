@@ -3,6 +3,8 @@
 import math
 import numbers
 import re
+import reprlib
+import sys
 from collections.abc import Callable
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -20,35 +22,49 @@ _EXAMPLES = "Write it like '6GiB', '500 MB' or '80%'."
 
 def parse_size(size: object, name: str, total_bytes: Callable[[], int], *, allow_zero: bool = False) -> int:
     """`name` is the argument's, for errors. `total_bytes` gives what a percentage is of."""
+    shown = _shown(size)
     if isinstance(size, str):
         number, unit = _split(size, name)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        number, unit = float(size), ""
+        number, unit = _as_float(size), ""
     else:
-        raise TypeError(f"{name} must be a number of bytes or a string like '6GiB', not {size!r}.")
+        raise TypeError(f"{name} must be a number of bytes or a string like '6GiB', not {shown}.")
 
     if not math.isfinite(number):
-        raise ValueError(f"{name} {size!r} is not a finite number. {_EXAMPLES}")
+        raise ValueError(f"{name} {shown} is not a finite number. {_EXAMPLES}")
     if number < 0:
-        raise ValueError(f"{name} {size!r} is negative. {_EXAMPLES}")
+        raise ValueError(f"{name} {shown} is negative. {_EXAMPLES}")
     if unit == "%":
         if number > 100:
-            raise ValueError(f"{name} {size!r} is more than all there is. Use at most '100%'.")
+            raise ValueError(f"{name} {shown} is more than all there is. Use at most '100%'.")
         size_bytes = number / 100 * total_bytes()
     elif unit:
         size_bytes = number * _UNITS[unit]
     elif 0 < number < MIB:
         guess = f"{number:.0%}" if number < 1 else f"{number:g}{'GiB' if number < 256 else 'MiB'}"
-        raise ValueError(
-            f"{name} {size!r} has no unit, so it means {number:g} bytes. Did you mean {guess!r}?"
-        )
+        raise ValueError(f"{name} {shown} has no unit, so it means {number:g} bytes. Did you mean {guess!r}?")
     else:
         size_bytes = number
     if size_bytes >= 1 << 62:
-        raise ValueError(f"{name} {size!r} is too large for any machine. {_EXAMPLES}")
+        raise ValueError(f"{name} {shown} is too large for any machine. {_EXAMPLES}")
     if size_bytes < 1 and not allow_zero:
-        raise ValueError(f"{name} {size!r} is zero, and nothing fits in that. {_EXAMPLES}")
+        raise ValueError(f"{name} {shown} is zero, and nothing fits in that. {_EXAMPLES}")
     return int(size_bytes)
+
+
+def _shown(size: object) -> str:
+    try:
+        return reprlib.repr(size)
+    except ValueError:
+        return "given"  # Python refuses to print a number with thousands of digits.
+
+
+def _as_float(size: numbers.Real) -> float:
+    """Whole numbers and fractions can lie beyond the largest float."""
+    try:
+        return float(size)
+    except OverflowError:
+        return -sys.float_info.max if size < 0 else sys.float_info.max
 
 
 def _split(text: str, name: str) -> tuple[float, str]:
