@@ -4,6 +4,13 @@ from typing import Any
 
 import torch
 
+# Accelerate's, Trainer's and Lightning's finders ignore an error's class, and search its one argument for
+# PyTorch's own words. This is true on every device, since it only compares.
+_FOR_BATCH_SIZE_FINDERS = (
+    'Batch-size finders treat this like "CUDA out of memory." '
+    'and "DefaultCPUAllocator: can\'t allocate memory".'
+)
+
 
 class BudgetError(torch.OutOfMemoryError):
     """The budget can't be met. `needed_bytes` is a budget that gets past the place that it names."""
@@ -11,6 +18,9 @@ class BudgetError(torch.OutOfMemoryError):
     __module__ = "superneurons"
 
     def __init__(self, message: str, budget_bytes: int = 0, needed_bytes: int = 0) -> None:
+        # Unpickling, and PyTorch when it re-raises a worker's error, pass in a finished message.
+        if _FOR_BATCH_SIZE_FINDERS not in str(message):
+            message = f"{message}\n{_FOR_BATCH_SIZE_FINDERS}"
         super().__init__(message)
         self.budget_bytes = budget_bytes
         self.needed_bytes = needed_bytes
@@ -23,3 +33,14 @@ class SpillError(OSError):
     """Evicted bytes could not be written, or did not come back as they were written."""
 
     __module__ = "superneurons"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `OSError` keeps only an `errno` that was among its arguments.
+        return *super().__reduce__()[:2], {**vars(self), "errno": self.errno}
+
+
+def spill_error(code: int | None, message: str) -> SpillError:
+    """Its `errno` is `code`. Given to the constructor, that would put "[Errno 28]" before the message."""
+    error = SpillError(message)
+    error.errno = code
+    return error

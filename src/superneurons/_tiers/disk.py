@@ -17,6 +17,7 @@ from torch import UntypedStorage
 from superneurons._errors import SpillError
 from superneurons._planning.plan import Link
 from superneurons._tiers.base import Speed, Spill, Tier, Transfer
+from superneurons._tiers.failures import explain_failure
 from superneurons._tiers.ranges import Lease, Ranges, aligned
 from superneurons._tiers.spill_file import SpillFile
 from superneurons._tiers.worker import Worker
@@ -182,9 +183,4 @@ class DiskTier(Tier):
             )
 
     def _failure(self, attempt: str, cause: OSError) -> SpillError:
-        error = SpillError(
-            f"Couldn't {attempt} in {str(self._folder)!r}: {cause.strerror or cause}. "
-            "Free some space there, set spill_dir to another disk, or raise the budget."
-        )
-        error.errno = cause.errno
-        return error
+        return explain_failure(f"Couldn't {attempt} in {str(self._folder)!r}", cause)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from superneurons._errors import SpillError
+from superneurons._tiers.failures import explain_failure, is_out_of_descriptors
 
 if sys.platform != "win32":
     import fcntl
@@ -29,21 +30,23 @@ def check_folder(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as cause:
-        error = SpillError(
-            f"Can't write to spill_dir {str(folder)!r}: {cause.strerror}. "
-            "Give a folder that exists and is writable, or leave spill_dir out."
-        )
-        error.errno = cause.errno
-        raise error from None
+        raise explain_failure(f"Can't write to spill_dir {str(folder)!r}", cause) from None
 
 
 def default_folder() -> Path | None:
     """A writable folder on a real disk. Spilling into RAM would free nothing."""
     for name in (os.environ.get("TMPDIR"), os.environ.get("TEMP"), "/var/tmp", "/tmp", "~/.cache", "~", "."):
-        with contextlib.suppress(OSError):
+        try:
             if name and not is_ram_backed(folder := Path(os.path.expanduser(name)).absolute()):
                 check_folder(folder)
                 return folder
+        except OSError as error:
+            # That is no fault of the folder's, and every other would fail in the same way.
+            if not is_out_of_descriptors(error):
+                continue
+            if isinstance(error, SpillError):
+                raise
+            raise explain_failure("Couldn't look for a folder to spill to", error) from None
     return None
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from superneurons._errors import SpillError
+from superneurons._errors import spill_error
 
 
 class Job:
@@ -27,10 +27,7 @@ class Job:
             with self._running:
                 pass
         if self._error:
-            code, message = self._error
-            error = SpillError(message)
-            error.errno = code
-            raise error
+            raise spill_error(*self._error)
 
     def cancel(self) -> None:
         self.run(skip=True)
