@@ -12,6 +12,9 @@ from superneurons._planning.step import Step
 _MAX_SLOTS = 4096
 """Longer steps are planned in slots of several ops, so that planning takes linear time."""
 
+_FREE_VISITS, _VISITS_PER_CALL = 4096, 2
+"""How many sources a draft may visit along its chains. Past that, a chain is walked once in several calls."""
+
 READ_SLACK = 1.5
 """Fetches start this much earlier than their measured speed calls for, if there is room."""
 
@@ -30,16 +33,22 @@ class Draft:
         self._chain_of: dict[int, int] = {}
         self._chain_bytes: dict[int, int] = {}
         self._users: dict[int, list[int]] = {}
+        # Walking a whole chain for each value that joins it would take quadratic time.
+        self._unwalked: list[int] = []
+        self._visits_left = _FREE_VISITS
 
     @property
     def excess_bytes(self) -> int:
+        self._walk_chains()
         return int(self._excess.max())
 
     def relief_bytes(self, index: int) -> int:
-        """The largest excess that evicting this value would reduce."""
+        """The largest excess that evicting this value would reduce. It can lag behind a long chain."""
+        self._walk_chains_if_paid_for()
         return int(self._excess[self._absence(index)].max(initial=0))
 
     def offload(self, index: int) -> None:
+        self._walk_chains()
         self._evict(index, Action.OFFLOAD)
 
     def pack(self, index: int) -> None:
@@ -65,7 +74,8 @@ class Draft:
         for source in sources:
             self._users.setdefault(source, []).append(index)
         self._evict(index, Action.RECOMPUTE)
-        self._need_sources_earlier(index)
+        self._unwalked.append(index)
+        self._walk_chains_if_paid_for()
 
     def chain(self, index: int) -> int:
         """The same number for all recomputed values that are rebuilt together."""
@@ -75,12 +85,14 @@ class Draft:
         return index
 
     def keep_if_room(self, index: int) -> None:
+        self._walk_chains()
         absence = self._excess[self._absence(index)]
         if not absence.size or absence.max() + self._freed_bytes(index) <= 0:
             absence += self._freed_bytes(index)
             del self.actions[index]
 
     def finish(self, link: Link | None) -> Plan:
+        self._walk_chains()
         return Plan(self.actions, self._schedule_fetches(link) if link else {})
 
     def _freed_bytes(self, index: int) -> int:
@@ -95,6 +107,18 @@ class Draft:
         self.actions[index] = action
         self._excess[self._absence(index)] -= self._freed_bytes(index)
 
+    def _walk_chains_if_paid_for(self) -> None:
+        self._visits_left += _VISITS_PER_CALL
+        if self._visits_left > 0:
+            self._walk_chains()
+
+    def _walk_chains(self) -> None:
+        """The value that is needed first goes first, so that no source moves twice."""
+        if self._unwalked:
+            for index in sorted(self._unwalked, key=self._needed_at.__getitem__):
+                self._need_sources_earlier(index)
+            self._unwalked.clear()
+
     def _need_sources_earlier(self, index: int) -> None:
         position = self._needed_at[index]
         pending = [index]
@@ -102,6 +126,7 @@ class Draft:
             for source in self.step.recipes[pending.pop()].sources:
                 if self._needed_at.get(source, position) <= position:
                     continue
+                self._visits_left -= 1
                 old_end = self._absence(source).stop
                 self._needed_at[source] = position
                 if source in self.actions:
