@@ -1,7 +1,6 @@
 """The process's pageable storages. They outlive any run, since a storage stays paged after the `with`."""
 
 import os
-import select
 import weakref
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from torch import UntypedStorage
 
 from superneurons._devices.movers import Copy
 from superneurons._reporting.tally import Origin
+from superneurons._runtime.loans import Loans
 from superneurons._tiers.base import Transfer
 
 
@@ -37,9 +37,8 @@ class Page:
 _pages: dict[int, Page] = {}
 _orphans: list[Copy] = []
 """These stand in for memory that outlived a storage which borrowed it."""
-_lent: dict[int, list[Copy]] = {}
-"""What forked children can still read, by a pipe that closes when they end."""
-_forking: list[int] = []
+_new_orphans: list[Copy] = []
+"""The same, of storages that died since the last look."""
 
 
 def find(storage: UntypedStorage) -> Page | None:
@@ -56,7 +55,9 @@ def everything() -> list[Page]:
 
 
 def add(storage: UntypedStorage, origin: Origin) -> Page:
-    identity, pages, orphans = id(storage), _pages, _orphans
+    identity, pages, orphans = id(storage), _pages, _new_orphans
+    if orphans and not storage.resizable():
+        release_unused_copies()  # A checkpoint that is loaded again can use the space of the last one.
 
     def on_death(_: object) -> None:
         if page := pages.pop(identity, None):
@@ -71,34 +72,18 @@ def add(storage: UntypedStorage, origin: Origin) -> Page:
 
 
 def release_unused_copies() -> None:
-    _orphans[:] = [copy for copy in _orphans if copy.is_standing_in()]
-    for pipe in list(_lent):
-        poll = select.poll()
-        poll.register(pipe)
-        if poll.poll(0):
-            del _lent[pipe]
-            os.close(pipe)
+    count = len(_new_orphans)  # A storage can die meanwhile.
+    _orphans[:] = [copy for copy in _orphans + _new_orphans[:count] if copy.is_standing_in()]
+    del _new_orphans[:count]
+    _loans.end_finished()
 
 
-def _before_fork() -> None:
-    if copies := [copy for page in everything() if (copy := page.stand_in)] + _orphans:
-        ours, theirs = os.pipe()
-        _lent[ours] = copies
-        _forking.append(theirs)
+def _standing_in() -> list[Copy]:
+    return [copy for page in everything() if (copy := page.stand_in)] + _new_orphans + _orphans
 
 
-def _after_fork_in_parent() -> None:
-    while _forking:
-        os.close(_forking.pop())
-
-
-def _after_fork_in_child() -> None:
-    """Its tensors stay valid, but the copies are the parent's to manage."""
-    _forking.clear()
-    _pages.clear()
-
+_loans = Loans(_standing_in)
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-    )
+    # A child's tensors stay valid, but the copies are the parent's to manage.
+    os.register_at_fork(after_in_child=_pages.clear)

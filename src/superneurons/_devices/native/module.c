@@ -143,6 +143,24 @@ static PyObject *written_bytes(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(written);
 }
 
+static PyObject *overlaps_another(PyObject *module, PyObject *arguments) {
+    unsigned long long owner, start, size;
+    if (!PyArg_ParseTuple(arguments, "KKK", &owner, &start, &size)) return NULL;
+    pool_lock();
+    bool overlaps = paging_overlaps_another((Paged){(void *)owner, (char *)start, size, true, 0});
+    pool_unlock();
+    return PyBool_FromLong(overlaps);
+}
+
+static PyObject *forget(PyObject *module, PyObject *arguments) {
+    unsigned long long owner, token;
+    if (!PyArg_ParseTuple(arguments, "KK", &owner, &token)) return NULL;
+    pool_lock();
+    paging_forget((void *)owner, token);
+    pool_unlock();
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"attach", attach, METH_NOARGS, NULL},
     {"start", start, METH_VARARGS, NULL},
@@ -156,6 +174,8 @@ static PyMethodDef methods[] = {
     {"map_file", map_file, METH_VARARGS, NULL},
     {"restore", restore, METH_VARARGS, NULL},
     {"written_bytes", written_bytes, METH_VARARGS, NULL},
+    {"overlaps_another", overlaps_another, METH_VARARGS, NULL},
+    {"forget", forget, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

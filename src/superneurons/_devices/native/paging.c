@@ -71,12 +71,12 @@ uint64_t paging_stage(char *start, size_t offset, char *into, size_t size) {
     return fingerprint_of(into, size, offset);
 }
 
-/* Borrowed memory may lie under several storages. */
-static bool overlaps_another(Paged range) {
+bool paging_overlaps_another(Paged range) {
     for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
         for (Node *node = by_owner[bucket]; node; node = node->next) {
             Paged other = node->range;
-            bool is_same = other.start == range.start && other.size == range.size && other.owner == range.owner;
+            bool is_same = other.is_borrowed && other.start == range.start && other.size == range.size &&
+                           other.owner == range.owner;
             bool overlaps = other.start < range.start + range.size && range.start < other.start + other.size;
             if (overlaps && !is_same) return true;
         }
@@ -90,7 +90,7 @@ static void map_zeros(char *start, size_t size) {
 
 bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t fingerprint) {
     /* Each range can split a mapping in three. */
-    if (count >= blocks_mapping_limit() / 3 || (range.is_borrowed && overlaps_another(range))) return false;
+    if (count >= blocks_mapping_limit() / 3 || (range.is_borrowed && paging_overlaps_another(range))) return false;
     Node *node = malloc(sizeof *node);
     bool mapped = false;
     if (node && guard_begin(range.start, range.size)) {
@@ -151,6 +151,11 @@ int64_t paging_restore(void *owner, uint64_t token, char *staging) {
     blocks_set_hollow(owner, false);
     forget(link);
     return written;
+}
+
+void paging_forget(void *owner, uint64_t token) {
+    Node **link = find(owner);
+    if (*link && (*link)->range.token == token) forget(link);
 }
 
 bool paging_is_in_use(void) { return count > 0; }

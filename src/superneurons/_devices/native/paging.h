@@ -31,6 +31,12 @@ int64_t paging_restore(void *owner, uint64_t token, char *staging);
 /* The bytes written through the mapping, which are resident; or -1 if there is no such mapping. */
 int64_t paging_written_bytes(void *owner, uint64_t token);
 
+/* Borrowed memory may lie under several storages. One with the very same range doesn't count. */
+bool paging_overlaps_another(Paged range);
+
+/* For borrowed memory that its lender has unmapped, whose addresses may be anyone's by now. */
+void paging_forget(void *owner, uint64_t token);
+
 /* Needs no lock. */
 bool paging_is_in_use(void);
 

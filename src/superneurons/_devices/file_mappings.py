@@ -1,0 +1,56 @@
+"""The files that are mapped into this process, as Linux lists them."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+
+# Allocators and drivers map these, and hand the same addresses out again.
+_NOT_ORDINARY = (b"/dev/", b"/memfd:", b"/anon_hugepage")
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    start: int
+    end: int
+    base: int
+    """Where the file's first byte would lie. The pieces of a mapping that was split agree on it."""
+    file: tuple[bytes, bytes]
+    """Its device and inode, which on a layered file system aren't those that `stat` gives."""
+    is_private_data: bool
+    """Of an ordinary file, deleted or not, that writes to the mapping don't reach."""
+
+
+class FileMappings:
+    """As they were when this was made."""
+
+    def __init__(self) -> None:
+        lines = Path("/proc/self/maps").read_bytes().split(b"\n")
+        self._mappings = [_parse(line) for line in lines if b" /" in line]
+
+    def at(self, address: int) -> Mapping | None:
+        return next(iter(self.within(address, address + 1)), None)
+
+    def within(self, start: int, end: int) -> list[Mapping]:
+        first = bisect_right(self._mappings, start, key=attrgetter("end"))
+        return self._mappings[first : bisect_right(self._mappings, end - 1, key=attrgetter("start"))]
+
+    def is_in_private_file(self, start: int, end: int) -> bool:
+        """Pages that were paged out and in have left a hole, between two pieces of the file's mapping."""
+        if (mapping := self.at(start)) and mapping.is_private_data and end <= mapping.end:
+            return True
+        before, after = self.at(start - 1), self.at(end)
+        if not before or not after or not before.is_private_data:
+            return False
+        return (before.end, after.start, after.file, after.base) == (start, end, before.file, before.base)
+
+
+def _parse(line: bytes) -> Mapping:
+    span, permissions, offset, device, inode, path = line.split(maxsplit=5)
+    start, end = (int(edge, 16) for edge in span.split(b"-"))
+    is_ordinary = path.startswith(b"/dev/shm/") or (
+        path.startswith(b"/") and not path.startswith(_NOT_ORDINARY)
+    )
+    return Mapping(
+        start, end, start - int(offset, 16), (device, inode), permissions == b"rw-p" and is_ordinary
+    )
