@@ -10,6 +10,17 @@ from superneurons._reporting.text import printable
 
 _REPORT_HELP = "as a page (.html), a timeline (.trace.json), a table (.txt) or JSON; may be repeated"
 
+# Scripts often have a --device or --steps of their own, so those two are no sign of a slip.
+_OUR_OPTIONS = (
+    "--budget",
+    "--techniques",
+    "--spill-dir",
+    "--host-limit",
+    "--disk-limit",
+    "--inexact",
+    "--report",
+)
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -81,12 +92,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _hint_at_misplaced_options(arguments: argparse.Namespace) -> None:
+    """They aren't refused, since the script may have options of the same names."""
+    passed_on = {word.partition("=")[0] for word in arguments.program[1:]}
+    for option in _OUR_OPTIONS:
+        if option in passed_on and not getattr(arguments, option[2:].replace("-", "_")):
+            effect = ', and the budget is "auto"' if option == "--budget" else ""
+            print(
+                f"superneurons: {option} comes after the script, so it goes to the script{effect}. "
+                f"If it is meant for superneurons, put it before the script: "
+                f"superneurons {arguments.command} {option} ... train.py",
+                file=sys.stderr,
+            )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.command is None:
         parser.print_help()
         return 0
+    if "program" in arguments:
+        _hint_at_misplaced_options(arguments)
 
     from superneurons._errors import BudgetError
 

@@ -5,47 +5,64 @@ import importlib.util
 import os
 import runpy
 import sys
+import traceback
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from superneurons._budget import Run, budget
+from superneurons._cli.abrupt_exit import descendants, exit_abruptly, flush_output
 from superneurons._cli.doctor import measure_tiers
+from superneurons._cli.report_files import checked_path, save_all
+from superneurons._cli.termination import saving_on_sigterm
 from superneurons._devices.host_memory import local_rank, local_ranks
-from superneurons._reporting import tables
-from superneurons._reporting.report import Report
-
-
-class _SeenEnough(BaseException):
-    pass
+from superneurons._reporting import stored, tables
 
 
 def main(arguments: Namespace) -> int | BaseException:
     program = arguments.program[arguments.program[:1] == ["--"] :]
     _prepare_interpreter(program, arguments.is_module)
-    paths = [_report_path(name) for name in arguments.report]
+    rank = os.environ.get("RANK", "0") if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    paths = [checked_path(name, "--report", rank) for name in arguments.report]
     run = _make_run(arguments)
     is_fitting = arguments.command == "fit"
     if is_fitting:
-        _stop_after(run, arguments.steps)
+        _stop_after(run, arguments.steps, paths)
 
     process = os.getpid()
-    ending = _execute(run, program[0], arguments.is_module)
-    if os.getpid() != process:
-        return ending or 0  # a child that the script forked
-    report = run.report()
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()  # so that the summary comes last
-    if is_fitting and ending is None:
-        if not report._prediction:
-            raise ValueError("The script ended without a backward pass, so there is nothing to predict.")
-        print(_labelled(tables.describe_prediction(report._prediction)))
-    else:
-        print(_labelled(tables.summary_text(report)), file=sys.stderr)
-    saved = [_save(report, path) for path in paths]
+    with saving_on_sigterm(partial(_on_sigterm, run, paths)) if paths else contextlib.nullcontext():
+        ending = _execute(run, program[0], arguments.is_module)
+        if os.getpid() != process:
+            return ending or 0  # a child that the script forked
+        is_saved = _conclude(run, paths, predicts=is_fitting and ending is None)
     has_succeeded = ending is None or (isinstance(ending, SystemExit) and not ending.code)
-    return int(not all(saved)) if has_succeeded else ending or 1
+    return int(not is_saved) if has_succeeded else ending or 1
+
+
+def _conclude(run: Run, paths: list[Path], *, predicts: bool) -> bool:
+    """Returns whether every report was saved."""
+    report = run.report()
+    flush_output()  # so that the summary comes last
+    if predicts and not report._prediction:
+        raise ValueError("The script ended without a backward pass, so there is nothing to predict.")
+    try:
+        if predicts and report._prediction:
+            print(_labelled(tables.describe_prediction(report._prediction)), flush=True)
+        else:
+            print(_labelled(tables.summary_text(report)), file=sys.stderr)
+    finally:
+        is_saved = save_all(report, paths)  # Whoever read the output may be gone.
+    return is_saved
+
+
+def _on_sigterm(run: Run, paths: list[Path], is_fatal: bool) -> None:
+    if is_fatal:
+        _conclude(run, paths, predicts=False)
+    else:
+        # If the script goes on, a file is replaced at its end, but a stream would get two reports.
+        save_all(run.report(), [path for path in paths if not stored.is_stream(path)])
 
 
 def _prepare_interpreter(program: list[str], is_module: bool) -> None:
@@ -60,17 +77,6 @@ def _prepare_interpreter(program: list[str], is_module: bool) -> None:
     if is_module and not importlib.util.find_spec(target.partition(".")[0]):
         raise ValueError(f"There is no module {target!r}. For a script, leave out -m.")
     sys.argv = program
-
-
-def _report_path(name: str) -> Path:
-    """Checked now, rather than after hours of training, and before the script can change folders."""
-    path = Path(name).expanduser().absolute()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"Can't write the report to {name!r}. Give a file in a folder that exists.")
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return path
-    stem, dot, suffixes = path.name.partition(".")
-    return path.with_name(f"{stem}.rank{os.environ.get('RANK', 0)}{dot}{suffixes}")
 
 
 def _make_run(arguments: Namespace) -> Run:
@@ -92,13 +98,27 @@ def _make_run(arguments: Namespace) -> Run:
     )
 
 
-def _stop_after(run: Run, steps: int) -> None:
+def _stop_after(run: Run, steps: int, paths: list[Path]) -> None:
     session = run._session
     measure_tiers(session)
+    streams, earlier_processes = (sys.stdout, sys.stderr), descendants()
 
     def stop_if_enough() -> None:
-        if session.tally.steps >= steps:
-            raise _SeenEnough
+        if session.tally.steps < steps:
+            return
+        status = 1
+        try:
+            flush_output()
+            sys.stdout, sys.stderr = streams  # The script may be inside `redirect_stdout`.
+            status = int(not _conclude(run, paths, predicts=True))
+        except KeyboardInterrupt:
+            status = 130
+        except (OSError, ValueError) as error:
+            print(f"superneurons: {error}", file=sys.stderr)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            exit_abruptly(status, sparing=earlier_processes)
 
     session.after_backward = stop_if_enough
 
@@ -110,15 +130,13 @@ def _execute(run: Run, target: str, is_module: bool) -> BaseException | None:
                 runpy.run_module(target, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(target, run_name="__main__")
-    except _SeenEnough:
-        return None
     except SystemExit as ending:
         return ending
     except BaseException as error:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            traceback = traceback.tb_next
-        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         return error
     return None
 
@@ -126,12 +144,3 @@ def _execute(run: Run, target: str, is_module: bool) -> BaseException | None:
 def _labelled(text: str) -> str:
     rank = f" (rank {os.environ['RANK']})" if os.environ.get("RANK", "").isdecimal() else ""
     return f"\nsuperneurons{rank}\n{text}"
-
-
-def _save(report: Report, path: Path) -> bool:
-    try:
-        report.save(path)
-    except OSError as error:
-        print(f"superneurons: {error}", file=sys.stderr)
-        return False
-    return True

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import secrets
 import types
 import typing
@@ -15,6 +16,31 @@ from superneurons._reporting.findings import Prediction, Totals
 
 FORMAT, VERSION = "superneurons-report", 1
 MAX_FILE_BYTES = 64 << 20
+
+_OPENING_BYTES = 4096
+_OPENINGS = (
+    rb'\{.*"format"\s*:\s*"' + FORMAT.encode() + b'"',
+    rb"<!doctype html>.*<title>superneurons report</title>",
+    rb'\{\s*"traceEvents".*"' + timeline.TITLE.encode() + b'"',
+    rb"peak +[^\n]+ of [^\n]+\ndevice +[^\n]+\nsteps +\d+ in ",
+)
+_OPEN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or a name such as /dev/stdout, whose file someone else is writing too."""
+    if not path.exists() or path.is_dir():
+        return False
+    return not path.is_file() or bool(_OPEN_DESCRIPTOR.fullmatch(os.path.abspath(path)))
+
+
+def holds_other_data(path: Path) -> bool:
+    """Whether saving there would destroy something that is no report, in any of the formats."""
+    if not path.is_file() or is_stream(path):
+        return False
+    with path.open("rb") as file:
+        opening = file.read(_OPENING_BYTES)
+    return bool(opening) and not any(re.match(pattern, opening, re.DOTALL) for pattern in _OPENINGS)
 
 
 def save(path: Path, totals: Totals, prediction: Prediction | None) -> None:
@@ -34,8 +60,9 @@ def save(path: Path, totals: Totals, prediction: Prediction | None) -> None:
 
 def _replace(path: Path, data: bytes) -> None:
     """A failure leaves any earlier file whole."""
-    if path.exists() and not path.is_file():
-        path.write_bytes(data)  # a pipe or a device
+    if is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(data)
         return
     target = path.resolve()
     draft = target.with_name(f".superneurons-{secrets.token_hex(4)}")

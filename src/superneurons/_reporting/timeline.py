@@ -5,13 +5,14 @@ from typing import Any
 from superneurons._reporting.findings import Prediction
 from superneurons._sizes import MIB
 
+TITLE = "one step, simulated from measured ops"
 _TRACKS = {"op": 1, "replay": 1, "write": 2, "read": 3}
 _TRACK_NAMES = {1: "compute", 2: "copies out", 3: "copies in"}
 
 
 def trace_events(prediction: Prediction | None) -> dict[str, Any]:
     events: list[dict[str, Any]] = [
-        {"ph": "M", "name": "process_name", "args": {"name": "one step, simulated from measured ops"}},
+        {"ph": "M", "name": "process_name", "args": {"name": TITLE}},
         *(
             {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
             for track, name in _TRACK_NAMES.items()

@@ -1,0 +1,49 @@
+"""Where the commands may save reports. A slip on the command line must not cost a file."""
+
+import os
+import sys
+from pathlib import Path
+
+from superneurons._reporting import stored
+from superneurons._reporting.report import Report
+
+
+def checked_path(name: str, option: str, rank: str | None = None) -> Path:
+    """Checked now, rather than after hours of training, and before the script can change folders."""
+    path = Path(name).expanduser().absolute()
+    if rank is not None and not path.is_dir() and not stored.is_stream(path):
+        stem, dot, suffixes = path.name.partition(".")
+        path = path.with_name(f"{stem}.rank{rank}{dot}{suffixes}")
+        name = os.path.join(os.path.dirname(name), path.name)
+    if not _is_writable(path):
+        raise ValueError(f"Can't write the report to {name!r}. Give a file in a folder that exists.")
+    if stored.holds_other_data(path):
+        raise ValueError(
+            f"{name!r} is not a report, so it won't be overwritten. {option} takes the name of a file to "
+            f"write, as in {option} report.html. Give another name, or remove the file."
+        )
+    return path
+
+
+def _is_writable(path: Path) -> bool:
+    if path.exists() and (path.is_dir() or not os.access(path, os.W_OK)):
+        return False
+    # A file is replaced by a new one beside it.
+    folder = Path(os.path.realpath(path)).parent
+    return stored.is_stream(path) or (folder.is_dir() and os.access(folder, os.W_OK))
+
+
+def save_all(report: Report, paths: list[Path]) -> bool:
+    """One failure doesn't stop the others. Returns whether there was none."""
+    failures = []
+    for path in paths:
+        try:
+            if stored.holds_other_data(path):
+                failures.append(f"Something else has written {str(path)!r}, so the report isn't saved there.")
+            else:
+                report.save(path)
+        except OSError as error:
+            failures.append(str(error))
+    for failure in failures:
+        print(f"superneurons: {failure}", file=sys.stderr)
+    return not failures
