@@ -5,6 +5,8 @@ import pytest
 import torch
 from fresh import warm_math_library
 
+import model_gpu
+
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
@@ -13,16 +15,58 @@ def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of op_db instead of a slice")
     parser.addoption("--full-size", action="store_true", help="also train the full-size models")
     parser.addoption("--require-pool", action="store_true", help="fail if the native pool is unavailable")
+    parser.addoption("--require-cuda", action="store_true", help="fail if there is no GPU, nor the model")
+
+
+def pytest_configure(config):
+    if config.getoption("require_cuda") and not torch.cuda.is_available():
+        raise pytest.UsageError(_why_no_cuda())
+
+
+def _why_no_cuda():
+    reason = model_gpu.why_unavailable()
+    return f"no GPU, and no model GPU: {reason}" if reason else "no GPU; `make test` uses the model GPU"
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("full_size") and not config.getoption("full_size"):
             item.add_marker(pytest.mark.skip(reason="needs --full-size"))
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason=_why_no_cuda()))
+
+
+def _number_nodes_ahead():
+    """Autograd orders nodes by numbers that each thread counts by itself, and CUDA's backward has a thread.
+
+    While the two counts are close, a program that differentiates twice doesn't repeat itself in one process.
+    """
+    leaf = torch.ones(1, requires_grad=True)
+    for _ in range(100_000):
+        leaf.view(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_process():
+    model_gpu.prepare_torch()
     warm_math_library()
+    if torch.cuda.is_available():
+        _number_nodes_ahead()
     torch._C._set_cudnn_deterministic(True)  # importing the operator samples locks the public flag
     gc.freeze()  # paging searches the heap for tensors, and collecting the tests has filled it
+
+
+@pytest.fixture(autouse=True)
+def races():
+    """On the model GPU, a test fails if it leaves a missing wait that it hasn't asked about."""
+    seen = [model_gpu.counts().races] if model_gpu.is_active() else []
+
+    def new_races():
+        if not seen:
+            return 0
+        torch.cuda.synchronize()
+        seen.append(model_gpu.counts().races)
+        return seen[-1] - seen[-2]
+
+    yield new_races
+    assert new_races() == 0

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import model_gpu
 import superneurons
 
 MIB = 1 << 20
@@ -48,6 +49,7 @@ def _train(build, backend, steps, spare_bytes, size, options):
     if backend == "no pool":
         sys.modules["superneurons._devices.cpu_pooled"] = None
     torch.use_deterministic_algorithms(True, warn_only=True) if device == "cuda" else None
+    model_gpu.prepare_torch()
     warm_math_library()
     torch.manual_seed(0)
     torch.set_default_device(device) if device == "cuda" else None

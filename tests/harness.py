@@ -13,15 +13,14 @@ from unittest import mock
 
 import pytest
 import torch
-from stand_in import StandInDriver
 from torch.utils._pytree import tree_flatten_with_path
 
+import model_gpu
 import superneurons
 from superneurons._budget import Run
 from superneurons._devices.base import SpillSettings
 from superneurons._devices.cpu import CpuDevice
 from superneurons._devices.cuda import CudaDevice
-from superneurons._devices.cuda_driver import CudaDriver
 from superneurons._planning.plan import Link
 from superneurons._runtime import eviction, executor, pager, playbook
 from superneurons._runtime.recorder import Recording
@@ -37,9 +36,11 @@ HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
 HAS_PAGING = superneurons.budget(device="cpu")._session.pager.is_enabled
 needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_cuda = pytest.mark.cuda
+needs_model_gpu = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs the model GPU")
 
-BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), "stand-in", pytest.param("cuda", marks=needs_cuda)]
+CUDA = pytest.param("cuda", marks=needs_cuda)
+BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), CUDA]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_technique = pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE, BOTH], ids="+".join)
 
@@ -72,7 +73,8 @@ class SqueezedCpu(Squeezed, CpuDevice):
 
 
 class SqueezedCuda(Squeezed, CudaDevice):
-    pass
+    def expect_shortage(self):
+        """The arena would take the whole card."""
 
 
 def _squeezed_pool():
@@ -102,8 +104,7 @@ def squeezed_run(
         or {
             "cpu": SqueezedCpu,
             "pool": _squeezed_pool,
-            "stand-in": lambda: SqueezedCuda(StandInDriver()),
-            "cuda": lambda: SqueezedCuda(CudaDriver(torch.device("cuda", 0))),
+            "cuda": lambda: SqueezedCuda(torch.device("cuda", 0)),
         }[backend]()
     )
     settings = SpillSettings(spill_folder(), host_limit, disk_limit)

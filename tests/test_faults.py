@@ -18,6 +18,7 @@ import torch
 from fresh import MIB, in_fresh_process
 from harness import (
     BOTH,
+    CUDA,
     OFFLOAD,
     assert_evicted,
     device_of,
@@ -175,7 +176,7 @@ def make_unreadable(path):
     os.close(write_only)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "stand-in"])
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -199,7 +200,7 @@ def test_a_damaged_spill_file_raises_and_never_trains(backend, damage, cause):
         os.dup2(intact, descriptor)
         os.close(intact)
 
-    assert_trains_on_after(fault, run)
+    assert_trains_on_after(fault, run, device_of(backend))
 
 
 def test_spill_files_are_private_unnamed_and_within_their_limit():

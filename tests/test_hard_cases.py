@@ -3,6 +3,7 @@ from hard_cases import CASES, CPU_ONLY
 from harness import (
     ALL,
     BOTH,
+    CUDA,
     PAGE,
     assert_evicted,
     assert_same_bits,
@@ -19,13 +20,17 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWa
 every_case = pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
 
 
+def device_for(program, backend):
+    if backend == "cuda" and program in CPU_ONLY:
+        pytest.skip("uses host pointers")
+    return device_of(backend)
+
+
 @every_technique
 @every_backend
 @every_case
 def test_everything_evicted(program, backend, techniques):
-    if backend == "cuda" and program in CPU_ONLY:
-        pytest.skip("uses host pointers")
-    report = assert_same_bits(program, squeezed_run(backend, techniques), device_of(backend))
+    report = assert_same_bits(program, squeezed_run(backend, techniques), device_for(program, backend))
     assert_evicted(report, techniques)
 
 
@@ -34,26 +39,25 @@ def test_everything_evicted(program, backend, techniques):
     [
         pytest.param("pool", PAGE, marks=[needs_pool, pytest.mark.full_size], id="pool-page"),
         pytest.param("pool", ALL, marks=needs_pool, id="pool-all"),
-        pytest.param("stand-in", ALL, marks=pytest.mark.full_size, id="stand-in"),
         pytest.param("cuda", ALL, marks=needs_cuda, id="cuda"),
     ],
 )
 @every_case
 def test_everything_paged(program, backend, techniques):
-    if backend == "cuda" and program in CPU_ONLY:
-        pytest.skip("uses host pointers")
-    report = assert_same_bits(program, squeezed_run(backend, techniques), device_of(backend))
+    report = assert_same_bits(program, squeezed_run(backend, techniques), device_for(program, backend))
     assert report.page_written_bytes
 
 
-@pytest.mark.parametrize("backend", ["cpu", "stand-in"])
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
 @every_case
 def test_some_room_for_plans_and_prefetch(program, backend):
-    assert_evicted(assert_same_bits(program, squeezed_run(backend, BOTH, room_bytes=40_000)), BOTH)
+    run = squeezed_run(backend, BOTH, room_bytes=40_000)
+    assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)
 
 
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
 @every_case
-def test_skimmed(program):
-    run = squeezed_run("cpu", BOTH, room_bytes=20_000)
+def test_skimmed(program, backend):
+    run = squeezed_run(backend, BOTH, room_bytes=20_000)
     with skimming_at_once(run):
-        assert_evicted(assert_same_bits(program, run), BOTH)
+        assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)

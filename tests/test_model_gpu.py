@@ -1,4 +1,4 @@
-"""The model GPU itself. Run with: python -m model_gpu --computing python -m pytest tests/test_model_gpu.py"""
+"""The model GPU itself."""
 
 import copy
 import subprocess
@@ -9,23 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import needs_cuda, needs_model_gpu
 from torch import Tensor, nn
 
 import model_gpu
 
-pytestmark = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs python -m model_gpu --computing")
+pytestmark = [needs_cuda, needs_model_gpu]
 
 LENGTH = 1024
 NewRaces = Callable[[], int]
 
 
 @pytest.fixture(autouse=True)
-def new_races() -> Iterator[NewRaces]:
-    model_gpu.prepare_torch()
-    before = model_gpu.counts().races
-    yield lambda: model_gpu.counts().races - before
+def _lift_pinning_limit() -> Iterator[None]:
+    yield
     model_gpu.limit_pinning(None)
-    torch.cuda.synchronize()
 
 
 def on_device(value: float) -> Tensor:
@@ -52,34 +50,34 @@ def holds(tensor: Tensor, value: float) -> bool:
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_compute_must_wait_for_a_copy(waits: bool, new_races: NewRaces) -> None:
+def test_compute_must_wait_for_a_copy(waits: bool, races: NewRaces) -> None:
     target = on_device(0.0)
     copied = start_copy(target, pinned(1.0))
     if waits:
         copied.wait()
     assert holds(target * 2, 2.0) == waits
-    assert (new_races() == 0) == waits
+    assert (races() == 0) == waits
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_a_copy_must_wait_for_compute(waits: bool, new_races: NewRaces) -> None:
+def test_a_copy_must_wait_for_compute(waits: bool, races: NewRaces) -> None:
     source, target = on_device(1.0), pinned(0.0)
     start_copy(target, source.mul_(2), after_compute=waits).synchronize()
     assert holds(target, 2.0) == waits
-    assert (new_races() == 0) == waits
+    assert (races() == 0) == waits
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_a_copy_must_wait_for_compute_that_reads_its_target(waits: bool, new_races: NewRaces) -> None:
+def test_a_copy_must_wait_for_compute_that_reads_its_target(waits: bool, races: NewRaces) -> None:
     source, target = pinned(1.0), on_device(0.0)
     target.neg()
     start_copy(target, source, after_compute=waits).synchronize()
     assert holds(target, 1.0) == waits
-    assert (new_races() == 0) == waits
+    assert (races() == 0) == waits
 
 
 @pytest.mark.parametrize("is_kept", [True, False])
-def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, new_races: NewRaces) -> None:
+def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, races: NewRaces) -> None:
     source, target, stream = on_device(1.0), pinned(0.0), torch.cuda.Stream()
     address = source.data_ptr()
     with torch.cuda.stream(stream):
@@ -90,36 +88,36 @@ def test_the_allocator_must_not_reuse_the_source_of_a_copy(is_kept: bool, new_ra
     assert (torch.zeros(LENGTH, device="cuda").data_ptr() != address) == is_kept
     stream.synchronize()
     assert holds(target, 1.0) == is_kept
-    assert (new_races() == 0) == is_kept
+    assert (races() == 0) == is_kept
 
 
-def test_a_kernel_that_overwrites_the_source_of_a_copy_spoils_only_the_copy(new_races: NewRaces) -> None:
+def test_a_kernel_that_overwrites_the_source_of_a_copy_spoils_only_the_copy(races: NewRaces) -> None:
     source, target = on_device(1.0), pinned(0.0)
     copied = start_copy(target, source)
     source.mul_(2)
     copied.synchronize()
     assert target.isnan().all()
     assert holds(source, 2.0)
-    assert new_races() == 1
+    assert races() == 1
 
 
-def test_the_host_must_not_overwrite_the_source_of_a_copy(new_races: NewRaces) -> None:
+def test_the_host_must_not_overwrite_the_source_of_a_copy(races: NewRaces) -> None:
     source, target = pinned(1.0), on_device(0.0)
     copied = start_copy(target, source)
     source.zero_()
     copied.synchronize()
     assert target.isnan().all()
-    assert new_races() == 1
+    assert races() == 1
 
 
-def test_the_host_must_not_unpin_the_target_of_a_copy(new_races: NewRaces) -> None:
+def test_the_host_must_not_unpin_the_target_of_a_copy(races: NewRaces) -> None:
     target, runtime = torch.zeros(LENGTH), torch.cuda.cudart()
     runtime.cudaHostRegister(target.data_ptr(), target.nbytes, 0)
     copied = start_copy(target, on_device(1.0))
     runtime.cudaHostUnregister(target.data_ptr())
     copied.synchronize()
     assert target.isnan().all()
-    assert new_races() == 1
+    assert races() == 1
 
 
 def test_a_copy_lands_once_it_has_been_polled_a_few_times() -> None:
@@ -131,17 +129,17 @@ def test_a_copy_lands_once_it_has_been_polled_a_few_times() -> None:
     assert holds(target, 1.0)
 
 
-def test_streams_may_write_different_columns(new_races: NewRaces) -> None:
+def test_streams_may_write_different_columns(races: NewRaces) -> None:
     matrix = on_device(0.0).view(-1, 2)
     for column in matrix.unbind(1):
         with torch.cuda.stream(torch.cuda.Stream()):
             column.fill_(1)
     torch.cuda.synchronize()
     assert holds(matrix, 1.0)
-    assert new_races() == 0
+    assert races() == 0
 
 
-def test_backward_on_a_side_stream_and_copies_on_other_threads_are_not_races(new_races: NewRaces) -> None:
+def test_backward_on_a_side_stream_and_copies_on_other_threads_are_not_races(races: NewRaces) -> None:
     def differentiate(value: float) -> Tensor:
         with torch.cuda.stream(torch.cuda.Stream()):
             weight = torch.full((LENGTH,), value).cuda().requires_grad_()
@@ -150,7 +148,7 @@ def test_backward_on_a_side_stream_and_copies_on_other_threads_are_not_races(new
     with ThreadPoolExecutor(2) as threads:
         gradients = list(threads.map(differentiate, [1.0, 2.0, 3.0]))
     assert all(map(holds, gradients, [2.0, 4.0, 6.0]))
-    assert new_races() == 0
+    assert races() == 0
 
 
 @pytest.mark.parametrize("draw", [torch.rand_like, torch.bernoulli, F.dropout])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes, warm_math_library
-from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_paging, squeezed_run
+from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_cuda, needs_paging, squeezed_run
 from programs import mlp, train
 from test_faults import files_limited_to, flip_one_bit, spill_path
 from torch import nn
@@ -295,9 +295,10 @@ def test_a_new_budget_pages_what_an_earlier_one_used_and_what_was_loaded_before(
     assert (used.mean(), loaded.mean()) == (50, 1)
 
 
+@needs_cuda
 def test_a_frozen_weight_that_is_edited_outside_the_budget_is_copied_again():
-    run = squeezed_run("stand-in", PAGE, room_bytes=AMPLE)
-    weight = nn.Parameter(torch.ones(MIB), requires_grad=False)
+    run = squeezed_run("cuda", PAGE, room_bytes=AMPLE)
+    weight = nn.Parameter(torch.ones(MIB, device="cuda"), requires_grad=False)
     for value in (2, 3):
         with run:
             page_out(run, weight)

@@ -4,17 +4,16 @@ import contextlib
 import random
 
 import pytest
-import torch
 from harness import (
     ALL,
     BOTH,
+    CUDA,
     HAS_PAGING,
     HAS_POOL,
     OFFLOAD,
     PAGE,
     RECOMPUTE,
     counting_skips,
-    device_of,
     differences,
     observe,
     skimming_at_once,
@@ -22,9 +21,10 @@ from harness import (
 )
 from random_programs import Program
 
+from superneurons._torch_private import CAN_SWAP_MEMORY
+
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-BACKENDS = ["cpu", "stand-in", *["pool"] * HAS_POOL, *["cuda"] * torch.cuda.is_available()]
 PROGRAMS_PER_TEST = 50
 
 
@@ -32,15 +32,17 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("programs"), PROGRAMS_PER_TEST))
 
 
-def test_same_bits_at_random_budgets(first_seed):
-    evicting = skimmed = 0
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_same_bits_at_random_budgets(first_seed, device):
+    backends = ["cuda"] if device == "cuda" else ["cpu", *["pool"] * HAS_POOL]
+    can_page = {"cpu": False, "pool": HAS_PAGING, "cuda": CAN_SWAP_MEMORY}
+    reports, skimmed = [], 0
     for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
         choices = random.Random(seed)
-        backend, techniques = choices.choice(BACKENDS), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
-        if backend == "pool" and HAS_PAGING and choices.random() < 0.6:
+        backend, techniques = choices.choice(backends), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
+        if can_page[backend] and choices.random() < 0.4:
             techniques = choices.choice([PAGE, ALL])
         run = squeezed_run(backend, techniques, room_bytes=choices.choice([0, choices.randrange(50_000)]))
-        device = device_of(backend)
         expected = observe(Program(seed), device=device)
         skimming = skimming_at_once(run) if seed % 2 else contextlib.nullcontext()
         try:
@@ -49,8 +51,11 @@ def test_same_bits_at_random_budgets(first_seed):
         except Exception as error:
             error.add_note(f"seed {seed}, {backend}, {techniques}")
             raise
-        report = run.report()
-        evicting += bool(report.offloaded_bytes or report.recomputed_ops or report.page_written_bytes)
+        reports.append(run.report())
         skimmed += bool(skips)
+    totals = [(each.offloaded_bytes, each.recomputed_ops, each.page_written_bytes) for each in reports]
+    offloading, replaying, paging = (sum(map(bool, column)) for column in zip(*totals, strict=True))
     assert skimmed
-    assert evicting >= 0.8 * PROGRAMS_PER_TEST
+    assert sum(map(any, totals)) >= 0.8 * PROGRAMS_PER_TEST
+    assert min(offloading, replaying) >= 0.2 * PROGRAMS_PER_TEST
+    assert paging or not any(map(can_page.get, backends))

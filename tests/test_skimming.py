@@ -6,12 +6,12 @@ import pytest
 import torch
 from harness import (
     BOTH,
+    CUDA,
     RECOMPUTE,
     assert_evicted,
     assert_same_bits,
     counting_skips,
     device_of,
-    needs_cuda,
     needs_pool,
     skimming_at_once,
     squeezed_run,
@@ -23,9 +23,7 @@ from superneurons._runtime import executor
 ROOM_BYTES = 1 << 20
 ROWS = 512
 # The squeezed pool evicts at every allocation, so none of its steps goes to plan.
-planned_backends = pytest.mark.parametrize(
-    "backend", ["cpu", "stand-in", pytest.param("cuda", marks=needs_cuda)]
-)
+planned_backends = pytest.mark.parametrize("backend", ["cpu", CUDA])
 
 
 @pytest.fixture

@@ -10,8 +10,6 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from superneurons._budget import Run, budget
 from superneurons._cli.abrupt_exit import descendants, exit_abruptly, flush_output
 from superneurons._cli.doctor import measure_tiers
@@ -83,13 +81,10 @@ def _make_run(arguments: Namespace) -> Run:
     sizes = arguments.budget or ["auto"]
     if len(sizes) not in (1, local_ranks()):
         raise ValueError(f"--budget was given {len(sizes)} times. Give it once, or once for each local rank.")
-    device = arguments.device
-    if device in (None, "cuda") and local_ranks() > 1 and torch.cuda.is_available():
-        device = local_rank() % torch.cuda.device_count()  # the script hasn't chosen its GPU yet
     names = arguments.techniques
     return budget(
         sizes[local_rank() % len(sizes)],
-        device=device,
+        device=arguments.device,
         techniques=None if names is None else [name.strip() for name in names.split(",") if name],
         spill_dir=arguments.spill_dir,
         host_limit=arguments.host_limit,

@@ -46,6 +46,7 @@ class CudaDevice(Device):
         super().__init__(device)
         torch.cuda.init()
         self._may_move = may_move
+        self._index = device.index
         self._compute = ComputeStreams(device)
         self._stopwatch = Stopwatch()
         self._arena = Arena(device) if cuda_allocator.is_native() else None
@@ -140,7 +141,7 @@ class CudaDevice(Device):
             self._may_move = False
             if tensor.device != self.torch_device:
                 self._cap.close()
-                self.torch_device = tensor.device
+                self.torch_device, self._index = tensor.device, tensor.device.index
                 self.is_plain = private.plain_tensor_test(tensor.device)
                 self._compute.move_to(tensor.device)
                 self._arena = self._arena and Arena(tensor.device)
@@ -289,7 +290,7 @@ class CudaDevice(Device):
         return torch.cuda.is_current_stream_capturing()
 
     def is_on_side_stream(self) -> bool:
-        return not self._compute.is_at_home()
+        return private.current_cuda_stream_id(self._index) != self._compute.home_id
 
     def note_side_use(self, tensors: list[Tensor]) -> None:
         self._compute.note_use(tensor.untyped_storage() for tensor in tensors if self.is_plain(tensor))

@@ -1,5 +1,6 @@
 """PyTorch's caching allocator on one GPU: its figures, its blocks, its cap and its settings."""
 
+import gc
 import platform
 import re
 import sys
@@ -63,6 +64,17 @@ def is_native() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
+def _snapshot() -> list[dict[str, Any]]:
+    """Its thousands of short-lived containers would set off the collector, and soon a full collection."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return torch.cuda.memory_snapshot(include_traces=False)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class Layout:
     """Where the allocator's memory is just now. "Ours" are the large blocks of one stream."""
 
@@ -70,7 +82,7 @@ class Layout:
         self._segments: list[list[dict[str, Any]]] = []
         self.ours_bytes = self.elsewhere_bytes = 0
         self.is_expandable = False
-        for segment in torch.cuda.memory_snapshot(include_traces=False):
+        for segment in _snapshot():
             if segment["device"] != device.index:
                 continue
             self.is_expandable |= segment["is_expandable"]

@@ -55,7 +55,8 @@ class _Copy:
             self._storage = self._held = None
 
     def cancel(self) -> None:
-        """A launched copy can't be recalled."""
+        """A launched copy can't be recalled, so whatever reuses its memory has to come after it."""
+        self.wait()
 
 
 class StreamCopier:
@@ -97,10 +98,11 @@ class StreamCopier:
         is_timed = lane.copies <= _ALWAYS_TIMED_COPIES or lane.copies % _TIMED_ONE_IN == 0
         with unobserved(), stream:
             whole = as_bytes(storage)
-            parts = [whole] if len(pieces) == 1 else whole.split([len(piece.host) for piece in pieces])
+            parts = [whole] if len(pieces) == 1 else whole.split([piece.lease.size_bytes for piece in pieces])
             start = record(stream, timed=True) if is_timed else None
             for part, piece in zip(parts, pieces, strict=True):
-                target, source = (piece.host, part) if lane is self._out else (part, piece.host)
+                host = piece.as_bytes()
+                target, source = (host, part) if lane is self._out else (part, host)
                 target.copy_(source, non_blocking=True)
         end = record(stream, timed=is_timed)
         if start:

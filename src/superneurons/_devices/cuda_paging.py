@@ -19,8 +19,8 @@ class _PinnedCopy:
 
     @property
     def _address(self) -> int:
-        ((host, lease),) = self.spill.pieces
-        return private.address_of(host.untyped_storage()) + lease.offset
+        ((slab, lease),) = self.spill.pieces
+        return private.address_of(slab.untyped_storage()) + lease.offset
 
     def stand_in(self, storage: UntypedStorage) -> bool:
         if storage.nbytes() != self.size_bytes:

@@ -27,28 +27,25 @@ class ComputeStreams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._home_id: int | None = None
+        self.home_id: int | None = None
         self._streams: dict[int, Stream] = {}
         self._side_uses: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
 
     def move_to(self, device: torch.device) -> None:
         """Only before any storage has been copied."""
-        self.device, self._home_id = device, None
+        self.device, self.home_id = device, None
         self._streams.clear()
 
     def _current_id(self) -> int:
         identity = private.current_cuda_stream_id(self.device.index)
         if identity not in self._streams:
             self._streams[identity] = torch.cuda.current_stream(self.device)
-            if self._home_id is None:
-                self._home_id = identity
+            if self.home_id is None:
+                self.home_id = identity
         return identity
 
     def current(self) -> Stream:
         return self._streams[self._current_id()]
-
-    def is_at_home(self) -> bool:
-        return self._current_id() == self._home_id
 
     def note_use(self, storages: Iterable[UntypedStorage]) -> None:
         identity = self._current_id()
@@ -65,12 +62,12 @@ class ComputeStreams:
         identity = self._current_id()
         if len(self._streams) == 1:
             return [self._streams[identity]]
-        identities = {self._home_id, identity, *self._side_uses.get(storage, ())}
+        identities = {self.home_id, identity, *self._side_uses.get(storage, ())}
         return [stream for each, stream in self._streams.items() if each in identities]
 
     def mark(self, storage: UntypedStorage) -> list[Event]:
         """Events that follow all the compute issued so far that may touch a storage's memory."""
-        if not self.is_at_home():
+        if self._current_id() != self.home_id:
             self.note_use([storage])
         return [record(stream) for stream in self.users(storage)]
 

@@ -29,13 +29,13 @@ class PageMoves:
         page.size_bytes = storage.nbytes()
         # Once paged, memory no longer shows where it came from.
         extent = (private.address_of(storage), page.size_bytes)
-        if extent != page.pageable_extent and not self._mover.can_page(storage):
-            page.is_fixed = True
-            return False
-        page.pageable_extent = extent
-        if page.is_borrowed and not page.stand_in and not self._mover.is_resident(storage):
-            return False
         try:
+            if extent != page.pageable_extent and not self._mover.can_page(storage):
+                page.is_fixed = True
+                return False
+            page.pageable_extent = extent
+            if page.is_borrowed and not page.stand_in and not self._mover.is_resident(storage):
+                return False
             page.copy = self._mover.start_copy(storage)
         except SpillError as error:
             self._pool.fail(error)
@@ -43,6 +43,7 @@ class PageMoves:
         if page.copy is None:
             self._pool.ran_out = True
             return False
+        self._pool.keep_until_done(page.copy.spill.written)
         self._tally.page_written_bytes += page.copy.size_bytes
         return True
 
@@ -79,6 +80,7 @@ class PageMoves:
             # Allocating may have rewritten it.
             if loaded is not None and (copy := page.stand_in):
                 page.arrival = (loaded, copy.spill.load(loaded))
+                self._pool.keep_until_done(page.arrival[1])
                 self._tally.page_read_bytes += copy.size_bytes
 
     def finish_return(self, page: Page) -> None:

@@ -165,7 +165,7 @@ class Runner:
     # Refusals
 
     def _prepare_undo(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> _Undo | None:
-        """A refused op may have drawn its random numbers or done some of its writes. None if that is for good.
+        """A refused op may have drawn random numbers or done some writes. None if those can't be undone.
 
         What an op writes is backed up if that is cheap, or if its need has yet to be measured. After that,
         room for it is made in advance. A backup that doesn't fit means that nothing is left to evict.

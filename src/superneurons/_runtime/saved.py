@@ -58,12 +58,17 @@ class Saved:
             "torch.autograd.set_detect_anomaly(True)."
         )
 
-    def view(self, storage: UntypedStorage) -> Tensor:
+    def view(self, storage: UntypedStorage, *, is_only_read: bool) -> Tensor:
+        """To be called with torch functions off."""
         if self._leaf and (leaf := self._leaf()) is not None:
             return leaf
-        # Sharing the counter matters if backward is itself differentiated, and saves this again.
+        with private.only_kernels():
+            view = self._layout.over(storage)
+        if is_only_read:
+            return view
+        # Sharing the counter matters if backward edits this, or is itself differentiated and saves it again.
         with private.tracking_versions():
             tensor = self.tensor.detach()
-        with unobserved():
-            tensor.data = self._layout.over(storage)
+        with private.only_kernels():
+            tensor.data = view
         return tensor

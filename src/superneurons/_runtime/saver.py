@@ -112,9 +112,10 @@ class Saver:
                 self._cache.clock += 1
                 entry.last_used = self._cache.clock
             storage = self._restorer.restore(entry)
-            if not private.is_in_builtin_backward():
+            is_builtin = private.is_in_builtin_backward()
+            if not is_builtin:
                 with self._lock:
                     # It may be edited in ways that we don't see.
                     self._cache.forget_spill(entry)
                 self._runner.make_room_for_region()
-            return saved.view(storage)
+            return saved.view(storage, is_only_read=is_builtin and not torch.is_grad_enabled())

@@ -1,7 +1,7 @@
 """The error for a budget that can't be met."""
 
 from superneurons._devices.base import Device
-from superneurons._errors import BudgetError, SpillError
+from superneurons._errors import BudgetError, spill_error
 from superneurons._reporting.text import printable
 from superneurons._runtime.places import describe_place
 from superneurons._sizes import MIB, format_size
@@ -17,9 +17,7 @@ def explain_shortage(
     device: Device, pool: UnifiedPool, doing: str, need_bytes: int, pages: bool, hint: str
 ) -> Exception:
     if pool.failure:
-        error = SpillError(pool.failure[1])
-        error.errno = pool.failure[0]
-        return error
+        return spill_error(*pool.failure)
 
     held_bytes = device.used_bytes()
     needed_bytes = needed_budget_bytes(device, held_bytes + need_bytes)

@@ -33,8 +33,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Piece(NamedTuple):
-    host: Tensor
+    slab: Tensor
     lease: Lease
+
+    def as_bytes(self) -> Tensor:
+        return self.slab[self.lease.offset : self.lease.offset + self.lease.size_bytes]
 
 
 class Copier(Protocol):
@@ -56,14 +59,20 @@ class Copier(Protocol):
 @dataclass(frozen=True, slots=True)
 class _Slab:
     memory: Tensor
+    size_bytes: int
     ranges: Ranges
     is_pinned: bool
 
     def take(self, size_bytes: int) -> Piece | None:
-        if (lease := self.ranges.take(size_bytes)) is None:
+        lease = self.ranges.take(size_bytes)
+        return Piece(self.memory, lease) if lease else None
+
+    def take_some(self, size_bytes: int) -> Piece | None:
+        """As much of this as its largest gap holds."""
+        gap_bytes = self.ranges.largest_gap_bytes()
+        if gap_bytes < size_bytes and gap_bytes * _MAX_PIECES_PER_SLAB < self.size_bytes:
             return None
-        with unobserved():
-            return Piece(self.memory[lease.offset : lease.offset + size_bytes], lease)
+        return self.take(min(gap_bytes, size_bytes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,13 +104,9 @@ class PinnedTier(Tier):
         pieces, missing_bytes = [], storage.nbytes()
         slabs = iter(self._slabs.copy())
         while slab := next(slabs, None) or self._grow(SLAB_BYTES):
-            while (gap_bytes := slab.ranges.largest_gap_bytes()) >= min(
-                missing_bytes or 1, len(slab.memory) // _MAX_PIECES_PER_SLAB
-            ):
-                piece = slab.take(min(gap_bytes, missing_bytes))
-                assert piece
+            while piece := slab.take_some(missing_bytes):
                 pieces.append(piece)
-                if not (missing_bytes := missing_bytes - len(piece.host)):
+                if not (missing_bytes := missing_bytes - piece.lease.size_bytes):
                     return self._spill(storage, pieces)
         return None
 
@@ -123,7 +128,7 @@ class PinnedTier(Tier):
         return HostSpill(self._copier, pieces, self._copier.copy_out(storage, pieces))
 
     def _left_bytes(self) -> int:
-        return (self.limit_bytes - sum(len(slab.memory) for slab in self._slabs)) // ALIGNMENT * ALIGNMENT
+        return (self.limit_bytes - sum(slab.size_bytes for slab in self._slabs)) // ALIGNMENT * ALIGNMENT
 
     def _grow(self, slab_bytes: int, *, must_pin: bool = False) -> _Slab | None:
         if not (slab_bytes := min(slab_bytes, self._left_bytes())):
@@ -138,7 +143,7 @@ class PinnedTier(Tier):
             _mappings.add(mapping)
         with unobserved():
             memory = torch.frombuffer(mapping, dtype=torch.uint8)
-        slab = _Slab(memory, Ranges(slab_bytes), self._copier.pin(memory))
+        slab = _Slab(memory, slab_bytes, Ranges(slab_bytes), self._copier.pin(memory))
         if must_pin and not slab.is_pinned:
             return None
         self._slabs.append(slab)

@@ -39,8 +39,9 @@ class Ranges:
         return None
 
     def largest_gap_bytes(self) -> int:
-        self._collect()
-        return max((end - start for start, end in self._free), default=0)
+        if self._expired:
+            self._collect()
+        return max(end - start for start, end in self._free) if self._free else 0
 
     def is_unused(self) -> bool:
         return all(lease() is None for lease in self._leased)

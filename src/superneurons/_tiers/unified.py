@@ -21,6 +21,7 @@ class UnifiedPool:
         self.ran_out = bool(tiers) and not self.tiers
         """Whether the tiers' limits have turned a storage away."""
         self._in_flight: deque[Transfer] = deque()
+        self._kept: deque[Transfer] = deque()
 
     @property
     def is_usable(self) -> bool:
@@ -69,23 +70,23 @@ class UnifiedPool:
         self._in_flight.append(transfer := spill.load(into))
         return transfer
 
+    def keep_until_done(self, transfer: Transfer) -> None:
+        """For a copy that was started elsewhere, whose owner may let go of it while it is under way."""
+        self.reap()
+        self._kept.append(transfer)
+
     def reap(self) -> None:
         """Lets finished copies release what they hold."""
-        while self._in_flight and self._in_flight[0].is_done():
-            self._finish_oldest()
+        for transfers in (self._in_flight, self._kept):
+            while transfers and transfers[0].is_done():
+                _finish_oldest(transfers)
 
     def drain(self) -> bool:
-        """Waits for every copy, and says whether there were any."""
+        """Waits for every copy of an activation, and says whether there were any."""
         had_copies = bool(self._in_flight)
         while self._in_flight:
-            self._finish_oldest()
+            _finish_oldest(self._in_flight)
         return had_copies
-
-    def _finish_oldest(self) -> None:
-        # Whoever needs the result waits again, and gets the error then.
-        with contextlib.suppress(SpillError):
-            self._in_flight[0].wait()
-        self._in_flight.popleft()
 
     def recover(self) -> None:
         self.failure = None
@@ -97,5 +98,14 @@ class UnifiedPool:
 
     def close(self) -> None:
         self.drain()
+        while self._kept:
+            _finish_oldest(self._kept)
         for tier in self.tiers:
             tier.close()
+
+
+def _finish_oldest(transfers: deque[Transfer]) -> None:
+    # Whoever needs the result waits again, and gets the error then.
+    with contextlib.suppress(SpillError):
+        transfers[0].wait()
+    transfers.popleft()

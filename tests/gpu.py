@@ -1,0 +1,74 @@
+"""Real budgets on a GPU or the model GPU, judged by the allocator's own figures."""
+
+import contextlib
+import gc
+
+import torch
+from harness import differences, observe
+
+import superneurons
+
+MIB = 1 << 20
+
+
+def stat(name):
+    return torch.cuda.memory_stats()[name]
+
+
+def start_afresh():
+    """Returns what is still reserved."""
+    gc.collect()
+    torch.ones(2, 2, device="cuda", requires_grad=True).matrix_power(
+        2
+    ).sum().backward()  # cuBLAS's workspaces
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()
+
+
+def block(mib):
+    return torch.ones(mib * MIB // 4, device="cuda")
+
+
+def chain(hidden, depth):
+    """Saves `depth` tensors of its input's size."""
+    for _ in range(depth):
+        hidden = hidden.neg().relu() + hidden
+    return hidden
+
+
+def check_in_budget(program, spare_mib, **options):
+    """The same bits as without a budget, and a peak within it. Returns the report."""
+    expected = _on_host(observe(program, device="cuda"))
+    budget_bytes = start_afresh() + spare_mib * MIB
+    run = superneurons.budget(budget_bytes, device="cuda", **options)
+    actual = observe(program, run, "cuda")
+    assert torch.cuda.max_memory_reserved() <= budget_bytes
+    assert differences(expected, actual) == []
+    return run.report()
+
+
+def _on_host(result):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def refuse_next_allocation():
+    """As when another process has just taken the rest of the card. Returns what fills the holes.
+
+    It does nothing outside a budget, which is what puts the cap back.
+    """
+    if torch.cuda.get_per_process_memory_fraction() == 1:
+        return []
+    torch.cuda.empty_cache()
+    blocks = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
+    holes = sorted((each["size"] for each in blocks if each["state"] == "inactive"), reverse=True)
+    plugs = [torch.UntypedStorage(size, device="cuda") for size in holes if size > MIB]
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+    return plugs
+
+
+@contextlib.contextmanager
+def expecting_refusals():
+    before = stat("num_ooms")
+    yield
+    assert stat("num_ooms") > before

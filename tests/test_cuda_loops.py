@@ -1,0 +1,56 @@
+"""Ordinary loops at full size, on the model GPU's clock or on a GPU, in about half of their plain peak."""
+
+import dataclasses
+
+import pytest
+import torch
+from fresh import in_fresh_process
+from harness import needs_cuda
+
+import model_gpu
+
+pytestmark = needs_cuda
+
+GIB = 1 << 30
+BUDGETS_GIB = {
+    "llama-1b": 21.2,
+    "varying-batches": 24.2,
+    "late-surprises": 21.5,
+    "lora": 18,
+    "resnet": 5.9,
+    "varying-lengths": 21.5,
+    "validation": 21.2,
+    "accumulation": 24,
+    "autocast": 33,
+}
+ALWAYS_RUN = 5
+SETTLED_STEPS = 4
+
+
+def _trial(name):
+    from gpu_loops import LOOPS
+    from gpu_trial import run_trial
+
+    loop = dataclasses.replace(LOOPS[name], steps=LOOPS[name].steps * 3 // 4)
+    return run_trial(loop, "ours", int(BUDGETS_GIB[name] * GIB), host_limit="64GiB")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.full_size] * (position >= ALWAYS_RUN))
+        for position, name in enumerate(BUDGETS_GIB)
+    ],
+)
+def test_the_budget_holds_and_the_loop_settles(monkeypatch, name):
+    if torch.cuda.mem_get_info()[1] < 40 * GIB:
+        pytest.skip("needs a card of 40 GiB")
+    if model_gpu.is_active():
+        # With the host's time out of the way, plans don't depend on this machine's load.
+        for variable, value in (model_gpu.environment(False) | {"MODEL_GPU_HOST_SPEED": "1e6"}).items():
+            monkeypatch.setenv(variable, value)
+    trial = in_fresh_process(_trial, name)
+    assert trial.peak_bytes <= BUDGETS_GIB[name] * GIB
+    assert trial.offloaded_bytes or trial.recomputed_ops
+    for totals in (trial.flushes, trial.driver_calls, trial.host_waits, trial.pinned_bytes):
+        assert totals[-1] == totals[-1 - SETTLED_STEPS]
