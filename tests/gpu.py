@@ -18,9 +18,10 @@ def stat(name):
 def start_afresh():
     """Returns what is still reserved."""
     gc.collect()
-    torch.ones(2, 2, device="cuda", requires_grad=True).matrix_power(
-        2
-    ).sum().backward()  # cuBLAS's workspaces
+    # cuBLAS keeps a workspace for each thread from its first use on.
+    matrix = torch.ones(2, 2, device="cuda", requires_grad=True)
+    (matrix @ matrix).sum().backward()
+    del matrix
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     return torch.cuda.memory_reserved()
@@ -60,7 +61,8 @@ def refuse_next_allocation():
     if torch.cuda.get_per_process_memory_fraction() == 1:
         return []
     torch.cuda.empty_cache()
-    blocks = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
+    segments = (each for each in torch.cuda.memory_snapshot() if each["segment_type"] == "large")
+    blocks = [each for segment in segments for each in segment["blocks"]]
     holes = sorted((each["size"] for each in blocks if each["state"] == "inactive"), reverse=True)
     plugs = [torch.UntypedStorage(size, device="cuda") for size in holes if size > MIB]
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])

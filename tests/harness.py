@@ -142,11 +142,12 @@ def skimming_at_once(run):
 
 @contextlib.contextmanager
 def counting_skips(run):
-    """Yields how many ops each step has skipped."""
+    """Yields how many ops each step has skipped in its forward pass."""
     skips, add_skipped_op = Counter(), Recording.add_skipped_op
 
     def counting(recording):
-        skips[run._session.tally.steps] += 1
+        if torch.is_grad_enabled():
+            skips[run._session.tally.steps] += 1
         add_skipped_op(recording)
 
     with mock.patch.object(Recording, "add_skipped_op", counting):

@@ -1,5 +1,6 @@
 """Seeded random training programs: branches, views, in-place and random ops, buffers, several backwards."""
 
+import contextlib
 import random
 
 import torch
@@ -11,8 +12,10 @@ SIDE = 32  # a float32 square is one page, which the native pool serves
 class Program:
     """Runs the same three steps each time that it is called. Every tensor is a SIDE × SIDE matrix."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, pause=None):
+        """`pause` makes a context that is outside the budget. With it, steps go in and out at random."""
         self.seed = seed
+        self.pause = pause
 
     def __call__(self):
         self.weights = [torch.nn.Parameter(torch.randn(SIDE, SIDE) / SIDE**0.5) for _ in range(3)]
@@ -26,8 +29,9 @@ class Program:
             self.choices = random.Random(self.seed * 3 + (step if self.seed % 3 == 0 else 0))
             history.append(self.step())
             history.append([None if weight.grad is None else weight.grad.clone() for weight in self.weights])
-            torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
-            optimizer.step()
+            with self.maybe_outside():
+                torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+                optimizer.step()
             optimizer.zero_grad()
         return history, self.weights, self.buffers, self.statistics, self.generator.get_state()
 
@@ -36,12 +40,22 @@ class Program:
         outcomes = []
         for _ in range(self.choices.randint(8, 30)):
             (move,) = self.choices.choices(list(MOVES), list(MOVES.values()))
-            outcomes.append(self.attempt(move))
+            with self.maybe_outside() as is_outside:
+                outcomes.append(self.attempt(move))
+                if is_outside:
+                    outcomes.append(self.attempt(self.choices.choice(EDITS)))
             while len(self.live) > self.choices.randint(1, 5):
                 self.live.pop(self.choices.randrange(len(self.live) - 1))
         loss = sum(tensor.mean() for tensor in self.live)
         self.live.clear()
-        return outcomes, loss.detach(), self.attempt(lambda _: loss.backward())
+        with self.maybe_outside():
+            return outcomes, loss.detach(), self.attempt(lambda _: loss.backward())
+
+    @contextlib.contextmanager
+    def maybe_outside(self):
+        is_outside = self.pause is not None and self.choices.random() < 0.2
+        with self.pause() if is_outside else contextlib.nullcontext():
+            yield is_outside
 
     def attempt(self, move):
         """An edit that autograd rejects must be rejected by us too."""
@@ -166,3 +180,4 @@ MOVES = {
     Program.differentiate: 1,
     Program.without_grad: 2,
 }
+EDITS = [Program.write_buffer, Program.edit_unversioned]

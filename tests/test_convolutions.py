@@ -6,6 +6,7 @@ from fresh import MIB, held_bytes, in_fresh_process, peak_bytes
 from harness import BOTH, needs_cuda, needs_pool, observe, squeezed_run
 from torch import nn
 
+import model_gpu
 import superneurons
 from superneurons._runtime import convolutions
 
@@ -31,7 +32,7 @@ def test_each_algorithm_gives_the_same_values_and_layout(kind, algorithm, device
         convolutions, "_list_candidates", lambda *call: {algorithm: list_candidates(*call)[algorithm]}
     )
 
-    @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    @torch.backends.cudnn.flags(enabled=not model_gpu.is_active(), allow_tf32=False)
     def program():
         layer = LAYERS[kind]()
         image = torch.randn(5, 4, *[7] * len(layer.kernel_size), requires_grad=True)

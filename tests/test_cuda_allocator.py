@@ -125,10 +125,17 @@ def test_ordinary_segments_are_left_on_under_wsl_and_hold_the_budget():
 def test_options_that_hinder_reuse_are_lifted_inside_the_block_only(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings := "max_split_size_mb:32")
     torch._C._accelerator_setAllocatorSettings(settings)
+
+    def splits_a_large_block():
+        start_afresh()
+        block(200)
+        reserved_bytes, _small = torch.cuda.memory_reserved(), [block(15) for _ in range(8)]
+        return torch.cuda.memory_reserved() == reserved_bytes
+
     try:
         with superneurons.budget():
-            inside = stat("max_split_size")
-        assert (inside, stat("max_split_size")) == (-1, 32 * MIB)
+            assert splits_a_large_block()
+        assert not splits_a_large_block()
     finally:
         torch._C._accelerator_setAllocatorSettings("")
 

@@ -1,6 +1,7 @@
 """Watching and replaying ops on a GPU leaves no trace in what PyTorch and its libraries do."""
 
 import ctypes
+from collections import Counter
 
 import pytest
 import torch
@@ -55,14 +56,12 @@ def test_a_tensor_that_an_op_reads_by_its_address_is_still_replayed(backend):
 
 
 def _flag_that_spares_the_rnn_seed():
-    """PyTorch has no getter. It follows the pointer to the state, which ends the generator's 96 or so bytes."""
+    """PyTorch has no getter for it. In the generator, it follows the pointer to the state."""
     words = (ctypes.c_size_t * 16).from_address(torch.cuda.default_generators[0]._cdata)
     sharing = torch.cuda.default_generators[0].graphsafe_get_state()
     other = torch.Generator("cuda")
-    rows = [list((ctypes.c_size_t * 16).from_address(each._cdata)) for each in (sharing, other)]
-    state_at = next(
-        at for at in range(2, 16) if words[at] == rows[0][at] != rows[1][at] and words[at] > 1 << 32
-    )
+    same, different = ((ctypes.c_size_t * 16).from_address(each._cdata) for each in (sharing, other))
+    state_at = next(at for at in range(16) if words[at] == same[at] != different[at] and words[at] > 1 << 32)
     return ctypes.c_bool.from_address(ctypes.addressof(words) + 8 * (state_at + 1))
 
 
@@ -89,15 +88,13 @@ def test_gradients_are_summed_in_place_once_a_step_is_known(backend):
                 hidden = model(hidden).tanh() * hidden.sin() * hidden.cos()
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                 hidden.sum().backward()
-        names = [event.name for event in profile.events() if event.cpu_parent]
-        return names.count("aten::add_"), names.count("aten::add")
+        sums = [event for event in profile.events() if event.name in ("aten::add", "aten::add_")]
+        return Counter(event.name for event in sums if event.cpu_parent.name.startswith("autograd::engine"))
 
     run = squeezed_run(backend, BOTH, room_bytes=100_000)
-    (in_place, _), (ours_in_place, ours_anew) = (
-        observe(count_sums, each, device_of(backend))[0] for each in (None, run)
-    )
-    assert ours_in_place >= in_place >= 12
-    assert not ours_anew
+    expected, actual = (observe(count_sums, each, device_of(backend))[0] for each in (None, run))
+    assert actual == expected
+    assert actual["aten::add_"] >= 12
     assert_evicted(run.report(), BOTH)
 
 

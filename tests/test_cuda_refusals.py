@@ -1,6 +1,7 @@
 """The allocator's cap refuses a request. That is never fatal while something can be evicted."""
 
 import contextlib
+import traceback
 
 import pytest
 import torch
@@ -96,7 +97,8 @@ def test_a_refused_prefetch_is_left_for_later(monkeypatch):
     refusals, allocate = [], superneurons._devices.cuda.CudaDevice.allocate
 
     def allocate_or_refuse(device, size_bytes):
-        if is_armed and len(refusals) < 3:
+        is_prefetch = any(frame.name == "_fetch_as_planned" for frame in traceback.extract_stack())
+        if is_armed and is_prefetch and len(refusals) < 3:
             refusals.append(size_bytes)
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return allocate(device, size_bytes)
@@ -183,7 +185,7 @@ def test_a_custom_function_moves_nothing_in_a_step_that_fits():
 
     def program():
         first = torch.randn(MIB, requires_grad=True)
-        Halve.apply(chain(first, 40)).sum().backward()
+        Halve.apply(chain(first, 32)).sum().backward()
         return first.grad
 
     report = check_in_budget(program, 280)

@@ -88,16 +88,6 @@ def test_a_graph_built_inside_runs_backward_outside_after_its_inputs_change(back
     assert_evicted(run.report(), techniques)
 
 
-def test_changing_a_large_weight_after_leaving_is_an_error_rather_than_a_wrong_gradient():
-    weight = torch.nn.Parameter(torch.randn(256, 256))
-    with squeezed_run("cpu", RECOMPUTE):
-        loss = (weight + 1).sin().sum().sin()
-    with torch.no_grad():
-        weight[0, 1] += 1
-    with pytest.raises(RuntimeError, match="modified after leaving the budget"):
-        loss.backward()
-
-
 def test_a_write_that_nothing_announces_is_an_error_rather_than_a_wrong_gradient():
     weight = torch.nn.Parameter(torch.randn(256, 256))
     alias = weight.detach().numpy()

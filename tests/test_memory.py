@@ -22,11 +22,14 @@ from harness import (
 )
 from torch import nn
 
+import model_gpu
 import superneurons
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
-POOL, CUDA = pytest.param("pool", marks=needs_pool), pytest.param("cuda", marks=needs_cuda)
+# The model GPU takes minutes to compute at a GPU's scale.
+needs_fast_cuda = [needs_cuda, *[pytest.mark.full_size] * model_gpu.is_active()]
+POOL, CUDA = pytest.param("pool", marks=needs_pool), pytest.param("cuda", marks=needs_fast_cuda)
 every_allocator = pytest.mark.parametrize("backend", [POOL, "no pool", CUDA])
 every_device = pytest.mark.parametrize("backend", [POOL, CUDA])
 
@@ -76,7 +79,7 @@ def convolutional():
     ("backend", "techniques"),
     [
         pytest.param(backend, techniques, marks=marks, id=f"{backend}-{'+'.join(techniques)}")
-        for backend, marks in (("pool", needs_pool), ("cuda", needs_cuda))
+        for backend, marks in (("pool", needs_pool), ("cuda", needs_fast_cuda))
         for techniques in (OFFLOAD, RECOMPUTE)
     ]
     + [("no pool", BOTH)],
@@ -101,13 +104,13 @@ def test_a_step_that_fits_moves_and_replays_nothing(backend):
     assert (report.steps, report.offloaded_bytes, report.recomputed_ops) == (3, 0, 0)
 
 
-@needs_cuda
-def test_pinned_memory_overflows_to_disk():
-    spare_bytes = plain(residual_mlp, "cuda", steps=3).step_bytes // 3
-    actual = train(residual_mlp, "cuda", spare_bytes=spare_bytes, techniques=OFFLOAD, host_limit="256MiB")
+@pytest.mark.parametrize("backend", [CUDA])
+def test_pinned_memory_overflows_to_disk(backend):
+    spare_bytes = plain(residual_mlp, backend, steps=3).step_bytes // 3
+    actual = train(residual_mlp, backend, spare_bytes=spare_bytes, techniques=OFFLOAD, host_limit="256MiB")
     assert actual.peak_bytes <= actual.report.budget_bytes
     assert actual.report.offloaded_bytes > 3 * 256 * MIB
-    assert actual.digest == plain(residual_mlp, "cuda", steps=3).digest
+    assert actual.digest == plain(residual_mlp, backend, steps=3).digest
 
 
 def varying_lengths():

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 
 import pytest
 from harness import (
@@ -21,6 +22,7 @@ from harness import (
 )
 from random_programs import Program
 
+from superneurons._runtime import survivors
 from superneurons._torch_private import CAN_SWAP_MEMORY
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -59,3 +61,34 @@ def test_same_bits_at_random_budgets(first_seed, device):
     assert sum(map(any, totals)) >= 0.8 * PROGRAMS_PER_TEST
     assert min(offloading, replaying) >= 0.2 * PROGRAMS_PER_TEST
     assert paging or not any(map(can_page.get, backends))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_leaving_and_entering_again_at_any_point_with_edits_in_between(first_seed, device, monkeypatch):
+    """Every third program has its weights fingerprinted, as large ones are, and so may be refused."""
+    replaying = refused = 0
+    for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
+        choices = random.Random(seed)
+        run = squeezed_run(device, choices.choice([RECOMPUTE, BOTH]), choices.choice([0, 20_000]))
+        is_fingerprinted = seed % 3 == 1
+        monkeypatch.setattr(survivors, "SMALL_SOURCE_BYTES", 0 if is_fingerprinted else 1 << 20)
+        expected = observe(Program(seed, contextlib.nullcontext), device=device)
+        try:
+            assert differences(expected, observe(Program(seed, partial(_outside, run)), run, device)) == []
+        except Exception as error:
+            if not (is_fingerprinted and "modified after leaving the budget" in str(error)):
+                error.add_note(f"seed {seed}")
+                raise
+            refused += 1
+        replaying += bool(run.report().recomputed_ops)
+    assert 0 < refused < PROGRAMS_PER_TEST / 3
+    assert replaying >= PROGRAMS_PER_TEST / 2
+
+
+@contextlib.contextmanager
+def _outside(run):
+    run.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        run.__enter__()

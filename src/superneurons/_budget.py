@@ -158,7 +158,12 @@ class Run:
         session = self._session
         with session.lock:
             session.update_tally()
-            return make_report(session, self._budget_bytes, [*self._problems(), *session.device.all_notes()])
+            failures = [
+                f"Some tensors couldn't leave memory. {each}" for each in session.pool.past_failures.values()
+            ]
+            return make_report(
+                session, self._budget_bytes, [*self._problems(), *failures, *session.device.all_notes()]
+            )
 
 
 def _disarm_in_child() -> None:

@@ -204,6 +204,10 @@ class Device(ABC):
         """Reads a storage that may be a mapped file, and yields the size of each piece before it does."""
         yield from ()
 
+    @abstractmethod
+    def fingerprint(self, storage: UntypedStorage) -> int:
+        """A hash of all of a storage's bytes, which is never negative."""
+
     def sample(self, storage: UntypedStorage) -> bytes:
         """A few of a storage's words, to check a replay against, if they can be read cheaply."""
         return b""

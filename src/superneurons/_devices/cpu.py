@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import xxhash
 from torch import UntypedStorage
 
 from superneurons import _torch_private as private
@@ -133,6 +134,9 @@ class CpuDevice(Device):
         for start in range(0, len(data), 2 * MIB):
             yield min(2 * MIB, len(data) - start)
             data[start : start + 2 * MIB : ALIGNMENT].tobytes()
+
+    def fingerprint(self, storage: UntypedStorage) -> int:
+        return xxhash.xxh3_64_intdigest(host_bytes(storage))
 
     def sample(self, storage: UntypedStorage) -> bytes:
         data = host_bytes(storage)

@@ -1,5 +1,6 @@
 """A CUDA device. The budget is what PyTorch's caching allocator reserves."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from superneurons._devices.cuda_paging import PointerMover
 from superneurons._devices.cuda_streams import ComputeStreams, Stopwatch, record
 from superneurons._devices.movers import Mover
 from superneurons._sizes import MIB, format_size
+from superneurons._storages import as_bytes, unobserved
 from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
 from superneurons._tiers.pinned import PinnedTier
@@ -30,6 +32,7 @@ _ROUNDING_BYTES = 512
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
 _TIMED_RUNS = 3
+_HASHED_WORDS = 1 << 19
 _FALLBACK_NOTE = (
     "A library's workspace didn't fit and it chose another algorithm, so results may round differently "
     "from plain PyTorch's. Raise the budget to avoid that."
@@ -276,6 +279,20 @@ class CudaDevice(Device):
     def start_meter(self) -> Callable[[int], int]:
         before = self._stats()
         return lambda seen_bytes: _rise_bytes(before, self._stats(), seen_bytes)
+
+    def fingerprint(self, storage: UntypedStorage) -> int:
+        """Each piece's words are weighted at random and summed, so that only the sums cross the link."""
+        with unobserved():
+            data = as_bytes(storage)
+            whole_words = len(data) // 4 * 4
+            pieces = [*data[:whole_words].view(torch.int32).split(_HASHED_WORDS), data[whole_words:]]
+            generator = torch.Generator(data.device).manual_seed(0)
+            weights = torch.randint(
+                1 << 62, (max(len(pieces[0]), 4),), generator=generator, device=data.device
+            )
+            weights.mul_(2).add_(1)
+            sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in pieces])
+            return hash((len(data), *sums.tolist())) & sys.maxsize
 
     def default_generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.torch_device.index]

@@ -69,7 +69,7 @@ def _snapshot() -> list[dict[str, Any]]:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return torch.cuda.memory_snapshot(include_traces=False)
+        return list(torch.cuda.memory_snapshot(include_traces=False))
     finally:
         if was_collecting:
             gc.enable()

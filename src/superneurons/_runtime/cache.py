@@ -10,6 +10,7 @@ and changes things in an order that leaves the entry restorable at every point.
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from torch import UntypedStorage
 
@@ -92,9 +93,11 @@ class TensorCache:
         if entry.spill is None:
             assert entry.storage is not None
             entry.version.size_bytes = entry.storage.nbytes()  # it may have been resized while coasting
-            entry.spill = self._pool.store(entry.storage)
+            origin, size_bytes = entry.version.origin, entry.version.size_bytes
+            totals = self._tally.offloaded_bytes
+            entry.spill = self._pool.store(entry.storage, partial(totals.subtract, {origin: size_bytes}))
             if entry.spill:
-                self._tally.offloaded_bytes[entry.version.origin] += entry.version.size_bytes
+                totals[origin] += size_bytes
         return entry.spill is not None
 
     def finish_offload(self, entry: Entry) -> bool:
@@ -102,7 +105,6 @@ class TensorCache:
         assert entry.spill
         with self._tally.waiting():
             if not self._pool.confirm(entry.spill):
-                self._tally.offloaded_bytes[entry.version.origin] -= entry.version.size_bytes
                 entry.spill = None
                 return False
         if not self.is_idle(entry):
@@ -200,27 +202,38 @@ class TensorCache:
     ) -> Version:
         """Saved tensors follow the storage, as in plain PyTorch. Recipes keep the bytes that they read."""
         entry = old.live_entry()
-        dependents = entry.dropped_dependents() if entry else []
-        copy = self._copy(storage, allocate) if dependents else None
-        new = self._tracker.succeed(old, storage, op_name)
-        old.weight = old.weight_version_at_exit = None
-        if entry is None:
-            return new
-
-        assert old.entry
-        self.forget_spill(entry)
-        new.entry, old.entry = old.entry, None
-        self._entries[new.entry] = entry.version = new
+        copy = self._copy(storage, allocate) if entry and entry.dropped_dependents() else None
+        new = self._succeed(old, storage, op_name)
         if copy is not None:
             self._tracker.bind(old, copy)
             old.owns_memory = True
-            snapshot = self.hold(old, copy)
-            # Copying may have dropped more of them.
+            self._hand_down(entry, self.hold(old, copy))
+        return new
+
+    def seal(self, old: Version, storage: UntypedStorage, fingerprint: int) -> None:
+        """Like `prepare_write`, but recipes go on reading the storage itself, and check it when they do."""
+        entry = old.live_entry()
+        old.fingerprint = fingerprint
+        self._succeed(old, storage, old.op_name)
+        self._hand_down(entry, self.hold(old, storage))
+
+    def _succeed(self, old: Version, storage: UntypedStorage, op_name: str) -> Version:
+        entry = old.live_entry()
+        new = self._tracker.succeed(old, storage, op_name)
+        if entry:
+            assert old.entry
+            self.forget_spill(entry)
+            new.entry, old.entry = old.entry, None
+            self._entries[new.entry] = entry.version = new
+        return new
+
+    def _hand_down(self, entry: Entry | None, snapshot: Entry) -> None:
+        """Whatever was to be rebuilt from the entry is rebuilt from the snapshot."""
+        if entry:
             dependents = entry.dropped_dependents()
             snapshot.dependents, entry.dependents = entry.dependents, None
             for dependent in dependents:
                 dependent.sources = [snapshot if item is entry else item for item in dependent.sources or ()]
-        return new
 
     def _copy(self, storage: UntypedStorage, allocate: Allocate) -> UntypedStorage:
         copy = allocate(storage.nbytes())

@@ -14,7 +14,6 @@ from superneurons._planning.step import SMALL_SOURCE_BYTES
 from superneurons._runtime import allowlist
 from superneurons._runtime.ops import Arguments, Keywords, Op
 from superneurons._runtime.records import Call, Exposure, Operand, Version
-from superneurons._runtime.saved import counter_of
 from superneurons._storages import Layout
 
 
@@ -76,12 +75,11 @@ class CallRecorder:
             fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
             if version.call.op.is_blank and not (fills_it and argument.nbytes == version.size_bytes):
                 raise _NotReplayableError  # something unseen may have filled it
-        elif isinstance(weight := private.base_of(argument), torch.nn.Parameter):
+        elif isinstance(private.base_of(argument), torch.nn.Parameter):
             # Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
             if version.exposure is Exposure.RESIZED:
                 raise _NotReplayableError
-            if version.weight is None:
-                version.weight = counter_of(weight)
+            version.is_weight = True
         elif version.exposure:
             if not is_small:
                 raise _NotReplayableError

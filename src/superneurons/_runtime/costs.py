@@ -102,6 +102,14 @@ def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list
     if op.name == "convolution_backward":
         wanted = op.argument("output_mask", args, kwargs)
         return int(tensors[1].numel() * wanted[0] + tensors[2].numel() * wanted[1])
+    if op.is_reduction:
+        shape, dims = tensors[0].shape, op.argument("dim", args, kwargs)
+        reduced = [shape[dim] for dim in ([dims] if type(dims) is int else dims or ())] or shape
+        return tensors[0].numel() // math.prod(reduced)
+    if op.name in ("nll_loss_forward", "gather"):
+        return tensors[1].numel()
+    if op.name == "embedding_dense_backward":
+        return int(op.argument("num_weights", args, kwargs) * tensors[0].shape[-1])
     if op.family == "embedding":
         return tensors[0].shape[-1] * tensors[1].numel()
     if size := op.argument("size", args, kwargs) or op.argument("input_sizes", args, kwargs):

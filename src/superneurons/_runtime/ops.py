@@ -43,6 +43,7 @@ class Op:
         self.is_listwise = is_aten and schema.name.startswith(_LISTWISE) and schema.result_count <= 1
         self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
         self.is_pointwise = torch.Tag.pointwise in schema.tags
+        self.is_reduction = torch.Tag.reduction in schema.tags
 
         self.family = self.name.removesuffix("_")
         self.is_tuned = self.family in allowlist.TUNED

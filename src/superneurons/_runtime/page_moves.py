@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from torch import UntypedStorage
 
@@ -43,9 +44,14 @@ class PageMoves:
         if page.copy is None:
             self._pool.ran_out = True
             return False
-        self._pool.keep_until_done(page.copy.spill.written)
-        self._tally.page_written_bytes += page.copy.size_bytes
+        self._count_written(page.copy.size_bytes)
+        self._pool.keep_until_done(
+            page.copy.spill.written, partial(self._count_written, -page.copy.size_bytes)
+        )
         return True
+
+    def _count_written(self, size_bytes: int) -> None:
+        self._tally.page_written_bytes += size_bytes
 
     def finish_leaving(self, page: Page) -> int:
         """Returns the bytes freed."""

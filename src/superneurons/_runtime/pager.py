@@ -166,6 +166,12 @@ class Pager:
                 self._foresight.note_birth(page)
                 self._foresight.note_use(page)
 
+    def bring_back(self, storage: UntypedStorage, allocate: Allocate) -> None:
+        """For a read that is no op's."""
+        if self._moves and (page := pages.find(storage)):
+            self._moves.start_return(page, allocate)
+            self._moves.finish_return(page)
+
     def before_unseen_write(
         self, storage: UntypedStorage, allocate: Allocate, *, is_lasting: bool, is_remote: bool
     ) -> None:
@@ -177,8 +183,7 @@ class Pager:
         ):
             page = pages.find(storage) or pages.add(storage, Origin("", ""))
             page.is_fixed |= is_lasting
-            self._moves.start_return(page, allocate)
-            self._moves.finish_return(page)
+            self.bring_back(storage, allocate)
             self._moves.outdate(page)
 
     # Making room

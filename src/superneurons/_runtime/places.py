@@ -1,6 +1,8 @@
 """Where in the user's model and code an op runs, read off the Python stack."""
 
 import sys
+import sysconfig
+import traceback
 import weakref
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -12,6 +14,8 @@ from superneurons import _torch_private as private
 from superneurons._reporting.tally import Place
 
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_OPTIMIZERS_FOLDER = Path(torch.optim.__file__).parent
+_STANDARD_FOLDER = Path(sysconfig.get_path("stdlib"))
 _MAX_FRAMES = 12
 """How far above the user's innermost line a module's call is looked for."""
 
@@ -21,14 +25,16 @@ _shared_place = lru_cache(maxsize=256)(Place)
 
 @cache
 def _users_file(filename: str) -> str:
-    """Its name, or nothing for PyTorch's files and ours."""
+    """Its name, or nothing for Python's files, PyTorch's and ours."""
     path = Path(filename)
-    return "" if any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS) else path.name
+    # Installed packages can lie inside the standard library's folder.
+    is_standard = path.is_relative_to(_STANDARD_FOLDER) and "site-packages" not in path.parts
+    is_library = any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    return "" if is_standard or is_library or filename.startswith("<frozen ") else path.name
 
 
-def _frames() -> tuple[FrameType | None, FrameType | None]:
+def _frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
     """The innermost call of a module, and the innermost frame of the user's."""
-    frame: FrameType | None = sys._getframe(2)
     call = users = None
     remaining = _MAX_FRAMES
     while frame and remaining and not (call and users):
@@ -43,19 +49,27 @@ def _frames() -> tuple[FrameType | None, FrameType | None]:
 
 
 def current_place() -> Place:
-    call, users = _frames()
+    call, users = _frames(sys._getframe(1))
     module = _name_of(call) if call else ""
     if users is None:
         return _shared_place(module)
     return _shared_place(module, _users_file(users.f_code.co_filename), users.f_lineno)
 
 
-def describe_place() -> str:
+def describe_place(frame: FrameType) -> str:
     """For an error: the backward node or the module's class, and the source line."""
-    call, users = _frames()
+    call, users = _frames(frame)
     owner = private.running_backward_node() or (call and type(call.f_locals["self"]).__name__)
+    if is_in_optimizer(frame):
+        owner = "the optimizer's step"
     line = f" ({_users_file(users.f_code.co_filename)}:{users.f_lineno})" if users else ""
     return f" in {owner}{line}" if owner else line
+
+
+def is_in_optimizer(frame: FrameType) -> bool:
+    """Every optimizer's `step` is wrapped by PyTorch. A closure runs inside it too, with grad on."""
+    files = (Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
+    return not torch.is_grad_enabled() and any(file.is_relative_to(_OPTIMIZERS_FOLDER) for file in files)
 
 
 def _name_of(call: FrameType) -> str:

@@ -32,7 +32,7 @@ def find_recipe(entry: Entry) -> Recipe | None:
                 calls.add(version.call)
                 pending.append(version.call)
     busiest_bytes = max(
-        call.cost.peak_bytes + sum(version.size_bytes for version in call.inputs if version.weight is None)
+        call.cost.peak_bytes + sum(version.size_bytes for version in call.inputs if not version.is_weight)
         for call in calls
     )
     return Recipe(list(sources), sum(call.cost.seconds for call in calls), busiest_bytes - target.size_bytes)

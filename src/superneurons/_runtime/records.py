@@ -48,9 +48,10 @@ class Version:
     call: "Call | None" = None
     result: int = IN_PLACE
     """Which of the call's results it is."""
-    weight: Tensor | None = None
-    """If a recipe reads it as a parameter: an empty tensor that shares the parameter's version counter."""
-    weight_version_at_exit: int | None = None
+    is_weight: bool = False
+    """Whether a recipe reads it as a parameter."""
+    fingerprint: int | None = None
+    """Of its bytes, if the program may have changed them unseen since that was taken."""
     step: int = -1
     index_in_step: int = -1
 

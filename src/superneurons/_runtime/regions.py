@@ -80,16 +80,16 @@ class Regions:
         return sum(tensor.nbytes for tensor in tensors if self._device.is_plain(tensor))
 
     def _guess_bytes(self, function: type) -> int:
-        """Most functions that aren't compiled allocate through ops, and need nothing."""
         forward = self._forward.get(function)
-        is_suspect = forward.unseen_bytes > 0 if forward else private.is_compiled(function)
+        if forward and not forward.unseen_bytes:
+            return 0  # it allocates through ops, as most functions that aren't compiled do
         idle_bytes = sum(entry.version.size_bytes for entry in self._cache.idle_entries())
-        if self._runner.reclaims and (is_suspect or not forward):
+        if self._runner.reclaims:
             return max(self._device.free_bytes(), 0) + idle_bytes
-        # Memory hasn't been short so far, and a step that fits shouldn't move anything.
+        # Memory hasn't been short so far, and a step that fits with room to spare shouldn't move anything.
         if forward:
             return _BACKWARD_PER_FORWARD * forward.unseen_bytes
-        return idle_bytes if is_suspect else 0
+        return idle_bytes if private.is_compiled(function) else idle_bytes // 2
 
 
 private.never_compile(Regions.running)

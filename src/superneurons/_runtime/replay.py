@@ -3,11 +3,11 @@
 import threading
 import warnings
 from collections import Counter
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from superneurons import _torch_private as private
 from superneurons._devices.base import Device
 from superneurons._planning.plan import Action
 from superneurons._reporting.tally import Tally
@@ -100,13 +100,12 @@ class _Rebuild:
     def _storage_of(self, version: Version) -> UntypedStorage:
         if version in self._at_hand:
             return self._at_hand[version]
-        counter, expected = version.weight, version.weight_version_at_exit
-        if counter is not None and expected is not None and private.version_of(counter) != expected:
-            raise RuntimeError(
-                "A weight was modified after leaving the budget, but backward needs its old value to "
-                "recompute a tensor. Run backward inside the `with`, or before changing the weight."
-            )
-        return self._restorer.restore(self._sources[version])
+        storage = self._restorer.restore(self._sources[version])
+        if version.fingerprint is not None:
+            fingerprint = self._restorer.runner.attempt(partial(self._restorer.device.fingerprint, storage))
+            if fingerprint != version.fingerprint:
+                raise _modified_outside_error(version)
+        return storage
 
     def _replay(self, call: Call) -> None:
         runner = self._restorer.runner
@@ -138,7 +137,7 @@ class _Rebuild:
         stays = False
         if entry and entry.storage is None and entry.sources is not None:
             assert result is not None
-            _check_replay(entry, restorer.device.sample(storage), result)
+            _check_replay(entry, restorer.device, storage, result)
             stays = entry is self._target or entry.action is not Action.RECOMPUTE_EACH_TIME
             restorer.tally.rebuilt_bytes[version.origin] += version.size_bytes
             if stays:
@@ -150,9 +149,17 @@ class _Rebuild:
                 self._scratch.add(version)
 
 
-def _check_replay(entry: Entry, sample: bytes, result: Tensor) -> None:
+def _modified_outside_error(version: Version) -> RuntimeError:
+    return RuntimeError(
+        f"{'A weight' if version.is_weight else 'A tensor'} was modified after leaving the budget, but "
+        "backward needs its old value to recompute a tensor. Run backward inside the `with`, or before the "
+        "change, or change a clone."
+    )
+
+
+def _check_replay(entry: Entry, device: Device, storage: UntypedStorage, result: Tensor) -> None:
     """A last defence against writes that nothing announces, such as an extension's or another thread's."""
-    same_size = result.untyped_storage().nbytes() == entry.version.size_bytes
+    sample, same_size = device.sample(storage), storage.nbytes() == entry.version.size_bytes
     if same_size and sample == entry.sample:
         return
     name = entry.version.op_name
@@ -162,9 +169,8 @@ def _check_replay(entry: Entry, sample: bytes, result: Tensor) -> None:
             64 * torch.finfo(result.dtype).eps if result.itemsize > 2 else torch.finfo(result.dtype).eps
         )
         if (now - then).abs().max() <= tolerance * then.abs().max():
-            warnings.warn(
-                f"{name} doesn't repeat itself exactly on this machine.", RuntimeWarning, stacklevel=1
-            )
+            device.note(note := f"{name} doesn't repeat itself exactly on this machine.")
+            warnings.warn(note, RuntimeWarning, stacklevel=1)
             return
     raise RuntimeError(
         f"Recomputing {name} gave a different result. It or one of its inputs was edited out of PyTorch's "

@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, UntypedStorage
 
@@ -13,6 +15,7 @@ from superneurons._errors import BudgetError
 from superneurons._runtime.coasting import Coasting
 from superneurons._runtime.compaction import Compactor
 from superneurons._runtime.eviction import Evictor
+from superneurons._runtime.needs import need_bytes
 from superneurons._runtime.ops import Arguments, Keywords, Op, tensors_in
 from superneurons._runtime.pager import Pager
 from superneurons._runtime.shortage import explain_shortage
@@ -27,6 +30,12 @@ _Undo = list[Callable[[], object]]
 _INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
 _CHEAP_BACKUP_BYTES = MIB
 _FIRST_RETRY_BYTES = 16 * MIB
+
+
+class _Call(NamedTuple):
+    op: Op
+    args: Arguments
+    kwargs: Keywords
 
 
 class Runner:
@@ -88,7 +97,7 @@ class Runner:
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         cost = OpCost(0, size_bytes, size_bytes, runs=1)
-        storage = self._within_budget(partial(self._device.allocate, size_bytes), None, (), cost, [])
+        storage = self._within_budget(partial(self._device.allocate, size_bytes), None, cost, [])
         self.seen_bytes += size_bytes
         return storage
 
@@ -105,7 +114,7 @@ class Runner:
 
     def attempt(self, work: Callable[[], _Result]) -> _Result:
         """For our own work that allocates, and can be done again."""
-        return self._within_budget(work, None, (), None, [])
+        return self._within_budget(work, None, None, [])
 
     def run(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, *, is_timed: bool = False
@@ -113,14 +122,15 @@ class Runner:
         """Measures the op if it has a `cost`."""
         pager = self._pager
         pager.running = (args, kwargs)
+        call = _Call(op, args, kwargs)
         try:
             if pager.is_awake and self.is_limiting:
-                self._page_in(op, args)
+                self._page_in(call, cost)
             undo = None if self._device.evicts_on_demand else self._prepare_undo(op, args, kwargs, cost)
             if cost is None:
-                return self._within_budget(partial(op.kernel, *args, **kwargs), op, args, None, undo)
+                return self._within_budget(partial(op.kernel, *args, **kwargs), call, None, undo)
             attempt = partial(self._device.measure, cost, op.kernel, args, kwargs, is_timed=is_timed)
-            result = self._within_budget(attempt, op, args, cost, undo)
+            result = self._within_budget(attempt, call, cost, undo)
             self._count_run(op, cost, result)
             return result
         finally:
@@ -137,18 +147,15 @@ class Runner:
                 raise
         finally:
             self._pager.running = ((), {})
-        self._recover(op, args, asked_bytes, _FIRST_RETRY_BYTES, [])
+        self._recover(_Call(op, args, kwargs), None, asked_bytes, _FIRST_RETRY_BYTES, [])
         return self.run(op, args, kwargs, None)
 
-    def _page_in(self, op: Op, args: Arguments) -> None:
+    def _page_in(self, call: _Call, cost: OpCost | None) -> None:
         with self._lock:
             try:
-                self._pager.before_op(op, self.allocate)
+                self._pager.before_op(call.op, self.allocate)
             except BudgetError:
-                operands = [tensor for tensor in tensors_in(args) if self._device.is_plain(tensor)]
-                raise self._shortage(
-                    op, args, sum(tensor.untyped_storage().nbytes() for tensor in operands)
-                ) from None
+                raise self._shortage(call, cost, 0) from None
             self._pager.look_ahead(self._evictor.evict_spared)
 
     def _count_run(self, op: Op, cost: OpCost, result: Any) -> None:
@@ -187,15 +194,14 @@ class Runner:
         if cost.runs and size_bytes > _CHEAP_BACKUP_BYTES:
             return None
         with contextlib.suppress(BudgetError):
-            backup = self._within_budget(partial(_back_up, written), None, (), OpCost(0, 0, size_bytes), [])
+            backup = self._within_budget(partial(_back_up, written), None, OpCost(0, 0, size_bytes), [])
             return [*undo, partial(_restore, written, backup)]
         return None
 
     def _within_budget(
         self,
         attempt: Callable[[], _Result],
-        op: Op | None,
-        args: Arguments,
+        call: _Call | None,
         cost: OpCost | None,
         undo: _Undo | None,
     ) -> _Result:
@@ -209,9 +215,9 @@ class Runner:
             and not device.has_hard_limit
         ):
             # Nothing would stop this op, so stop here if it is certain not to fit.
-            certain_bytes = cost.output_bytes if cost.runs or (op and op.is_pointwise) else 0
+            certain_bytes = cost.output_bytes if cost.runs or (call and call.op.is_pointwise) else 0
             if device.used_bytes() + certain_bytes > device.budget_bytes:
-                raise self._shortage(op, args, cost.peak_bytes)
+                raise self._shortage(call, cost, certain_bytes)
 
         retry_bytes = _FIRST_RETRY_BYTES
         while True:
@@ -220,7 +226,7 @@ class Runner:
             except RuntimeError as error:
                 if (asked_bytes := self._refused_bytes(error)) is None:
                     raise
-            self._recover(op, args, max(asked_bytes, cost.peak_bytes if cost else 0), retry_bytes, undo)
+            self._recover(call, cost, asked_bytes, retry_bytes, undo)
             retry_bytes *= 2
 
     def _refused_bytes(self, error: BaseException | None) -> int | None:
@@ -229,38 +235,39 @@ class Runner:
         return self._device.take_refusal(error)
 
     def _recover(
-        self, op: Op | None, args: Arguments, asked_bytes: int, least_bytes: int, undo: _Undo | None
+        self, call: _Call | None, cost: OpCost | None, asked_bytes: int, least_bytes: int, undo: _Undo | None
     ) -> None:
         """Gets ready to try again after a refusal, or raises. An allocator that calls back has tried all."""
         for step in undo or ():
             step()
         if self._device.evicts_on_demand or undo is None or not self.reclaim(max(asked_bytes, least_bytes)):
-            raise self._shortage(op, args, asked_bytes)
+            raise self._shortage(call, cost, asked_bytes)
         self.make_room(asked_bytes)
 
-    def _shortage(self, op: Op | None, args: Arguments, asked_bytes: int) -> Exception:
-        if op is None:
+    def _shortage(self, call: _Call | None, cost: OpCost | None, asked_bytes: int) -> Exception:
+        if call is None:
             return self._explain("bringing back a saved tensor", asked_bytes)
-        # It was stopped at one allocation, so allow for those that it hadn't reached.
-        need_bytes = 2 * asked_bytes
-        if op.has_many_results or "conv" in op.name:
-            need_bytes += 2 * sum(
-                tensor.nbytes for tensor in tensors_in(args) if self._device.is_plain(tensor)
-            )
-        is_avoidable = self.is_exact and op.name.startswith("convolution")
-        return self._explain(op.name, need_bytes, _INEXACT_REMEDY if is_avoidable else "")
+        is_avoidable = self.is_exact and call.op.name.startswith("convolution")
+        size_bytes = need_bytes(self._device, *call, cost, asked_bytes)
+        return self._explain(call.op.name, size_bytes, _INEXACT_REMEDY if is_avoidable else "")
 
-    def _explain(self, doing: str, need_bytes: int, remedy: str = "") -> Exception:
+    def _explain(
+        self, doing: str, size_bytes: int, hint: str = "", frame: FrameType | None = None
+    ) -> Exception:
         with self._lock:  # the watchdog may be trying a failed disk again
+            pages = self._pager.is_enabled
             return explain_shortage(
-                self._device, self._pool, doing, need_bytes, self._pager.is_enabled, remedy
+                self._device, self._pool, doing, size_bytes, pages=pages, hint=hint, frame=frame
             )
 
-    def translate(self, error: BaseException | None) -> Exception | None:
+    def translate(self, error: BaseException) -> Exception | None:
         """Our error for an allocation that the limit refused outside any op that we ran."""
         if (asked_bytes := self._refused_bytes(error)) is None:
             return None
-        return self._explain("compiled or native code", 2 * asked_bytes)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return self._explain(
+            "code that wasn't being watched", asked_bytes, frame=frames[-1] if frames else None
+        )
 
 
 def _back_up(tensors: list[Tensor]) -> list[Tensor]:

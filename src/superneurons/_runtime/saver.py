@@ -117,5 +117,9 @@ class Saver:
                 with self._lock:
                     # It may be edited in ways that we don't see.
                     self._cache.forget_spill(entry)
+                    if not self._runner.is_limiting:
+                        self._cache.prepare_write(
+                            entry.version, storage, entry.version.op_name, self._runner.allocate
+                        )
                 self._runner.make_room_for_region()
             return saved.view(storage, is_only_read=is_builtin and not torch.is_grad_enabled())

@@ -11,7 +11,6 @@ from superneurons import _torch_private as private
 from superneurons._devices.base import Device
 from superneurons._devices.movers import Mover
 from superneurons._errors import BudgetError
-from superneurons._planning.step import SMALL_SOURCE_BYTES
 from superneurons._reporting.tally import Tally
 from superneurons._runtime import interception
 from superneurons._runtime.cache import TensorCache
@@ -30,6 +29,7 @@ from superneurons._runtime.saver import Saver
 from superneurons._runtime.shortage import explain_shortage, needed_budget_bytes
 from superneurons._runtime.skimming import Skimming
 from superneurons._runtime.steps import Steps
+from superneurons._runtime.survivors import protect_surviving_graphs
 from superneurons._runtime.tracker import Tracker
 from superneurons._sizes import format_size
 from superneurons._tiers.unified import UnifiedPool
@@ -130,7 +130,7 @@ class Session:
             while (shortfall := self.device.shortfall_bytes(0)) > 0 and self.pager.evict(shortfall):
                 pass
             if self.pool.failure and shortfall > 0:
-                raise explain_shortage(self.device, self.pool, "entering the budget", 0, True, "")
+                raise explain_shortage(self.device, self.pool, "entering the budget", 0, pages=True)
 
     def _check_room_at_entry(self) -> None:
         used_bytes, budget_bytes = self.device.used_bytes(), self.device.budget_bytes
@@ -196,8 +196,8 @@ class Session:
             try:
                 self.steps.close()
                 self.pool.drain()
+                protect_surviving_graphs(self.device, self.tracker, self.cache, self.runner, self.pager)
                 self.pager.settle()
-                self._protect_surviving_graphs()
             finally:
                 self.runner.is_limiting = False
                 private.set_intercepting(False)
@@ -206,21 +206,8 @@ class Session:
                 self.update_tally()
                 self._entered_at = None
 
-    def _protect_surviving_graphs(self) -> None:
-        """Writes go unseen from here on, so no recipe may rely on a storage that the user can reach."""
-        for version in self.tracker.versions():
-            entry = version.live_entry()
-            if (entry and self.cache.is_idle(entry)) or (storage := version.live_storage()) is None:
-                continue
-            if entry and version.weight is not None and version.size_bytes > SMALL_SOURCE_BYTES:
-                # Copying the weights could take as much memory as the model, so edits are detected instead.
-                if version.weight_version_at_exit is None:
-                    version.weight_version_at_exit = private.version_of(version.weight)
-                continue
-            with contextlib.suppress(BudgetError, OSError):
-                self.cache.prepare_write(version, storage, version.op_name, self.runner.allocate)
-
     def update_tally(self) -> None:
+        self.pool.reap()
         if self._entered_at is not None:
             now = time.perf_counter()
             self.tally.seconds += now - self._entered_at

@@ -1,14 +1,21 @@
 """The Unified Tensor Pool: all tiers behind one interface, each overflowing into the next."""
 
-import contextlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import UntypedStorage
 
 from superneurons._errors import SpillError
 from superneurons._planning.plan import Link
 from superneurons._tiers.base import Spill, Tier, Transfer
+
+
+class _Pending(NamedTuple):
+    transfer: Transfer
+    if_unwritten: Callable[[], object] | None
+    """For a write: called if it failed or was skipped."""
 
 
 class UnifiedPool:
@@ -18,10 +25,12 @@ class UnifiedPool:
         self.tiers = [tier for tier in tiers if tier.limit_bytes]
         self.failure: tuple[int | None, str] | None = None
         """Why a write failed. No more are tried until `recover`."""
+        self.past_failures: dict[int | None, str] = {}
+        """The first of each kind."""
         self.ran_out = bool(tiers) and not self.tiers
         """Whether the tiers' limits have turned a storage away."""
-        self._in_flight: deque[Transfer] = deque()
-        self._kept: deque[Transfer] = deque()
+        self._in_flight: deque[_Pending] = deque()
+        self._kept: deque[_Pending] = deque()
 
     @property
     def is_usable(self) -> bool:
@@ -38,14 +47,14 @@ class UnifiedPool:
             link = replace(tier.link(), capacity_bytes=tier.limit_bytes, overflow=link)
         return link
 
-    def store(self, storage: UntypedStorage) -> Spill | None:
+    def store(self, storage: UntypedStorage, if_unwritten: Callable[[], object]) -> Spill | None:
         if not self.is_usable or not self.takes_activations:
             return None
         self.reap()
         try:
             for tier in self.tiers:
                 if spill := tier.store(storage):
-                    self._in_flight.append(spill.written)
+                    self._in_flight.append(_Pending(spill.written, if_unwritten))
                     return spill
         except SpillError as error:
             self.fail(error)
@@ -64,28 +73,30 @@ class UnifiedPool:
 
     def fail(self, error: SpillError) -> None:
         self.failure = (error.errno, str(error))
+        self.past_failures.setdefault(*self.failure)
 
     def load(self, spill: Spill, into: UntypedStorage) -> Transfer:
         self.reap()
-        self._in_flight.append(transfer := spill.load(into))
+        transfer = spill.load(into)
+        self._in_flight.append(_Pending(transfer, None))
         return transfer
 
-    def keep_until_done(self, transfer: Transfer) -> None:
+    def keep_until_done(self, transfer: Transfer, if_unwritten: Callable[[], object] | None = None) -> None:
         """For a copy that was started elsewhere, whose owner may let go of it while it is under way."""
         self.reap()
-        self._kept.append(transfer)
+        self._kept.append(_Pending(transfer, if_unwritten))
 
     def reap(self) -> None:
         """Lets finished copies release what they hold."""
         for transfers in (self._in_flight, self._kept):
-            while transfers and transfers[0].is_done():
-                _finish_oldest(transfers)
+            while transfers and transfers[0].transfer.is_done():
+                self._finish_oldest(transfers)
 
     def drain(self) -> bool:
         """Waits for every copy of an activation, and says whether there were any."""
         had_copies = bool(self._in_flight)
         while self._in_flight:
-            _finish_oldest(self._in_flight)
+            self._finish_oldest(self._in_flight)
         return had_copies
 
     def recover(self) -> None:
@@ -99,13 +110,18 @@ class UnifiedPool:
     def close(self) -> None:
         self.drain()
         while self._kept:
-            _finish_oldest(self._kept)
+            self._finish_oldest(self._kept)
         for tier in self.tiers:
             tier.close()
 
-
-def _finish_oldest(transfers: deque[Transfer]) -> None:
-    # Whoever needs the result waits again, and gets the error then.
-    with contextlib.suppress(SpillError):
-        transfers[0].wait()
-    transfers.popleft()
+    def _finish_oldest(self, transfers: deque[_Pending]) -> None:
+        transfer, if_unwritten = transfers[0]
+        try:
+            transfer.wait()
+        except SpillError as error:
+            # Whoever needs the result waits again, and gets the error then. A skipped copy has no errno.
+            if if_unwritten:
+                if_unwritten()
+                if error.errno is not None:
+                    self.past_failures.setdefault(error.errno, str(error))
+        transfers.popleft()
