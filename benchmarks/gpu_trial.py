@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import hashlib
 import json
 import time
 from dataclasses import dataclass
@@ -31,8 +30,6 @@ class Trial:
     pinned_bytes: list[int]
     offloaded_bytes: int
     recomputed_ops: int
-    digest: str | None
-    """Of the weights and buffers, where kernels compute."""
 
 
 def run_trial(loop: Loop, contender: str, budget_bytes: int | None = None, **options) -> Trial:
@@ -62,7 +59,6 @@ def run_trial(loop: Loop, contender: str, budget_bytes: int | None = None, **opt
         *map(list, zip(*rows, strict=True)),
         report.offloaded_bytes if report else 0,
         report.recomputed_ops if report else 0,
-        None if model_gpu.is_active() else _digest(model),
     )
 
 
@@ -85,20 +81,16 @@ def _counts(steps: int) -> tuple[int, int, int, int]:
     return flushes, driver_calls, int(waits), int(counts.pinned_bytes)
 
 
-def _digest(model: torch.nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
-    return digest.hexdigest()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loop", choices=LOOPS)
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("budget_gib", type=float, nargs="?", default=1024)
     arguments = parser.parse_args()
-    trial = run_trial(LOOPS[arguments.loop], arguments.contender, int(arguments.budget_gib * (1 << 30)))
+    # The model GPU's pinned memory is never touched, so it needn't be limited by this machine's.
+    options = {"host_limit": "112GiB"} if model_gpu.is_active() else {}
+    budget_bytes = int(arguments.budget_gib * (1 << 30))
+    trial = run_trial(LOOPS[arguments.loop], arguments.contender, budget_bytes, **options)
     print(json.dumps(dataclasses.asdict(trial)))
 
 

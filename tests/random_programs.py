@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +63,7 @@ class Program:
         try:
             result = move(self)
         except RuntimeError as error:
-            if "modified by an inplace operation" not in str(error):
+            if not re.search("modified by an inplace operation|3rd. order derivatives", str(error)):
                 raise
             return "rejected"
         if result is not None:

@@ -1,5 +1,6 @@
 """Errors and notes name the real cause, the real need and a way out that helps."""
 
+import gc
 import resource
 import sys
 
@@ -28,24 +29,28 @@ OPS = {
 SPARE_MIB = {"zeros": 100, "a product": 100, "several results": 150, "a loss's backward": 340}
 
 
-def _advice_and_peak(name, device, techniques=None):
+def _advice_and_peak(name, device):
     """Follows the advice once. The peak is then what was really needed."""
-    OPS["a product"]() if device == "cuda" else None
     size = (start_afresh() if device == "cuda" else held_bytes()) + SPARE_MIB[name] * MIB
-    with pytest.raises(superneurons.BudgetError) as caught:
-        with superneurons.budget(size, device=device, techniques=techniques), torch.device(device):
-            OPS[name]()
+    with (
+        pytest.raises(superneurons.BudgetError) as caught,
+        superneurons.budget(size, device=device),
+        torch.device(device),
+    ):
+        OPS[name]()
     needed_bytes = caught.value.needed_bytes
     del caught
-    with superneurons.budget(needed_bytes, device=device, techniques=techniques), torch.device(device):
+    gc.collect()
+    with superneurons.budget(needed_bytes, device=device), torch.device(device):
         OPS[name]()
     return needed_bytes, peak_bytes(device)
 
 
 def _advice_for_each_op():
+    """The kernel's peak only rises, so the smallest goes first."""
     return {
         name: _advice_and_peak(name, "cpu")
-        for name in sorted(OPS, key=lambda name: name != "several results")
+        for name in ("several results", "zeros", "a product", "a loss's backward")
     }
 
 
@@ -66,9 +71,11 @@ def _message_from_an_optimizer(techniques):
     weight = torch.nn.Parameter(torch.ones(SIDE, SIDE))
     weight.grad = torch.ones_like(weight)
     optimizer = torch.optim.Adam([weight], fused=True)
-    with pytest.raises(superneurons.BudgetError) as caught:
-        with superneurons.budget(held_bytes() + 100 * MIB, device="cpu", techniques=techniques):
-            optimizer.step()
+    with (
+        pytest.raises(superneurons.BudgetError) as caught,
+        superneurons.budget(held_bytes() + 100 * MIB, device="cpu", techniques=techniques),
+    ):
+        optimizer.step()
     return str(caught.value)
 
 
@@ -86,9 +93,11 @@ def test_an_optimizer_is_not_told_to_use_a_smaller_batch(techniques):
 @needs_pool
 def test_a_refusal_outside_any_op_names_the_users_line():
     size = held_bytes() + 100 * MIB
-    with pytest.raises(superneurons.BudgetError, match=r"\(test_explanations.py:\d+\), which needs 16 GiB"):
-        with superneurons.budget(size, device="cpu", techniques=RECOMPUTE):
-            torch.UntypedStorage(16 << 30)
+    with (
+        pytest.raises(superneurons.BudgetError, match=r"\(test_explanations.py:\d+\), which needs 16.00 GiB"),
+        superneurons.budget(size, device="cpu", techniques=RECOMPUTE),
+    ):
+        torch.UntypedStorage(16 << 30)
 
 
 def _report_with_a_full_disk():

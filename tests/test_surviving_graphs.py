@@ -37,7 +37,6 @@ def test_any_edit_to_a_source_that_was_not_copied_is_an_error(monkeypatch, backe
     large = torch.nn.Parameter(large) if source == "a weight" else large
     with squeezed_run(backend, RECOMPUTE):
         loss = (large + shift).sin().sum().sin()
-    loss.backward(retain_graph=True)
     EDITS[edit](large)
     with pytest.raises(RuntimeError, match="modified after leaving the budget"):
         loss.backward()

@@ -34,7 +34,7 @@ TUNED = (
 OVERWRITING = _names("fill zero copy bernoulli normal uniform exponential random")
 """In place, these ignore what the tensor held."""
 
-STRIDE_READERS = MATRIX_PRODUCTS | _names("_to_copy clone cat stack repeat sum mean index gather")
+STRIDE_READERS = MATRIX_PRODUCTS | _names("_to_copy clone cat stack repeat index gather")
 """These read an operand of any layout where it lies. Other ops may make a contiguous copy of it first."""
 
 BLANK = _names("empty empty_like empty_strided new_empty new_empty_strided")

@@ -51,6 +51,6 @@ def _workspace_bytes(op: Op, operands: list[Tensor], result_bytes: int) -> int:
     if "convolution" in op.name:
         # The libraries copy operands and results into layouts of their own.
         return sum(tensor.nbytes for tensor in operands) + result_bytes
-    if op.is_pointwise or op.overwrites or op.family in allowlist.STRIDE_READERS:
+    if op.is_pointwise or op.is_reduction or op.overwrites or op.family in allowlist.STRIDE_READERS:
         return 0
     return sum(tensor.nbytes for tensor in operands if not tensor.is_contiguous())

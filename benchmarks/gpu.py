@@ -1,0 +1,106 @@
+"""Our step beside checkpointing and `save_on_cpu`, and in half of plain PyTorch's peak, on a GPU or its model."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import model_gpu
+
+GIB = 1 << 30
+TRIAL = Path(__file__).with_name("gpu_trial.py")
+RESULTS = Path(__file__).parents[1] / "results"
+
+BESIDE_PEERS = ("llama-1b", "llama-8b-lora", "varying-lengths")
+"""Our budget is checkpointing's own peak."""
+SHARES = {
+    "varying-batches": 1 / 2,
+    "validation": 1 / 2,
+    "late-surprises": 1 / 2,
+    "lora": 1 / 2,
+    "resnet": 1 / 2,
+    "autocast": 1 / 2,
+    "accumulation": 2 / 3,
+}
+"""Our budget, as a share of plain PyTorch's peak."""
+_HEADER = (
+    "| Loop | Contender | Budget, GiB | Peak, GiB | Step, s | Flushes | Of them late | Pinned, GiB |\n"
+    "|---|---|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def run_trial(
+    loop: str, contender: str, budget_gib: float | None, environment: dict, deadline: float
+) -> dict:
+    """Each has a process of its own. One that fails gives its error instead of figures."""
+    command = [sys.executable, TRIAL, loop, contender, *([str(budget_gib)] if budget_gib else [])]
+    timeout = None if math.isinf(deadline) else deadline - time.monotonic()
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    return {"error": ended.stderr[-3000:]} if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
+
+
+def measure(loop: str, rounds: int, environment: dict, deadline: float) -> Iterator[dict]:
+    """Ours runs `rounds` times, since only its step depends on the host's speed."""
+
+    def result(contender: str, budget_gib: float | None = None, count: int = 1) -> dict:
+        trials = [run_trial(loop, contender, budget_gib, environment, deadline) for _ in range(count)]
+        return {"loop": loop, "contender": contender, "budget_gib": budget_gib, "trials": trials}
+
+    yield (reference := result("checkpoint" if loop in BESIDE_PEERS else "plain"))
+    if peak_bytes := reference["trials"][0].get("peak_bytes"):
+        yield result("ours", math.ceil(10 * SHARES.get(loop, 1) * peak_bytes / GIB) / 10, rounds)
+    if loop in BESIDE_PEERS:
+        yield from map(result, ("save_on_cpu", "plain"))
+
+
+def as_row(result: dict) -> str:
+    """Steps and flushes are those of the later half of the loop, or "late"."""
+    trials = result["trials"]
+    start = f"| {result['loop']} | {result['contender']} | {result['budget_gib'] or ''} |"
+    if errors := [trial["error"] for trial in trials if "error" in trial]:
+        return f"{start} failed: {errors[0].strip().splitlines()[-1][:80]} |"
+    half = len(trials[0]["seconds"]) // 2
+    seconds = statistics.median(statistics.median(trial["seconds"][half:]) for trial in trials)
+    peak_bytes = max(trial["peak_bytes"] for trial in trials)
+    flushes = max(trial["flushes"][-1] for trial in trials)
+    late = max(trial["flushes"][-1] - trial["flushes"][half - 1] for trial in trials)
+    pinned_bytes = max(trial["pinned_bytes"][-1] for trial in trials)
+    return f"{start} {peak_bytes / GIB:.2f} | {seconds:.3f} | {flushes} | {late} | {pinned_bytes / GIB:.1f} |"
+
+
+def compare(loops: list[str], rounds: int, on_model: bool, folder: Path, deadline: float = math.inf) -> bool:
+    """Saves the results after each contender. Returns whether every budget held."""
+    environment = model_gpu.environment(computing=False) if on_model else dict(os.environ)
+    folder.mkdir(parents=True, exist_ok=True)
+    print("Simulated, on the model GPU." if on_model else "Measured on a GPU.", _HEADER, sep="\n", flush=True)
+    results = []
+    try:
+        for loop in loops:
+            for result in measure(loop, rounds, environment, deadline):
+                results.append(result)
+                (folder / "gpu.json").write_text(json.dumps({"is_simulated": on_model, "results": results}))
+                print(as_row(result), flush=True)
+    except subprocess.TimeoutExpired:
+        print("Out of time: the remaining loops were left out.")
+    ours = [(trial, each["budget_gib"]) for each in results if each["budget_gib"] for trial in each["trials"]]
+    return bool(ours) and all(trial.get("peak_bytes", math.inf) <= gib * GIB for trial, gib in ours)
+
+
+def main() -> None:
+    loops = [*BESIDE_PEERS, *SHARES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--on-model", action="store_true", help="use the model GPU")
+    parser.add_argument("--loops", nargs="+", choices=loops, default=loops)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    sys.exit(not compare(arguments.loops, arguments.rounds, arguments.on_model, RESULTS))
+
+
+if __name__ == "__main__":
+    main()

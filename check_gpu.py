@@ -1,0 +1,75 @@
+"""Checks a GPU from a bare checkout, with no network: the CUDA tests, and then the benchmarks.
+
+It installs nothing, does what matters most first, writes its results as it goes, and stops in time.
+"""
+
+import argparse
+import os
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+import model_gpu
+from benchmarks import gpu
+
+ROOT = Path(__file__).parent
+NEEDED = ("torch", "numpy", "jinja2", "rich", "xxhash", "pytest", "scipy", "transformers", "peft")
+FIRST_TESTS = ("cuda_refusals", "cuda_copies", "cuda_allocator", "cuda_ops", "hard_cases", "random_programs")
+TESTS_SHARE = 0.55
+"""Of the time. What the tests leave goes to the benchmarks."""
+MAX_TEST_PROCESSES = 6
+
+
+def test_files() -> list[Path]:
+    """The full-size loops are left to the benchmarks, which run them one at a time."""
+    first = [ROOT / f"tests/test_{name}.py" for name in FIRST_TESTS]
+    rest = set(ROOT.glob("tests/test_*.py")) - {*first, ROOT / "tests/test_cuda_loops.py"}
+    return [*first, *sorted(rest)]
+
+
+def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
+    command = [sys.executable, "-m", "pytest", "-v", "-m", "cuda", "--require-cuda", "--tb=short"]
+    if find_spec("xdist"):
+        command += ["-n", str(min(os.cpu_count() or 1, MAX_TEST_PROCESSES))]
+    environment = model_gpu.environment(computing=True) if on_model else None
+    with log.open("w") as output:
+        tests = psutil.Popen(
+            [*command, *test_files()], cwd=ROOT, env=environment, stdout=output, stderr=output
+        )
+        try:
+            tests.wait(seconds)
+        except psutil.TimeoutExpired:
+            for process in (*tests.children(recursive=True), tests):
+                process.kill()
+    lines = log.read_text().splitlines()
+    print(*(line for line in lines if "FAILED" in line or "ERROR" in line), sep="\n")
+    print(f"Tests: {lines[-1] if tests.wait() >= 0 else 'out of time'}. See {log}.", flush=True)
+    return tests.wait() == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=gpu.RESULTS, help="the folder for the results")
+    parser.add_argument("--minutes", type=float, default=8.5)
+    parser.add_argument("--on-model", action="store_true", help="use the model GPU")
+    arguments = parser.parse_args()
+    if missing := [name for name in NEEDED if not find_spec(name)]:
+        sys.exit(f"Install these first: {', '.join(missing)}.")
+    if arguments.on_model and (reason := model_gpu.why_unavailable()):
+        sys.exit(f"The model GPU can't run here: {reason}.")
+    deadline = time.monotonic() + 60 * arguments.minutes
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ROOT)))
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    passed = run_tests(
+        arguments.on_model, arguments.out / "gpu-tests.txt", 60 * arguments.minutes * TESTS_SHARE
+    )
+    loops = [gpu.BESIDE_PEERS[0], *gpu.SHARES, *gpu.BESIDE_PEERS[1:]]
+    held = gpu.compare(loops, 1, arguments.on_model, arguments.out, deadline)
+    sys.exit(not (passed and held))
+
+
+if __name__ == "__main__":
+    main()
