@@ -1,25 +1,37 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 TORCH ?= 2.13.0
+# The CUDA tests need a CUDA build of torch, which the default one may not be.
+CUDA_TORCH ?= $(patsubst 2.13.0,2.14.1,$(TORCH))
 BENCH ?= compare
 ARGS ?=
 
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
+CUDA_VENV := .venv-$(CUDA_TORCH)
+CUDA_PYTHON := $(CUDA_VENV)/bin/python
+# Compiling every module of torch in advance takes longer than compiling those that are used.
+PIP_INSTALL := -m pip install --quiet --no-compile
 # Two test processes share the cores, so their idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := -m pytest -n 2 --dist worksteal
+test: export OMP_WAIT_POLICY := passive
+# ARGS may select tests for only one of the two runs, and pytest ends with 5 when it has none.
+OR_NONE := || test $$? = 5
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
 
-.PHONY: demo test test-long lint bench paper clean
+.PHONY: install demo test test-long lint bench bench-gpu paper clean
+
+install: $(VENV)/installed-dev $(CUDA_VENV)/installed-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/superneurons demo $(ARGS)
 
-test: $(VENV)/installed-dev
-	$(PYTEST) $(ARGS)
+test: install
+	$(BIN)/python $(PYTEST) -m "not cuda" $(ARGS) $(OR_NONE)
+	$(CUDA_PYTHON) -m model_gpu --computing --if-needed $(CUDA_PYTHON) $(PYTEST) -m cuda $(ARGS) $(CUDA_ARGS) $(OR_NONE)
 
-test-long: $(VENV)/installed-dev
-	$(PYTEST) --programs 5000 --all-operators --full-size $(ARGS)
+test-long:
+	$(MAKE) test ARGS="--programs 5000 --all-operators --full-size $(ARGS)"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -29,17 +41,25 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
 
+bench-gpu: $(CUDA_VENV)/installed-gpu
+	$(CUDA_PYTHON) -m benchmarks.gpu $(ARGS)
+
 paper: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/paper.py $(ARGS)
 
 clean:
 	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_devices/*.so
 
-$(VENV)/installed: $(BUILD_INPUTS)
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable .
+.PRECIOUS: .venv-%/installed
+.venv-%/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) "torch==$*" --editable .
 	touch $@
 
-$(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[dev]"
+.venv-%/installed-dev: .venv-%/installed
+	$(@D)/bin/python $(PIP_INSTALL) "torch==$*" --editable ".[dev]"
+	touch $@
+
+.venv-%/installed-gpu: .venv-%/installed
+	$(@D)/bin/python $(PIP_INSTALL) "torch==$*" --editable ".[gpu-tests]"
 	touch $@

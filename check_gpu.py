@@ -61,7 +61,7 @@ def main() -> None:
     if arguments.on_model and (reason := model_gpu.why_unavailable()):
         sys.exit(f"The model GPU can't run here: {reason}.")
     deadline = time.monotonic() + 60 * arguments.minutes
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ROOT)))
+    os.environ["PYTHONPATH"] = str(ROOT / "src")
     arguments.out.mkdir(parents=True, exist_ok=True)
     passed = run_tests(
         arguments.on_model, arguments.out / "gpu-tests.txt", 60 * arguments.minutes * TESTS_SHARE

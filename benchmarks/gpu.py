@@ -1,4 +1,4 @@
-"""Our step beside checkpointing and `save_on_cpu`, and in half of plain PyTorch's peak, on a GPU or its model."""
+"""Our step on a GPU or its model: beside checkpointing and `save_on_cpu`, and in half of the plain peak."""
 
 import argparse
 import json
@@ -15,7 +15,8 @@ import model_gpu
 
 GIB = 1 << 30
 TRIAL = Path(__file__).with_name("gpu_trial.py")
-RESULTS = Path(__file__).parents[1] / "results"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "results"
 
 BESIDE_PEERS = ("llama-1b", "llama-8b-lora", "varying-lengths")
 """Our budget is checkpointing's own peak."""
@@ -74,9 +75,15 @@ def as_row(result: dict) -> str:
     return f"{start} {peak_bytes / GIB:.2f} | {seconds:.3f} | {flushes} | {late} | {pinned_bytes / GIB:.1f} |"
 
 
+def _environment_with_root() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    }
+
+
 def compare(loops: list[str], rounds: int, on_model: bool, folder: Path, deadline: float = math.inf) -> bool:
     """Saves the results after each contender. Returns whether every budget held."""
-    environment = model_gpu.environment(computing=False) if on_model else dict(os.environ)
+    environment = model_gpu.environment(computing=False) if on_model else _environment_with_root()
     folder.mkdir(parents=True, exist_ok=True)
     print("Simulated, on the model GPU." if on_model else "Measured on a GPU.", _HEADER, sep="\n", flush=True)
     results = []

@@ -126,17 +126,18 @@ def test_options_that_hinder_reuse_are_lifted_inside_the_block_only(monkeypatch)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings := "max_split_size_mb:32")
     torch._C._accelerator_setAllocatorSettings(settings)
 
-    def splits_a_large_block():
-        start_afresh()
+    def flushes_to_split_a_block():
         block(200)
-        reserved_bytes, _small = torch.cuda.memory_reserved(), [block(15) for _ in range(8)]
-        return torch.cuda.memory_reserved() == reserved_bytes
+        before, _parts = stat("num_alloc_retries"), [block(15) for _ in range(8)]
+        return stat("num_alloc_retries") - before
 
     try:
-        with superneurons.budget():
-            assert splits_a_large_block()
-        assert not splits_a_large_block()
+        with superneurons.budget(size := start_afresh() + 230 * MIB):
+            assert not flushes_to_split_a_block()
+        torch.cuda.set_per_process_memory_fraction((size - 20 * MIB) / torch.cuda.mem_get_info()[1])
+        assert flushes_to_split_a_block()
     finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
         torch._C._accelerator_setAllocatorSettings("")
 
 

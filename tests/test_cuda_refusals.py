@@ -21,9 +21,10 @@ def count_and_double(counter: torch.Tensor, values: torch.Tensor) -> torch.Tenso
 
 
 @torch.library.custom_op("refusals::like_cudnn", mutates_args=[])
-def like_cudnn(values: torch.Tensor, workspace_bytes: int, has_fallback: bool) -> torch.Tensor:
+def like_cudnn(values: torch.Tensor, workspace_bytes: float, has_fallback: bool) -> torch.Tensor:
+    """The size is a float, so that it doesn't make the op look new, as nothing about cuDNN's choice does."""
     try:
-        values.new_empty(workspace_bytes // 4)
+        values.new_empty(int(workspace_bytes) // 4)
     except torch.OutOfMemoryError:
         if not has_fallback:
             raise RuntimeError("GET was unable to find an engine to execute this computation") from None
@@ -132,8 +133,8 @@ def _after_steps_that_fit(surprise):
 def test_an_outsized_batch_after_steps_that_fit():
     def surprise():
         large = torch.randn(2 * MIB, requires_grad=True)
-        hidden = chain(large, 20)
-        (hidden.sum() * hidden.repeat(12).mean().detach()).backward()
+        hidden = chain(large, 14)
+        (hidden.sum() * hidden.repeat(15).mean().detach()).backward()
         return large.grad
 
     report = check_in_budget(_after_steps_that_fit(surprise), 240)

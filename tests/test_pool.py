@@ -1,10 +1,12 @@
 """The native pool: its fuzzer, also under sanitizers, and its use by PyTorch."""
 
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from harness import HAS_POOL, needs_pool
@@ -70,3 +72,18 @@ def test_free_ranges_are_stitched_instead_of_growing():
     assert [piece.unique().item() for piece in (*pieces, whole)] == [*range(1, 16, 2), -1]
     del pieces, whole
     assert pool_counts()[:2] == (start.live_bytes, 0)
+
+
+@needs_pool
+def test_a_failed_read_of_the_resident_size_does_not_count_as_zero():
+    from superneurons._devices.cpu_pooled import pool_counts
+
+    with superneurons.budget(device="cpu"), open(os.devnull) as nothing:
+        before_bytes = pool_counts().resident_bytes
+        (statm,) = (each.fd for each in psutil.Process().open_files() if each.path.endswith("/statm"))
+        intact = os.dup(statm)
+        os.dup2(nothing.fileno(), statm)
+        unread_bytes = pool_counts().resident_bytes
+        os.dup2(intact, statm)
+        os.close(intact)
+    assert unread_bytes == pytest.approx(before_bytes, rel=0.1)

@@ -33,16 +33,18 @@ static _Atomic int64_t freed_to_malloc;
 static _Thread_local bool reclaiming;
 
 static int64_t resident(void) {
+    static int64_t last_bytes;
     char text[128], *next;
     ssize_t length = pread(statm, text, sizeof text - 1, 0);
-    if (length <= 0) return 0;
+    /* Zero would look like a process with all of its budget to spare. */
+    if (length <= 0) return last_bytes;
     text[length] = 0;
     strtoll(text, &next, 10);
     int64_t bytes = strtoll(next, &next, 10) * sysconf(_SC_PAGESIZE);
     file_resident = strtoll(next, NULL, 10) * sysconf(_SC_PAGESIZE);
     if (file_resident < file_resident_when_shed) file_resident_when_shed = file_resident;
     if (bytes > peak_resident) peak_resident = bytes;
-    return bytes;
+    return last_bytes = bytes;
 }
 
 static void trim_malloc(void) {
