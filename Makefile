@@ -17,7 +17,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 test: export OMP_WAIT_POLICY := passive
 # ARGS may select tests for only one of the two runs, and pytest ends with 5 when it has none.
 OR_NONE := || test $$? = 5
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_devices/native/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_backends/cpu/native/*)
 
 .PHONY: install demo test test-long lint bench bench-gpu paper clean
 
@@ -48,7 +48,7 @@ paper: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/paper.py $(ARGS)
 
 clean:
-	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_devices/*.so
+	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_backends/cpu/*.so
 
 .PRECIOUS: .venv-%/installed
 .venv-%/installed: $(BUILD_INPUTS)

@@ -25,9 +25,9 @@ MAX_TEST_PROCESSES = 6
 
 def test_files() -> list[Path]:
     """The full-size loops are left to the benchmarks, which run them one at a time."""
-    first = [ROOT / f"tests/test_{name}.py" for name in FIRST_TESTS]
-    rest = set(ROOT.glob("tests/test_*.py")) - {*first, ROOT / "tests/test_cuda_loops.py"}
-    return [*first, *sorted(rest)]
+    files = {path.stem.removeprefix("test_"): path for path in sorted(ROOT.glob("tests/**/test_*.py"))}
+    del files["cuda_loops"]
+    return [*map(files.pop, FIRST_TESTS), *files.values()]
 
 
 def run_tests(on_model: bool, log: Path, seconds: float) -> bool:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("src/superneurons/_devices/native")
+NATIVE = Path("src/superneurons/_backends/cpu/native")
 
 pool = Extension(
-    "superneurons._devices._pool",
+    "superneurons._backends.cpu._pool",
     sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
     depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
     define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],

@@ -1,7 +1,7 @@
 """Synthetic steps, for judging the planner."""
 
-from superneurons._planning.step import Step
-from superneurons._planning.trace import Op, Trace, Value
+from superneurons._plan.step import Step
+from superneurons._plan.trace import Op, Trace, Value
 
 MB = 10**6
 

@@ -21,12 +21,12 @@ from plan_checker import check_plan
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import dok_array
 
-from superneurons._planning.draft import Draft
-from superneurons._planning.plan import Action, Link, Plan
-from superneurons._planning.planner import make_plan
-from superneurons._planning.simulator import simulate
-from superneurons._planning.step import Step
-from superneurons._planning.trace import Trace
+from superneurons._plan.draft import Draft
+from superneurons._plan.plan import Action, Link, Plan
+from superneurons._plan.planner import make_plan
+from superneurons._plan.simulator import simulate
+from superneurons._plan.step import Step
+from superneurons._plan.trace import Trace
 
 LINK = Link(500 * MB, 800 * MB)
 

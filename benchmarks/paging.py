@@ -63,8 +63,8 @@ def fewest_bytes(weight_bytes, room_bytes):
 def disk_link():
     with superneurons.budget(device="cpu") as run:
         for _ in range(4):
-            measure_tiers(run._session)
-    return run._session.pool.link()
+            measure_tiers(run._engine)
+    return run._engine.tiers.link()
 
 
 def measure(case, steps):

@@ -100,7 +100,7 @@ def _bytes_saved(network, batch):
 class Classifier:
     def __init__(self, network, batch, has_pool):
         if not has_pool:
-            sys.modules["superneurons._devices.cpu_pooled"] = None
+            sys.modules["superneurons._backends.cpu.pooled"] = None
         self.model, self._images, self._labels = build(network, batch)
 
     def step(self):

@@ -7,11 +7,11 @@ import math
 from dataclasses import replace
 from itertools import groupby
 
-from superneurons._planning.plan import Action, Link, Plan
-from superneurons._planning.planner import make_plan
-from superneurons._planning.simulator import simulate
-from superneurons._planning.step import Step
-from superneurons._planning.trace import Op, Trace, Value
+from superneurons._plan.plan import Action, Link, Plan
+from superneurons._plan.planner import make_plan
+from superneurons._plan.simulator import simulate
+from superneurons._plan.step import Step
+from superneurons._plan.trace import Op, Trace, Value
 
 MIB = 1 << 20
 BATCH = 200

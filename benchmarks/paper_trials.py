@@ -14,7 +14,7 @@ from paper_networks import NETWORKS, deep_resnet
 from torch.utils.checkpoint import checkpoint
 
 import superneurons
-from superneurons._devices import host_memory
+from superneurons._backends import host_memory
 
 INTERPRETER_BYTES = 450 << 20
 """About the most that stays resident when everything else is paged."""

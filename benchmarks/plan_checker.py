@@ -1,6 +1,6 @@
 """Checks a plan by carrying it out on sets of values. It shares no logic with the planner or simulator."""
 
-from superneurons._planning.plan import Action
+from superneurons._plan.plan import Action
 
 
 def check_plan(trace, plan):

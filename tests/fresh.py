@@ -47,7 +47,7 @@ class Outcome:
 def _train(build, backend, steps, spare_bytes, size, options):
     device = "cuda" if backend == "cuda" else "cpu"
     if backend == "no pool":
-        sys.modules["superneurons._devices.cpu_pooled"] = None
+        sys.modules["superneurons._backends.cpu.pooled"] = None
     torch.use_deterministic_algorithms(True, warn_only=True) if device == "cuda" else None
     model_gpu.prepare_torch()
     warm_math_library()

@@ -17,16 +17,19 @@ from torch.utils._pytree import tree_flatten_with_path
 
 import model_gpu
 import superneurons
+from superneurons._backends.base import SpillSettings
+from superneurons._backends.cpu.device import CpuDevice
+from superneurons._backends.cuda.device import CudaDevice
 from superneurons._budget import Run
-from superneurons._devices.base import SpillSettings
-from superneurons._devices.cpu import CpuDevice
-from superneurons._devices.cuda import CudaDevice
-from superneurons._planning.plan import Link
-from superneurons._runtime import eviction, executor, pager, playbook
-from superneurons._runtime.recorder import Recording
-from superneurons._runtime.session import Session
+from superneurons._engine.engine import Engine
+from superneurons._memory import eviction
+from superneurons._memory.paging import pager
+from superneurons._plan.plan import Link
+from superneurons._step import follower
+from superneurons._step import known_steps as known_steps
+from superneurons._step.recorder import Recording
 from superneurons._tiers.spill_file import default_folder
-from superneurons._tiers.unified import UnifiedPool
+from superneurons._tiers.tiers import Tiers
 
 AMPLE = 1 << 45
 OFFLOAD, RECOMPUTE, BOTH = ("offload",), ("recompute",), ("offload", "recompute")
@@ -34,7 +37,7 @@ PAGE, ALL = ("page",), (*BOTH, "page")
 
 HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
-HAS_PAGING = superneurons.budget(device="cpu")._session.pager.is_enabled
+HAS_PAGING = superneurons.budget(device="cpu")._engine.memory.pager.is_enabled
 needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
 needs_cuda = pytest.mark.cuda
 needs_model_gpu = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs the model GPU")
@@ -52,14 +55,14 @@ def device_of(backend):
 
 
 class Squeezed:
-    """A device on which the cache's resident entries have `room_bytes`, and nothing else counts."""
+    """A device on which the cache's resident entries have `entries_bytes`, and nothing else counts."""
 
     has_hard_limit = True
 
     def free_bytes(self):
         entries = self.cache.entries()
         held_bytes = sum(entry.version.size_bytes for entry in entries if entry.storage is not None)
-        return self.room_bytes - held_bytes
+        return self.entries_bytes - held_bytes
 
     def shortfall_bytes(self, size_bytes):
         return size_bytes - self.free_bytes()
@@ -78,7 +81,7 @@ class SqueezedCuda(Squeezed, CudaDevice):
 
 
 def _squeezed_pool():
-    from superneurons._devices.cpu_pooled import PooledCpuDevice
+    from superneurons._backends.cpu.pooled import PooledCpuDevice
 
     class SqueezedPool(Squeezed, PooledCpuDevice):
         """Each new block calls back from inside its op, and so does the watchdog from its own thread."""
@@ -108,14 +111,14 @@ def squeezed_run(
         }[backend]()
     )
     settings = SpillSettings(spill_folder(), host_limit, disk_limit)
-    tiers = device.make_tiers(settings) if {"offload", "page"} & set(techniques) else []
-    pool = UnifiedPool(tiers, takes_activations="offload" in techniques)
-    mover = device.make_mover(pool.tiers) if "page" in techniques else None
+    members = device.make_tiers(settings) if {"offload", "page"} & set(techniques) else []
+    tiers = Tiers(members, takes_activations="offload" in techniques)
+    mover = device.make_mover(tiers.members) if "page" in techniques else None
     if isinstance(mover, str):
         pytest.skip(mover)
-    session = Session(device, pool, "recompute" in techniques, mover, exact)
-    device.cache, device.room_bytes = session.cache, room_bytes
-    return Run(session, AMPLE)
+    engine = Engine(device, tiers, "recompute" in techniques, mover, exact)
+    device.cache, device.entries_bytes = engine.memory.cache, room_bytes
+    return Run(engine, AMPLE)
 
 
 @contextlib.contextmanager
@@ -128,14 +131,14 @@ def evicting_any_size():
 
 
 @contextlib.contextmanager
-def skimming_at_once(run):
+def sparse_at_once(run):
     """From the second step on, whether or not it goes to plan, and with plans that replay all they can."""
-    session = run._session
-    session.skimming._patience = 0
-    session.pool.link = lambda: Link(1e3, 1e3)
+    engine = run._engine
+    engine.steps.modes.steady.patience = 0
+    engine.tiers.link = lambda: Link(1e3, 1e3)
     with (
-        mock.patch.object(executor, "_UNPLANNED_SHARE", math.inf),
-        mock.patch.object(playbook, "_RECORDED_SIGHTINGS", ()),
+        mock.patch.object(follower, "_UNPLANNED_SHARE", math.inf),
+        mock.patch.object(known_steps, "_RECORDED_SIGHTINGS", ()),
     ):
         yield
 
@@ -147,7 +150,7 @@ def counting_skips(run):
 
     def counting(recording):
         if torch.is_grad_enabled():
-            skips[run._session.tally.steps] += 1
+            skips[run._engine.tally.steps] += 1
         add_skipped_op(recording)
 
     with mock.patch.object(Recording, "add_skipped_op", counting):

@@ -14,19 +14,35 @@ from commands import ROOT
 from harness import HAS_POOL
 
 PACKAGE = ROOT / "src/superneurons"
-LAYERS = [
-    *("_sizes", "_errors", "_torch_private", "_storages", "_planning", "_tiers", "_devices", "_reporting"),
-    *("_runtime", "_budget", "_batch_finder", "__init__", "_cli", "__main__"),
-]
+USERS_CALL = {"_engine", "_report", "_backends", "_tiers", "_budget"}
+MAY_IMPORT = {
+    "__init__": {"_budget", "_batch_finder", "_report"},
+    "__main__": {"_cli"},
+    "_cli": {*USERS_CALL, "__init__"},
+    "_budget": USERS_CALL,
+    "_batch_finder": USERS_CALL,
+    "_engine": {"_hooks", "_step", "_variants", "_memory", "_ops", "_backends", "_tiers", "_report", "_plan"},
+    "_hooks": {"_step", "_ops"},
+    "_step": {"_variants", "_memory", "_ops", "_plan", "_backends"},
+    "_variants": {"_memory", "_ops", "_backends"},
+    "_memory": {"_ops", "_backends", "_tiers", "_plan"},
+    "_ops": set(),
+    "_backends": {"_ops", "_tiers", "_plan"},
+    "_tiers": {"_plan"},
+    "_report": {"_plan"},
+    "_plan": set(),
+    "_base": set(),
+}
+"""Besides itself and `_base`."""
 
 
-def test_imports_run_one_way():
+def test_each_folder_imports_only_what_the_layout_allows():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("superneurons"):
                 target = [*node.module.split("."), node.names[0].name][1].replace("__version__", "__init__")
-                assert LAYERS.index(target) <= LAYERS.index(layer), f"{path.name} imports {target}"
+                assert target in {layer, "_base", *MAY_IMPORT[layer]}, f"{path.name} imports {target}"
 
 
 def test_one_module_holds_every_private_torch_name():
@@ -35,7 +51,7 @@ def test_one_module_holds_every_private_torch_name():
         for path in PACKAGE.rglob("*.py")
         if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", path.read_text())
     ]
-    assert users == ["_torch_private.py"]
+    assert users == ["torch_private.py"]
 
 
 def run(*command, **options):

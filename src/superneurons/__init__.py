@@ -9,10 +9,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from superneurons._base.errors import BudgetError, SpillError
     from superneurons._batch_finder import find_batch_sizes
     from superneurons._budget import budget
-    from superneurons._errors import BudgetError, SpillError
-    from superneurons._reporting.report import Report
+    from superneurons._report.report import Report
 
 __all__ = ["BudgetError", "Report", "SpillError", "budget", "find_batch_sizes"]
 __version__ = "0.1.0"
@@ -21,9 +21,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "budget": "_budget",
     "find_batch_sizes": "_batch_finder",
-    "BudgetError": "_errors",
-    "SpillError": "_errors",
-    "Report": "_reporting.report",
+    "BudgetError": "_base.errors",
+    "SpillError": "_base.errors",
+    "Report": "_report.report",
 }
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from superneurons._base.errors import BudgetError
 from superneurons._budget import Run, budget
-from superneurons._errors import BudgetError
 
 _TIMED_STEPS = 3
 
@@ -65,7 +65,7 @@ def find_batch_sizes(
 
 def _try(step: Callable[[int], object], batch: int, run: Run, steps: int) -> float:
     """Returns the quickest step's seconds."""
-    device = run._session.device.torch_device
+    device = run._engine.device.torch_device
     gpus = [device] if device.type == "cuda" else []
     times = []
     with torch.random.fork_rng(gpus), warnings.catch_warnings():
@@ -77,7 +77,7 @@ def _try(step: Callable[[int], object], batch: int, run: Run, steps: int) -> flo
                 for gpu in gpus:
                     torch.cuda.synchronize(gpu)
                 times.append(time.perf_counter() - started)
-    tally = run._session.tally
+    tally = run._engine.tally
     if tally.overshoot_bytes:
         message = f"A batch of {batch} went over the budget. Raise it, or make a sample smaller."
         raise BudgetError(message, tally.peak_bytes - tally.overshoot_bytes, tally.peak_bytes)

@@ -12,15 +12,15 @@ from typing import Self
 
 import torch
 
-from superneurons._devices import host_memory
-from superneurons._devices.base import Device, SpillSettings
-from superneurons._devices.selection import open_device
-from superneurons._reporting.report import Report
-from superneurons._runtime.reporter import make_report
-from superneurons._runtime.session import Session
-from superneurons._sizes import format_size, parse_size
+from superneurons._backends import host_memory
+from superneurons._backends.base import Device, SpillSettings
+from superneurons._backends.selection import open_device
+from superneurons._base.sizes import format_size, parse_size
+from superneurons._engine.engine import Engine
+from superneurons._engine.reporter import make_report
+from superneurons._report.report import Report
 from superneurons._tiers import spill_file
-from superneurons._tiers.unified import UnifiedPool
+from superneurons._tiers.tiers import Tiers
 
 _TECHNIQUES = ("offload", "recompute", "page")
 
@@ -67,14 +67,14 @@ def budget(
         disk_bytes = parse_size(
             disk_limit, "disk_limit", lambda: shutil.disk_usage(folder or ".").total, allow_zero=True
         )
-    tiers = backend.make_tiers(SpillSettings(folder, host_bytes, disk_bytes)) if spills else []
-    pool = UnifiedPool(tiers, takes_activations="offload" in chosen)
-    mover = backend.make_mover(pool.tiers)
+    members = backend.make_tiers(SpillSettings(folder, host_bytes, disk_bytes)) if spills else []
+    tiers = Tiers(members, takes_activations="offload" in chosen)
+    mover = backend.make_mover(tiers.members)
     if isinstance(mover, str) and techniques is not None and "page" in chosen:
         raise ValueError(f'"page" isn\'t available here: {mover}. Leave it out of techniques.')
     pages = "page" in chosen and (techniques is not None or backend.pages_by_default)
     pager = mover if pages and not isinstance(mover, str) else None
-    return Run(Session(backend, pool, "recompute" in chosen, pager, exact), budget_bytes)
+    return Run(Engine(backend, tiers, "recompute" in chosen, pager, exact), budget_bytes)
 
 
 def _check_techniques(techniques: Iterable[str] | None) -> tuple[str, ...]:
@@ -104,10 +104,10 @@ def _choose_folder(spill_dir: str | os.PathLike[str] | None, backend: Device) ->
 class Run:
     """A budget that can be entered again and again, and keeps what it has learned."""
 
-    def __init__(self, session: Session, budget_bytes: int | None) -> None:
-        self._session = session
+    def __init__(self, engine: Engine, budget_bytes: int | None) -> None:
+        self._engine = engine
         self._is_auto = budget_bytes is None
-        self._budget_bytes = budget_bytes or session.device.attainable_bytes()
+        self._budget_bytes = budget_bytes or engine.device.attainable_bytes()
         self._activity: AbstractContextManager[None] | None = None
         self._warned: set[str] = set()
 
@@ -120,8 +120,8 @@ class Run:
                     "Remove the inner `with`, or leave the outer one first."
                 )
             if self._is_auto:
-                self._budget_bytes = self._session.device.attainable_bytes()
-            activity = self._session.active(self._budget_bytes)
+                self._budget_bytes = self._engine.device.attainable_bytes()
+            activity = self._engine.active(self._budget_bytes)
             activity.__enter__()
             self._activity, _active = activity, self
         return self
@@ -145,8 +145,8 @@ class Run:
 
     def _problems(self) -> list[str]:
         """Broken promises, which are warned of as well as reported."""
-        problems = list(self._session.device.problems)
-        if overshoot_bytes := self._session.tally.overshoot_bytes:
+        problems = list(self._engine.device.problems)
+        if overshoot_bytes := self._engine.tally.overshoot_bytes:
             problems.append(
                 f"The peak was {format_size(overshoot_bytes)} over the budget: memory outside PyTorch's "
                 "allocator, or another thread's, grew faster than room could be made. Leave more room for it."
@@ -155,14 +155,14 @@ class Run:
 
     def report(self) -> Report:
         """What the run has done so far. It can be called inside the `with`, too."""
-        session = self._session
-        with session.lock:
-            session.update_tally()
+        engine = self._engine
+        with engine.memory.lock:
+            engine.update_tally()
             failures = [
-                f"Some tensors couldn't leave memory. {each}" for each in session.pool.past_failures.values()
+                f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()
             ]
             return make_report(
-                session, self._budget_bytes, [*self._problems(), *failures, *session.device.all_notes()]
+                engine, self._budget_bytes, [*self._problems(), *failures, *engine.device.all_notes()]
             )
 
 
@@ -170,7 +170,7 @@ def _disarm_in_child() -> None:
     global _active, _activation_lock
     run, _active, _activation_lock = _active, None, threading.Lock()
     if run:
-        run._session.abandon_after_fork()
+        run._engine.abandon_after_fork()
 
 
 if hasattr(os, "register_at_fork"):

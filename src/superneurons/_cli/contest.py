@@ -12,10 +12,10 @@ from typing import Any, Protocol, Self
 
 import torch
 
+from superneurons._backends import host_memory
+from superneurons._base.storages import host_bytes
 from superneurons._budget import Run, budget
-from superneurons._devices import host_memory
-from superneurons._reporting.report import Report
-from superneurons._storages import host_bytes
+from superneurons._report.report import Report
 
 
 class Trainee(Protocol):

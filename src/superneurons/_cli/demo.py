@@ -10,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from superneurons._backends.selection import open_device
+from superneurons._base.sizes import format_size, parse_size
 from superneurons._cli import demo_model
 from superneurons._cli.contest import Contender
-from superneurons._devices.selection import open_device
-from superneurons._sizes import format_size, parse_size
 
 _DEFAULT_STEPS = 20
 _DEFAULT_SECONDS = 60

@@ -6,24 +6,24 @@ from functools import partial
 import torch
 
 from superneurons import __version__
+from superneurons._base.sizes import MIB, format_size
+from superneurons._base.storages import as_bytes
+from superneurons._base.text import printable
 from superneurons._budget import budget
 from superneurons._cli.contest import Contender
 from superneurons._cli.demo_model import DemoTrainee
-from superneurons._reporting.text import printable
-from superneurons._runtime.session import Session
-from superneurons._sizes import MIB, format_size
-from superneurons._storages import as_bytes
+from superneurons._engine.engine import Engine
 
 _PROBE_BYTES = 32 * MIB
 _PROBES = 8
 _STEPS = 3
 
 
-def measure_tiers(session: Session) -> None:
+def measure_tiers(engine: Engine) -> None:
     """Tiers time their own copies, so this only has to make some."""
-    probe = session.device.allocate(_PROBE_BYTES)
+    probe = engine.device.allocate(_PROBE_BYTES)
     as_bytes(probe).copy_(torch.randint(256, (_PROBE_BYTES,), dtype=torch.uint8, generator=torch.Generator()))
-    for tier in session.pool.tiers:
+    for tier in engine.tiers.members:
         spills = [spill for _ in range(_PROBES) if (spill := tier.store(probe))]
         for spill in spills:
             spill.written.wait()
@@ -38,19 +38,19 @@ def _say(name: str, text: str) -> None:
 
 def main(arguments: Namespace) -> int:
     run = budget(device=arguments.device, spill_dir=arguments.spill_dir)
-    session = run._session
-    device, where = session.device, session.device.torch_device
+    engine = run._engine
+    device, where = engine.device, engine.device.torch_device
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
     _say("versions", f"superneurons {__version__}, torch {torch.__version__}")
     _say("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
     _say("allocator", device.describe_allocator())
-    mover = device.make_mover(session.pool.tiers)
+    mover = device.make_mover(engine.tiers.members)
     _say(
         "paging", f"off: {mover}" if isinstance(mover, str) else "on" if device.pages_by_default else "opt-in"
     )
     with run:
-        measure_tiers(session)
-    for tier in session.pool.tiers:
+        measure_tiers(engine)
+    for tier in engine.tiers.members:
         link = tier.link()
         write, read = format_size(link.write_bytes_per_second), format_size(link.read_bytes_per_second)
         _say(

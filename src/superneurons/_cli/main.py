@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from superneurons import __version__
-from superneurons._reporting.text import printable
+from superneurons._base.text import printable
 
 _REPORT_HELP = "as a page (.html), a timeline (.trace.json), a table (.txt) or JSON; may be repeated"
 
@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "program" in arguments:
         _hint_at_misplaced_options(arguments)
 
-    from superneurons._errors import BudgetError
+    from superneurons._base.errors import BudgetError
 
     try:
         command = importlib.import_module(f"superneurons._cli.{arguments.module}")

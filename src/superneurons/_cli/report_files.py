@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from superneurons._reporting import stored
-from superneurons._reporting.report import Report
+from superneurons._report import stored
+from superneurons._report.report import Report
 
 
 def checked_path(name: str, option: str, rank: str | None = None) -> Path:

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from superneurons._cli.report_files import checked_path, save_all
-from superneurons._reporting import tables
-from superneurons._reporting.report import Report
+from superneurons._report import tables
+from superneurons._report.report import Report
 
 
 def main(arguments: Namespace) -> int:

@@ -10,13 +10,13 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from superneurons._backends.host_memory import local_rank, local_ranks
 from superneurons._budget import Run, budget
 from superneurons._cli.abrupt_exit import descendants, exit_abruptly, flush_output
 from superneurons._cli.doctor import measure_tiers
 from superneurons._cli.report_files import checked_path, save_all
 from superneurons._cli.termination import saving_on_sigterm
-from superneurons._devices.host_memory import local_rank, local_ranks
-from superneurons._reporting import stored, tables
+from superneurons._report import stored, tables
 
 
 def main(arguments: Namespace) -> int | BaseException:
@@ -94,12 +94,12 @@ def _make_run(arguments: Namespace) -> Run:
 
 
 def _stop_after(run: Run, steps: int, paths: list[Path]) -> None:
-    session = run._session
-    measure_tiers(session)
+    engine = run._engine
+    measure_tiers(engine)
     streams, earlier_processes = (sys.stdout, sys.stderr), descendants()
 
     def stop_if_enough() -> None:
-        if session.tally.steps < steps:
+        if engine.tally.steps < steps:
             return
         status = 1
         try:
@@ -115,7 +115,7 @@ def _stop_after(run: Run, steps: int, paths: list[Path]) -> None:
         finally:
             exit_abruptly(status, sparing=earlier_processes)
 
-    session.after_backward = stop_if_enough
+    engine.after_backward = stop_if_enough
 
 
 def _execute(run: Run, target: str, is_module: bool) -> BaseException | None:

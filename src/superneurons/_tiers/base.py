@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import UntypedStorage
 
-from superneurons._planning.plan import Link
+from superneurons._plan.plan import Link
 
 
 class Transfer(Protocol):

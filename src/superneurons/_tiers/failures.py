@@ -2,7 +2,7 @@
 
 import errno
 
-from superneurons._errors import SpillError, spill_error
+from superneurons._base.errors import SpillError, spill_error
 
 _UNUSABLE_FOLDER = "Give a folder that exists and is writable, or leave spill_dir out."
 _FAILING_DISK = "The disk may be failing or disconnected. Set spill_dir to another disk, or raise the budget."

@@ -15,8 +15,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from superneurons._planning.plan import Link
-from superneurons._storages import unobserved
+from superneurons._base.storages import unobserved
+from superneurons._plan.plan import Link
 from superneurons._tiers.base import Tier, Transfer
 from superneurons._tiers.ranges import ALIGNMENT, Lease, Ranges, aligned
 

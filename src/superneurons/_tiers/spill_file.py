@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from superneurons._errors import SpillError
+from superneurons._base.errors import SpillError
 from superneurons._tiers.failures import explain_failure, is_out_of_descriptors
 
 if sys.platform != "win32":

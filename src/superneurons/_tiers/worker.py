@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from superneurons._errors import spill_error
+from superneurons._base.errors import spill_error
 
 
 class Job:

@@ -1,0 +1,226 @@
+"""What the runtime needs from a device: bytes in use, a limit, a clock and copies."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._backends import host_memory
+from superneurons._backends.movers import Mover
+from superneurons._base import torch_private as private
+from superneurons._ops.costs import OpCost
+from superneurons._tiers.base import Tier
+
+Reclaim = Callable[[int], int]
+"""Tries to evict this many bytes, and returns how many it did."""
+
+
+@dataclass(frozen=True, slots=True)
+class SpillSettings:
+    folder: Path | None
+    host_limit_bytes: int | None
+    disk_limit_bytes: int | None
+
+    def disk_bytes(self, folder: Path) -> int:
+        """By default, this rank's share of what is free, less a tenth for others."""
+        if self.disk_limit_bytes is not None:
+            return self.disk_limit_bytes
+        return shutil.disk_usage(folder).free // 10 * 9 // host_memory.local_ranks()
+
+
+class Device(ABC):
+    evicts_on_demand = False
+    """Whether the allocator itself calls back for room. Otherwise room is made before each op."""
+    has_hard_limit = True
+    """Whether an allocation past the budget fails."""
+    pages_by_default = True
+    releases_early = False
+    """Whether what a plan evicts leaves at the plan's own points, and not only once its room is needed.
+
+    That suits an allocator that can't join scattered holes: later layers reuse them at once, and each step
+    allocates like the last.
+    """
+    guess_bytes_per_second: float
+    """How fast an elementwise op runs, for ops that haven't been timed."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+        self.is_plain = private.plain_tensor_test(torch_device)
+        self.budget_bytes = 0
+        self.is_paging = False
+        self.reclaim_early: Reclaim = lambda size_bytes: 0
+        """For room that the allocator would like, but doesn't need."""
+        self.out_of_reach = ""
+        """If the device can't give the whole budget just now, a sentence that says so."""
+        self.notes: list[str] = []
+        self.problems: list[str] = []
+        """Like notes, but each means that a promise may have been broken."""
+
+    def note(self, text: str, *, is_problem: bool = False) -> None:
+        if text not in (texts := self.problems if is_problem else self.notes):
+            texts.append(text)
+
+    def all_notes(self) -> list[str]:
+        return [*self.notes, self.out_of_reach] if self.out_of_reach else self.notes
+
+    @abstractmethod
+    def describe_allocator(self) -> str: ...
+
+    @abstractmethod
+    def total_bytes(self) -> int: ...
+
+    @abstractmethod
+    def attainable_bytes(self) -> int:
+        """What the process uses now plus what is free."""
+
+    @abstractmethod
+    def make_tiers(self, settings: SpillSettings) -> list[Tier]: ...
+
+    def make_mover(self, tiers: list[Tier]) -> Mover | str:
+        """Or why storages can't be paged here."""
+        return "it needs the native pool"
+
+    @abstractmethod
+    def limit(self, budget_bytes: int, reclaim: Reclaim) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def margin(self) -> tuple[int, float]:
+        """Eviction starts below a budget by so many bytes plus a share of it."""
+
+    def margin_bytes(self, budget_bytes: int) -> int:
+        fixed_bytes, share = self.margin()
+        return fixed_bytes + int(budget_bytes * share)
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """What counts against the budget now, less what the allocator could reuse."""
+
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The peak since `limit` was last entered, as the user's own tools show it."""
+
+    def room_bytes(self) -> int:
+        """How much may be in use before eviction starts."""
+        return self.budget_bytes - self.margin_bytes(self.budget_bytes)
+
+    def free_bytes(self) -> int:
+        return self.room_bytes() - self.used_bytes()
+
+    def shortfall_bytes(self, size_bytes: int) -> int:
+        """How much must be evicted before allocating this much. Positive unless it fits."""
+        return size_bytes - self.free_bytes()
+
+    def book(self, size_bytes: int) -> None:  # noqa: B027
+        """This much is about to be allocated."""
+
+    def book_if_sure(self, size_bytes: int) -> bool:
+        """Books this much if it is known, without a look, that no room has to be made for it."""
+        return self.evicts_on_demand
+
+    def has_range(self, size_bytes: int) -> bool:
+        """Whether free memory that amounts to this much also lies in one piece, where that matters."""
+        return True
+
+    def choose_range(
+        self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
+    ) -> dict[int, UntypedStorage | None] | None:
+        """The storages to vacate for a free range of this size, by address, or None if there is no way.
+
+        Each comes with new memory to move to, if there is any. `movable` has sizes by address, and
+        `leaving` the addresses of storages that are on their way to a tier.
+        """
+        return None
+
+    @abstractmethod
+    def measure(
+        self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
+    ) -> Any:
+        """Runs a kernel and updates its cost. Without `is_timed`, its time may be left as it is."""
+
+    @abstractmethod
+    def start_meter(self) -> Callable[[int], int]:
+        """Later, given the bytes that we saw allocated since, the meter says how many more there were."""
+
+    @abstractmethod
+    def take_refusal(self, error: RuntimeError) -> int | None:
+        """If the limit caused this error, how much the failed op is known to have wanted. Ask only once."""
+
+    @abstractmethod
+    def default_generator(self) -> torch.Generator: ...
+
+    @contextmanager
+    def generator_at(self, generator: torch.Generator, state: torch.Generator) -> Iterator[None]:
+        """Winds a generator back to a cloned state, and forward again afterwards."""
+        present = generator.clone_state()
+        try:
+            self.rewind(generator, state)
+            yield
+        finally:
+            self.rewind(generator, present)
+
+    def rewind(self, generator: torch.Generator, state: torch.Generator) -> None:
+        generator.set_state(state.get_state())
+
+    def allocate(self, size_bytes: int) -> UntypedStorage:
+        return UntypedStorage(size_bytes, device=self.torch_device)
+
+    def allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
+        """For memory that can be done without. The caller has seen to it that there are enough free bytes."""
+        if not self.has_range(size_bytes):
+            return None
+        self.book(size_bytes)
+        try:
+            return self.allocate(size_bytes)
+        except RuntimeError as error:
+            if self.take_refusal(error) is None:
+                raise
+            return None
+
+    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
+        """Reads a storage that may be a mapped file, and yields the size of each piece before it does."""
+        yield from ()
+
+    @abstractmethod
+    def fingerprint(self, storage: UntypedStorage) -> int:
+        """A hash of all of a storage's bytes, which is never negative."""
+
+    def sample(self, storage: UntypedStorage) -> bytes:
+        """A few of a storage's words, to check a replay against, if they can be read cheaply."""
+        return b""
+
+    def passes_through(self) -> bool:
+        """Whether ops must run untouched just now."""
+        return False
+
+    def is_on_side_stream(self) -> bool:
+        return False
+
+    def note_side_use(self, tensors: list[Tensor]) -> None:  # noqa: B027
+        """These have been used on a side stream."""
+
+    def note_unseen_use(self, storage: UntypedStorage) -> None:  # noqa: B027
+        """It may have been used on any stream."""
+
+    def share(self, storage: UntypedStorage) -> None:  # noqa: B027
+        """Makes a storage safe to use or free here, wherever compute last used it."""
+
+    def follow(self, tensor: Tensor) -> None:  # noqa: B027
+        """Autograd has saved this tensor, which shows where training happens."""
+
+    def begin_step(self) -> None:  # noqa: B027
+        pass
+
+    def expect_shortage(self) -> None:  # noqa: B027
+        """The step that has begun won't fit as it is."""
+
+    def expect_largest(self, size_bytes: int) -> None:  # noqa: B027
+        """It will make no storage larger than this."""
+
+    def finish_step(self) -> None:  # noqa: B027
+        pass

@@ -1,0 +1,1 @@
+"""The CPU, with or without the native pool."""

@@ -1,0 +1,207 @@
+"""Pages CPU storages by mapping the spill file over their own addresses."""
+
+import contextlib
+import itertools
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import UntypedStorage
+
+from superneurons._backends.cpu import _pool
+from superneurons._backends.cpu.file_mappings import FileMappings
+from superneurons._backends.movers import Copy, Mover
+from superneurons._base import torch_private as private
+from superneurons._tiers.disk import DiskSpill, DiskTier
+from superneurons._tiers.failures import explain_failure
+from superneurons._tiers.ranges import ALIGNMENT, aligned
+from superneurons._tiers.spill_file import SpillFile
+
+_PRESENT_BIT = 63
+_tokens = itertools.count()
+
+
+def is_supported() -> bool:
+    return mmap.PAGESIZE == ALIGNMENT and os.access("/proc/self/pagemap", os.R_OK)
+
+
+@dataclass(slots=True)
+class _Range:
+    """The whole pages of a storage."""
+
+    owner: int
+    storage_bytes: int
+    start: int
+    size_bytes: int
+    is_borrowed: bool
+    fingerprint: int = 0
+
+    @classmethod
+    def of(cls, storage: UntypedStorage) -> "_Range":
+        owner, storage_bytes = private.address_of(storage), storage.nbytes()
+        start, is_block = aligned(owner), _is_block(storage)
+        size_bytes = (
+            aligned(storage_bytes) if is_block else (owner + storage_bytes - start) // ALIGNMENT * ALIGNMENT
+        )
+        return cls(owner, storage_bytes, start, size_bytes, not is_block and not _is_pytorchs(storage))
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size_bytes
+
+    def is_of(self, storage: UntypedStorage) -> bool:
+        return (private.address_of(storage), storage.nbytes()) == (self.owner, self.storage_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class _Overlay:
+    """A piece of a spill file that was mapped over borrowed memory."""
+
+    pages: _Range
+    token: int
+    file: tuple[bytes, bytes]
+    base: int
+
+
+class _Overlays:
+    """A lender unmaps its memory unannounced, and the next checkpoint often gets the same addresses."""
+
+    def __init__(self) -> None:
+        self._by_owner: dict[int, _Overlay] = {}
+        self._files: WeakKeyDictionary[SpillFile, tuple[bytes, bytes]] = WeakKeyDictionary()
+
+    def add(self, pages: _Range, token: int, file: SpillFile, offset: int) -> None:
+        # One that can't be told from other mappings is never forgotten, which is safe.
+        with contextlib.suppress(OSError):
+            if file not in self._files and (mapping := FileMappings().at(pages.start)):
+                self._files[file] = mapping.file
+        if file in self._files:
+            self._by_owner[pages.owner] = _Overlay(pages, token, self._files[file], pages.start - offset)
+
+    def forget_unmapped(self) -> FileMappings:
+        """Returns the mappings that it went by."""
+        overlays = list(self._by_owner.values())
+        mappings = FileMappings()
+        for overlay in overlays:
+            pages = overlay.pages
+            pieces = mappings.within(pages.start, pages.end)
+            if not any((piece.file, piece.base) == (overlay.file, overlay.base) for piece in pieces):
+                _pool.forget(pages.owner, overlay.token)
+                del self._by_owner[pages.owner]
+        return mappings
+
+
+_overlays = _Overlays()
+
+
+class _Window:
+    """Others may write to the range meanwhile. So it is staged, and fingerprinted as it reaches the file."""
+
+    direct = memoryview(b"")
+
+    def __init__(self, storage: UntypedStorage, pages: _Range) -> None:
+        self._storage = storage
+        self._pages = pages
+
+    def read(self, offset: int, into: memoryview) -> None:
+        pages = self._pages
+        pages.fingerprint = (pages.fingerprint + _pool.stage(pages.start, offset, into)) % (1 << 64)
+
+
+@dataclass(frozen=True, slots=True)
+class _FileCopy:
+    spill: DiskSpill
+    pages: _Range
+    token: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.pages.size_bytes
+
+    def stand_in(self, storage: UntypedStorage) -> bool:
+        pages, extent = self.pages, self.spill.extent
+        is_mapped = pages.is_of(storage) and _pool.map_file(
+            *(pages.owner, self.token, pages.start, pages.size_bytes, pages.is_borrowed),
+            *(extent.file.descriptor, extent.lease.offset, pages.fingerprint),
+        )
+        if is_mapped and pages.is_borrowed:
+            _overlays.add(pages, self.token, extent.file, extent.lease.offset)
+        return is_mapped
+
+    def step_down(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+        return _pool.restore(self.pages.owner, self.token, private.address_of(loaded)) == 0
+
+    def is_standing_in(self) -> bool:
+        if self.pages.is_borrowed and self._is_known_to_pool() and not self._looks_mapped():
+            with contextlib.suppress(OSError):
+                _overlays.forget_unmapped()
+        return self._is_known_to_pool()
+
+    def _is_known_to_pool(self) -> bool:
+        return _pool.written_bytes(self.pages.owner, self.token) >= 0
+
+    def _looks_mapped(self) -> bool:
+        """This is asked after every step, and is far quicker than listing all the mappings."""
+        try:
+            mapped = os.readlink(f"/proc/self/map_files/{self.pages.start:x}-{self.pages.end:x}")
+            return mapped == os.readlink(f"/proc/self/fd/{self.spill.extent.file.descriptor}")
+        except OSError:
+            return False
+
+    def stray_bytes(self) -> int:
+        return max(_pool.written_bytes(self.pages.owner, self.token), 0)
+
+
+class FileMover(Mover):
+    notices_writes = True
+
+    def __init__(self, tier: DiskTier) -> None:
+        self._tier = tier
+
+    def can_page(self, storage: UntypedStorage) -> bool:
+        if storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned()):
+            return False
+        has_a_whole_page = storage.nbytes() >= 2 * ALIGNMENT
+        return _is_block(storage) or (
+            has_a_whole_page and (_is_pytorchs(storage) or _is_in_private_file(storage))
+        )
+
+    def is_resident(self, storage: UntypedStorage) -> bool:
+        first, count = private.address_of(storage) // ALIGNMENT, storage.nbytes() // ALIGNMENT
+        try:
+            with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+                data = os.pread(pagemap.fileno(), 8 * count, 8 * first)
+        except OSError as error:
+            raise explain_failure("Couldn't read /proc/self/pagemap for paging", error) from None
+        entries = memoryview(data).cast("Q")[:: count // 64 + 1]
+        return 2 * sum(entry >> _PRESENT_BIT for entry in entries) >= len(entries)
+
+    def start_copy(self, storage: UntypedStorage) -> Copy | None:
+        pages = _Range.of(storage)
+        spill = self._tier.store_window(_Window(storage, pages), pages.size_bytes)
+        return _FileCopy(spill, pages, next(_tokens)) if spill else None
+
+
+def _is_in_private_file(storage: UntypedStorage) -> bool:
+    """As loaded checkpoints are. Nothing but unmapping ever reuses such addresses."""
+    pages = _Range.of(storage)
+    try:
+        mappings = _overlays.forget_unmapped()
+    except OSError as error:
+        raise explain_failure("Couldn't read /proc/self/maps for paging", error) from None
+    # The spill file is a private file too, but the memory under it is another storage's.
+    return mappings.is_in_private_file(pages.start, pages.end) and not _pool.overlaps_another(
+        pages.owner, pages.start, pages.size_bytes
+    )
+
+
+def _is_pytorchs(storage: UntypedStorage) -> bool:
+    """If so, the pool sees it being freed."""
+    return storage.resizable() or private.is_from_cpu_allocator(storage)
+
+
+def _is_block(storage: UntypedStorage) -> bool:
+    return _pool.block_size(private.address_of(storage)) == aligned(storage.nbytes())

@@ -1,0 +1,135 @@
+"""The CPU on the native heap pool, which measures each op exactly and calls back for room."""
+
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from superneurons._backends.base import Reclaim
+from superneurons._backends.cpu import _pool
+from superneurons._backends.cpu import paging as cpu_paging
+from superneurons._backends.cpu.device import CpuDevice
+from superneurons._backends.movers import Mover
+from superneurons._base import torch_private as private
+from superneurons._base.sizes import MIB
+from superneurons._ops.costs import OpCost
+from superneurons._tiers.base import Tier
+from superneurons._tiers.disk import DiskTier
+
+_HEADROOM_BETWEEN_STEPS_BYTES = 64 * MIB
+"""For loaders, loggers and NumPy, which may grow faster than the pool's watchdog can give way."""
+
+_FAILED_ALLOCATION = re.compile("alloc|memory|primitive")  # the last is how oneDNN puts it
+
+
+class PoolCounts(NamedTuple):
+    live_bytes: int
+    cached_bytes: int
+    stitched_bytes: int
+    faulted_bytes: int
+    resident_bytes: int
+    peak_resident_bytes: int
+
+
+def pool_counts() -> PoolCounts:
+    return PoolCounts(*_pool.counts())
+
+
+def attach_pool() -> bool:
+    """Whether PyTorch's allocations really reach the pool. Some builds bring an allocator of their own."""
+    if not _pool.attach():
+        return False
+    if not _pool.start(1 << 60, 1 << 60, lambda size_bytes, is_needed: 0):
+        return pool_counts().resident_bytes > 0  # already running
+    try:
+        before = pool_counts().live_bytes
+        probe = torch.UntypedStorage(1 << 16)
+        return pool_counts().live_bytes - before >= probe.nbytes()
+    finally:
+        _pool.stop()
+
+
+class PooledCpuDevice(CpuDevice):
+    evicts_on_demand = has_hard_limit = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._margin_bytes = 0
+        self._measuring_thread = 0
+        self._evicting_seconds = 0.0
+
+    def describe_allocator(self) -> str:
+        return "native pool"
+
+    def make_mover(self, tiers: list[Tier]) -> Mover | str:
+        if not cpu_paging.is_supported():
+            return "it needs 4 KiB pages and /proc/self/pagemap"
+        if not tiers or not isinstance(tiers[0], DiskTier):
+            return "it needs a spill_dir and a disk_limit above zero"
+        return cpu_paging.FileMover(tiers[0])
+
+    @contextmanager
+    def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
+        def timed_reclaim(size_bytes: int, is_needed: bool) -> int:
+            started = time.perf_counter()
+            freed_bytes = reclaim(size_bytes) if is_needed else self.reclaim_early(size_bytes)
+            if threading.get_ident() == self._measuring_thread:
+                self._evicting_seconds += time.perf_counter() - started
+            return freed_bytes
+
+        private.never_compile(timed_reclaim)
+        with super().limit(budget_bytes, reclaim):
+            self._margin_bytes = self.margin_bytes(budget_bytes)
+            if not _pool.start(*self._evict_and_refuse_lines(), timed_reclaim):
+                raise RuntimeError("The native pool couldn't start its thread or read /proc/self/statm.")
+            try:
+                yield
+            finally:
+                _pool.stop()
+
+    def _evict_and_refuse_lines(self) -> tuple[int, int]:
+        return self.budget_bytes - self._margin_bytes, self.budget_bytes - self._margin_bytes // 2
+
+    def used_bytes(self) -> int:
+        counts = pool_counts()
+        return counts.resident_bytes - counts.cached_bytes if counts.resident_bytes else super().used_bytes()
+
+    def room_bytes(self) -> int:
+        return self.budget_bytes - self._margin_bytes
+
+    def shortfall_bytes(self, size_bytes: int) -> int:
+        return size_bytes - self.free_bytes()
+
+    def peak_bytes(self) -> int:
+        return max(super().peak_bytes(), pool_counts().peak_resident_bytes)
+
+    def measure(
+        self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
+    ) -> Any:
+        self._measuring_thread = threading.get_ident()
+        self._evicting_seconds = 0.0
+        _pool.take_rise()
+        started = time.perf_counter()
+        result = kernel(*args, **kwargs)
+        cost.add_timing(time.perf_counter() - started - self._evicting_seconds)
+        cost.peak_bytes = _pool.take_rise()
+        return result
+
+    def take_refusal(self, error: RuntimeError) -> int | None:
+        refusal = _pool.take_refusal()
+        if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
+            return None
+        return refusal + _pool.take_rise()
+
+    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
+        for size_bytes in super().fault_in(storage):
+            yield size_bytes
+            _pool.leave_headroom(size_bytes)
+
+    def finish_step(self) -> None:
+        _pool.leave_headroom(_HEADROOM_BETWEEN_STEPS_BYTES)

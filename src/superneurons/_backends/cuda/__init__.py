@@ -1,0 +1,1 @@
+"""A GPU, under PyTorch's caching allocator."""

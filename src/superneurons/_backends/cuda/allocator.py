@@ -1,0 +1,163 @@
+"""PyTorch's caching allocator on one GPU: its figures, its blocks, its cap and its settings."""
+
+import gc
+import platform
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from superneurons._backends.cuda.blocks import Block
+from superneurons._base import torch_private as private
+
+_HINDERING_OPTIONS = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
+"""Each of these keeps a request from taking a free range that it fits in."""
+
+_LARGE = ("large", (0, 0))
+"""The type and the pool of the segments that serve ordinary large requests."""
+_FREE = "inactive"
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+class AllocatorStats(NamedTuple):
+    active_bytes: int
+    peak_active_bytes: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    total_allocated_bytes: int
+    growths: int
+    """How often it has taken memory from the driver."""
+    flushes: int
+    refusals: int
+
+
+def read_stats(device: torch.device) -> AllocatorStats:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    active, reserved = stats["active_bytes"]["all"], stats["reserved_bytes"]["all"]
+    return AllocatorStats(
+        active["current"],
+        active["peak"],
+        reserved["current"],
+        reserved["peak"],
+        stats["allocated_bytes"]["all"]["allocated"],
+        stats["num_device_alloc"],
+        stats["num_alloc_retries"],
+        stats["num_ooms"],
+    )
+
+
+def requested_bytes(refusal: RuntimeError) -> int:
+    """Zero if the message doesn't say."""
+    found = _REQUEST.search(str(refusal))
+    return int(float(found[1]) * _UNITS[found[2]]) if found else 0
+
+
+def is_native() -> bool:
+    """The other back ends leave placement to the driver or to a plug-in."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def _snapshot() -> list[dict[str, Any]]:
+    """Its thousands of short-lived containers would set off the collector, and soon a full collection."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(torch.cuda.memory_snapshot(include_traces=False))
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+class Layout:
+    """Where the allocator's memory is just now. "Ours" are the large blocks of one stream."""
+
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self._segments: list[list[dict[str, Any]]] = []
+        self.ours_bytes = self.elsewhere_bytes = 0
+        self.is_expandable = False
+        for segment in _snapshot():
+            if segment["device"] != device.index:
+                continue
+            self.is_expandable |= segment["is_expandable"]
+            if (segment["stream"], segment["segment_type"], segment["segment_pool_id"]) == (stream, *_LARGE):
+                self._segments.append(segment["blocks"])
+                self.ours_bytes += segment["total_size"]
+            else:
+                self.elsewhere_bytes += segment["total_size"]
+        self.holes = [each["size"] for blocks in self._segments for each in blocks if each["state"] == _FREE]
+
+    def blocks(self) -> list[list[Block]]:
+        """Of each of our segments, in order."""
+        return [
+            [Block(each["address"], each["size"], each["state"] == _FREE) for each in blocks]
+            for blocks in self._segments
+        ]
+
+
+@contextmanager
+def capped(device: torch.device) -> Iterator[None]:
+    """Clears the way for `set_cap`, and puts the user's own cap and options back afterwards."""
+    fraction = torch.cuda.get_per_process_memory_fraction(device)
+    settings = private.cuda_allocator_settings()
+    options = _COMMA_OUTSIDE_BRACKETS.split(settings)
+    kept = ",".join(option for option in options if not option.strip().startswith(_HINDERING_OPTIONS))
+    try:
+        if kept != settings:
+            private.set_cuda_allocator_settings(kept)
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(fraction, device)
+        if kept != settings:
+            private.set_cuda_allocator_settings(settings)
+
+
+def total_bytes(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def cap_bytes(device: torch.device) -> int:
+    return int(torch.cuda.get_per_process_memory_fraction(device) * total_bytes(device))
+
+
+def set_cap(device: torch.device, size_bytes: int) -> None:
+    torch.cuda.set_per_process_memory_fraction(max(size_bytes, 0) / total_bytes(device), device)
+
+
+class ExpandableSegments:
+    """Lets the allocator join free pages into one range, for as long as an object of this class lives.
+
+    It outlasts the `with`, because with the option off the allocator passes over the free blocks of such
+    segments. Code between two entries would then reserve memory of its own, with no cap.
+    """
+
+    _shared: "weakref.ref[ExpandableSegments] | None" = None
+
+    def __init__(self) -> None:
+        _set_expandable(True)
+        weakref.finalize(self, _set_expandable, False).atexit = False
+
+    @classmethod
+    def hold(cls) -> "ExpandableSegments | None":
+        """None where the user has chosen either way, or where the option is known to fail."""
+        if cls._shared and (shared := cls._shared()):
+            return shared
+        is_on_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+        if is_on_windows or not is_native() or "expandable_segments" in private.cuda_allocator_settings():
+            return None
+        shared = cls()
+        cls._shared = weakref.ref(shared)
+        return shared
+
+
+def _set_expandable(is_on: bool) -> None:
+    # Each call resets whatever it doesn't mention, except this one option.
+    settings = private.cuda_allocator_settings()
+    private.set_cuda_allocator_settings(f"expandable_segments:{is_on}")
+    private.set_cuda_allocator_settings(settings)

@@ -1,0 +1,182 @@
+"""Keeps a free range in the caching allocator for each large request, so that it never has to flush.
+
+A request that fits no single free block makes the allocator reserve the whole of it anew. If that would pass
+the cap, the allocator waits for the GPU, gives back every free page and maps them again. That is a flush, and
+it takes a good part of a step. Three things prevent it, however many bytes are free in scattered holes:
+
+- Once memory is short, all of the room is mapped as one range, the arena.
+- Fences cut the arena into slots of the step's largest request. The allocator takes the smallest hole that
+  fits, so lesser requests fill one slot before they open the next, and the largest ones pack without gaps.
+- Before a request that has no hole, saved tensors are moved out of the range that is cheapest to clear.
+"""
+
+import heapq
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import UntypedStorage
+
+from superneurons._backends.cuda.allocator import Layout
+from superneurons._backends.cuda.blocks import Block, cheapest_range
+from superneurons._base import torch_private as private
+from superneurons._base.sizes import MIB
+
+_SMALL_BYTES = MIB
+"""Requests up to this size come from a pool of their own."""
+_ROUNDING_BYTES = 512
+_FENCE_BYTES = _SMALL_BYTES + _ROUNDING_BYTES
+_PAGE_BYTES = 20 * MIB
+_MAX_SLOTS = 12
+"""With room for more of the largest request than this, it finds a hole without help."""
+_COUNTED_HOLES = 16
+_LEAVING_COST = 4
+"""Per byte, against a move: compute has to wait for the copy that is under way."""
+
+
+def _rounded(size_bytes: int) -> int:
+    return -(-size_bytes // _ROUNDING_BYTES) * _ROUNDING_BYTES
+
+
+class Arena:
+    """The large blocks of the stream that steps begin on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = private.current_cuda_stream_id(device.index)
+        self.limit_bytes = 0
+        self.stranded_bytes = 0
+        """Reserved and free, but in pages that lasting tensors share, so of no use to a large request."""
+        self._fences: dict[int, UntypedStorage] = {}
+        self._is_expandable = False
+        self._most_elsewhere_bytes = 0
+        """The most that small blocks, other streams and private pools have been seen to reserve."""
+        self._growth_bytes = 0
+        self._holes: list[int] = []
+        """The largest at the last survey, with what the allocator may still grow by as one of them."""
+        self._booked_bytes = 0
+        """Since then."""
+
+    def book(self, size_bytes: int) -> None:
+        if size_bytes > _SMALL_BYTES:
+            self._booked_bytes += size_bytes + _ROUNDING_BYTES
+
+    def forget_holes(self) -> None:
+        """For when something may have been allocated that wasn't booked."""
+        self._holes = []
+
+    def has_range(self, size_bytes: int) -> bool:
+        if self.surely_fits(size_bytes):
+            return True
+        if private.current_cuda_stream_id(self._device.index) != self._stream:
+            return True
+        self._survey()
+        return self.surely_fits(size_bytes)
+
+    def surely_fits(self, size_bytes: int) -> bool:
+        """Wherever the booked requests went, they can't have spoiled every hole that was large enough."""
+        if size_bytes <= _SMALL_BYTES:
+            return True
+        spare_bytes = 0
+        for hole_bytes in self._holes:
+            if hole_bytes < size_bytes:
+                break
+            spare_bytes += hole_bytes - size_bytes
+            if spare_bytes >= self._booked_bytes:
+                return True
+        return False
+
+    def _survey(self) -> Layout:
+        layout = Layout(self._device, self._stream)
+        self._is_expandable |= layout.is_expandable
+        self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, layout.elsewhere_bytes)
+        left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + _PAGE_BYTES
+        self._growth_bytes = self.limit_bytes - layout.ours_bytes - self._most_elsewhere_bytes - left_bytes
+        self._holes = heapq.nlargest(_COUNTED_HOLES, [*layout.holes, self._growth_bytes])
+        self._booked_bytes = 0
+        return layout
+
+    def _allocate(self, size_bytes: int) -> UntypedStorage:
+        return UntypedStorage(size_bytes, device=self._device)
+
+    def lay_out(self) -> None:
+        """Trades the scattered free pages for one range. It waits for the GPU, as a flush does."""
+        self.remove_fences()
+        self._stream = private.current_cuda_stream_id(self._device.index)
+        self._survey()  # for what the other pools hold now
+        torch.cuda.empty_cache()
+        remnants = self._survey().holes
+        # An ordinary segment can't be given back in part, so one lasting tensor would pin the whole arena.
+        if self._is_expandable:
+            self.stranded_bytes = sum(remnants)
+            if self._growth_bytes > _PAGE_BYTES:
+                self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
+        self.forget_holes()
+
+    def place_fences(self, slot_bytes: int) -> None:
+        self.remove_fences()
+        slot_bytes = _rounded(slot_bytes)
+        holes = [size_bytes for size_bytes in self._survey().holes if size_bytes > _SMALL_BYTES]
+        pitch_bytes = slot_bytes + _FENCE_BYTES
+        if not self._is_expandable or slot_bytes <= _PAGE_BYTES or sum(holes) > _MAX_SLOTS * pitch_bytes:
+            return
+        # The allocator chooses where a request goes, so it is left with one hole at a time. Plugged from the
+        # largest down, each plug has only its own hole to go to.
+        plugs = [self._allocate(size_bytes) for size_bytes in sorted(holes, reverse=True)]
+        slots = []
+        while plugs and (hole_bytes := plugs[0].nbytes()) > pitch_bytes + _SMALL_BYTES:
+            del plugs[0]
+            count, rest_bytes = divmod(hole_bytes - _FENCE_BYTES, pitch_bytes)
+            slots.append(self._allocate(rest_bytes + _FENCE_BYTES))
+            for _ in range(count):
+                fence = self._allocate(_FENCE_BYTES)
+                self._fences[private.address_of(fence)] = fence
+                slots.append(self._allocate(slot_bytes))
+        self.forget_holes()
+
+    def remove_fences(self) -> None:
+        self._fences.clear()
+
+    def choose_range(
+        self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
+    ) -> dict[int, UntypedStorage | None] | None:
+        segments = self._survey().blocks()
+        costs: dict[int, float] = dict.fromkeys(self._fences, _FENCE_BYTES)
+        for block in (block for blocks in segments for block in blocks if not block.is_free):
+            if block.address in leaving:
+                costs[block.address] = _LEAVING_COST * block.size_bytes
+            elif block.address in movable:
+                costs[block.address] = block.size_bytes
+        candidates = (cheapest_range(blocks, _rounded(size_bytes), costs) for blocks in segments)
+        chosen = min(
+            filter(None, candidates),
+            key=lambda blocks: sum(costs.get(block.address, 0) for block in blocks),
+            default=None,
+        )
+        if chosen is None:
+            return None
+        holes = {block for blocks in segments for block in blocks if block.is_free}.difference(chosen)
+        places = self._find_places(chosen, movable, {block.address: block.size_bytes for block in holes})
+        for block in chosen:
+            self._fences.pop(block.address, None)
+        self.forget_holes()
+        return {block.address: None for block in chosen if block.address in leaving} | places
+
+    def _find_places(
+        self, chosen: list[Block], movable: Mapping[int, int], holes: dict[int, int]
+    ) -> dict[int, UntypedStorage | None]:
+        """New memory outside the chosen blocks, for as many of their tensors as the other holes can take."""
+        places: dict[int, UntypedStorage | None] = {}
+        plugs = []
+        for block in sorted(chosen, key=lambda block: -block.size_bytes):
+            if block.address not in movable:
+                continue
+            places[block.address] = None
+            while places[block.address] is None and max(holes.values(), default=0) >= block.size_bytes:
+                place = self._allocate(movable[block.address])
+                address = private.address_of(place)
+                if chosen[0].address <= address < chosen[-1].end:
+                    plugs.append(place)
+                else:
+                    holes[address + block.size_bytes] = holes.pop(address, 0) - block.size_bytes
+                    places[block.address] = place
+        return places

@@ -1,0 +1,100 @@
+"""The streams that compute runs on, and a stopwatch for work on any stream."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import UntypedStorage
+from torch.cuda import Event, Stream
+
+from superneurons._base import torch_private as private
+from superneurons._base.storages import as_bytes, unobserved
+
+
+def record(stream: Stream, *, timed: bool = False) -> Event:
+    event = Event(enable_timing=timed)
+    event.record(stream)
+    return event
+
+
+class ComputeStreams:
+    """Knows which streams have used each storage, so that no other stream has to wait on its account.
+
+    Every storage counts as used by the home stream, the first that was seen. Only uses elsewhere are noted,
+    so a program with one stream pays nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.home_id: int | None = None
+        self._streams: dict[int, Stream] = {}
+        self._side_uses: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
+
+    def move_to(self, device: torch.device) -> None:
+        """Only before any storage has been copied."""
+        self.device, self.home_id = device, None
+        self._streams.clear()
+
+    def _current_id(self) -> int:
+        identity = private.current_cuda_stream_id(self.device.index)
+        if identity not in self._streams:
+            self._streams[identity] = torch.cuda.current_stream(self.device)
+            if self.home_id is None:
+                self.home_id = identity
+        return identity
+
+    def current(self) -> Stream:
+        return self._streams[self._current_id()]
+
+    def note_use(self, storages: Iterable[UntypedStorage]) -> None:
+        identity = self._current_id()
+        for storage in storages:
+            self._side_uses.setdefault(storage, set()).add(identity)
+
+    def note_use_anywhere(self, storage: UntypedStorage) -> None:
+        self._current_id()
+        if len(self._streams) > 1:
+            self._side_uses[storage] = set(self._streams)
+
+    def users(self, storage: UntypedStorage) -> list[Stream]:
+        """The streams that have used a storage, and the current one, which is about to."""
+        identity = self._current_id()
+        if len(self._streams) == 1:
+            return [self._streams[identity]]
+        identities = {self.home_id, identity, *self._side_uses.get(storage, ())}
+        return [stream for each, stream in self._streams.items() if each in identities]
+
+    def mark(self, storage: UntypedStorage) -> list[Event]:
+        """Events that follow all the compute issued so far that may touch a storage's memory."""
+        if self._current_id() != self.home_id:
+            self.note_use([storage])
+        return [record(stream) for stream in self.users(storage)]
+
+    def share(self, storage: UntypedStorage) -> None:
+        """The current stream may use it from here on, and its memory isn't reused while any stream does."""
+        if len(users := self.users(storage)) == 1:
+            return
+        current = self.current()
+        self.note_use([storage])
+        with unobserved():
+            for stream in users:
+                as_bytes(storage).record_stream(stream)
+                if stream is not current:
+                    current.wait_event(record(stream))
+
+
+class Stopwatch:
+    """Times work on a stream, and reports each timing once the device has got that far."""
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[Event, Event, Callable[[float], None]]] = deque()
+
+    def add(self, start: Event, end: Event, report: Callable[[float], None]) -> None:
+        self.collect()
+        self._pending.append((start, end, report))
+
+    def collect(self) -> None:
+        while self._pending and self._pending[0][1].query():
+            start, end, report = self._pending.popleft()
+            report(start.elapsed_time(end) / 1000)

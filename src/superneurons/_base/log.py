@@ -1,0 +1,5 @@
+"""The package's logger. At the DEBUG level it tells of each change of mode and each plan, with the reason."""
+
+import logging
+
+logger = logging.getLogger("superneurons")

@@ -1,0 +1,94 @@
+"""Where in the user's model and code an op runs, read off the Python stack."""
+
+import sys
+import sysconfig
+import traceback
+import weakref
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from superneurons._base import torch_private as private
+from superneurons._base.tally import Place
+
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_OPTIMIZERS_FOLDER = Path(torch.optim.__file__).parent
+_STANDARD_FOLDER = Path(sysconfig.get_path("stdlib"))
+_MAX_FRAMES = 12
+"""How far above the user's innermost line a module's call is looked for."""
+
+_names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+_shared_place = lru_cache(maxsize=256)(Place)
+
+
+@cache
+def _users_file(filename: str) -> str:
+    """Its name, or nothing for Python's files, PyTorch's and ours."""
+    path = Path(filename)
+    # Installed packages can lie inside the standard library's folder.
+    is_standard = path.is_relative_to(_STANDARD_FOLDER) and "site-packages" not in path.parts
+    is_library = any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    return "" if is_standard or is_library or filename.startswith("<frozen ") else path.name
+
+
+def _frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
+    """The innermost call of a module, and the innermost frame of the user's."""
+    call = users = None
+    remaining = _MAX_FRAMES
+    while frame and remaining and not (call and users):
+        if frame.f_code is private.MODULE_CALL:
+            call = call or frame
+        elif users:
+            remaining -= 1
+        elif _users_file(frame.f_code.co_filename):
+            users = frame
+        frame = frame.f_back
+    return call, users
+
+
+def current_place() -> Place:
+    call, users = _frames(sys._getframe(1))
+    module = _name_of(call) if call else ""
+    if users is None:
+        return _shared_place(module)
+    return _shared_place(module, _users_file(users.f_code.co_filename), users.f_lineno)
+
+
+def describe_place(frame: FrameType) -> str:
+    """For an error: the backward node or the module's class, and the source line."""
+    call, users = _frames(frame)
+    owner = private.running_backward_node() or (call and type(call.f_locals["self"]).__name__)
+    if is_in_optimizer(frame):
+        owner = "the optimizer's step"
+    line = f" ({_users_file(users.f_code.co_filename)}:{users.f_lineno})" if users else ""
+    return f" in {owner}{line}" if owner else line
+
+
+def is_in_optimizer(frame: FrameType) -> bool:
+    """Every optimizer's `step` is wrapped by PyTorch. A closure runs inside it too, with grad on."""
+    files = (Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
+    return not torch.is_grad_enabled() and any(file.is_relative_to(_OPTIMIZERS_FOLDER) for file in files)
+
+
+def _name_of(call: FrameType) -> str:
+    """Its path from the outermost module that is running."""
+    module = call.f_locals["self"]
+    if id(module) not in _names:
+        running, frame = [module], call.f_back
+        while frame:
+            if frame.f_code is private.MODULE_CALL:
+                running.append(frame.f_locals["self"])
+            frame = frame.f_back
+        for name, member in running[-1].named_modules():
+            _remember(member, name or type(member).__name__)
+        # One that no other has as a child goes by its caller's name.
+        _remember(module, next(_names[id(each)][1] for each in running if id(each) in _names))
+    return _names[id(module)][1]
+
+
+def _remember(module: torch.nn.Module, name: str) -> None:
+    if id(module) not in _names:
+        # A callback written in Python could swallow a Ctrl-C.
+        _names[id(module)] = (weakref.ref(module, partial(_names.pop, id(module))), name)

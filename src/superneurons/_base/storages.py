@@ -1,0 +1,73 @@
+"""Storages as raw bytes, and tensors as views of them."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._base import torch_private as private
+
+# Unlike a ctypes array, this doesn't make a new type for every size.
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+
+
+def host_bytes(storage: UntypedStorage) -> memoryview:
+    """A CPU storage's bytes. The caller must keep the storage alive."""
+    size_bytes = storage.nbytes()
+    return _view_memory(private.address_of(storage), size_bytes, _WRITABLE) if size_bytes else memoryview(b"")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own tensor work, which no mode, hook or transform of the user's should see."""
+    with private.only_kernels(), private.no_torch_function():
+        yield
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Exposure(IntEnum):
+    NONE = 0
+    POINTER = 1
+    """NumPy, DLPack or a raw pointer may write it unseen."""
+    RESIZED = 2
+    """Its owner frees and refills it by hand."""
+
+
+class Layout(NamedTuple):
+    """Everything that makes a tensor of a storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    conjugate: bool
+    negative: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        offset = int(tensor.storage_offset())
+        return _shared_layout(
+            tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        )
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.strides)
+        if self.conjugate or self.negative:
+            private.set_lazy_bits(tensor, self.conjugate, self.negative)
+        return tensor
+
+
+# A long step has thousands of operands and few layouts, and its records count against the budget.
+_shared_layout = lru_cache(maxsize=1024)(Layout)

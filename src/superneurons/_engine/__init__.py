@@ -1,0 +1,1 @@
+"""Builds the parts, enters and leaves, and reports."""

@@ -1,0 +1,146 @@
+"""Builds the parts, and turns them on and off."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from superneurons._backends.base import Device
+from superneurons._backends.movers import Mover
+from superneurons._base import torch_private as private
+from superneurons._hooks import interception
+from superneurons._memory.memory import Memory
+from superneurons._memory.shortage import explain_entry, explain_shortage
+from superneurons._memory.survivors import protect_surviving_graphs
+from superneurons._step.observer import Observer
+from superneurons._step.regions import Regions
+from superneurons._step.saver import Saver
+from superneurons._step.steps import Steps
+from superneurons._tiers.tiers import Tiers
+
+_HOOKS_NOTE = (
+    "Other saved-tensor hooks were active around the budget, so nothing could be evicted. "
+    "Enter the budget first."
+)
+
+
+class Engine:
+    def __init__(
+        self, device: Device, tiers: Tiers, may_recompute: bool, mover: Mover | None, is_exact: bool
+    ) -> None:
+        self.device = device
+        self.tiers = tiers
+        self.memory = memory = Memory(device, tiers, mover, self._before_eviction, is_exact=is_exact)
+        self.tally = memory.tally
+        self.steps = steps = Steps(memory, may_recompute=may_recompute)
+        self._observer = Observer(memory, steps, may_recompute=may_recompute)
+        self._saver = Saver(memory, steps, self._observer)
+        self._regions = Regions(memory, steps)
+        self.after_backward: Callable[[], None] = lambda: None
+        self._backward_depth = 0
+        self._observation = contextlib.ExitStack()
+        self._is_forked_copy = False
+        self._entered_at: float | None = None
+
+    def _before_eviction(self) -> None:
+        self.steps.unwatched.interrupt("memory ran short")
+
+    @contextlib.contextmanager
+    def active(self, budget_bytes: int) -> Iterator[None]:
+        device, runner = self.device, self.memory.runner
+        interception.intercept_new_ops()
+        if self.memory.pager.is_enabled and device.used_bytes() > budget_bytes:
+            self._page_out_on_entry(budget_bytes)
+        with device.limit(budget_bytes, runner.reclaim):
+            if (used_bytes := device.used_bytes()) > budget_bytes:
+                raise explain_entry(device, used_bytes)
+            self._entered_at = time.perf_counter()
+            self.tiers.open()
+            try:
+                with self._observation:
+                    self.steps.modes.enter()
+                    runner.is_limiting = True
+                    hooks = interception.observing(self._observer, self._saver, self._regions, self._backward)
+                    if not self._observation.enter_context(hooks):
+                        device.note(_HOOKS_NOTE, is_problem=True)
+                    self.steps.unwatched.enter()
+                    yield
+            except RuntimeError as error:
+                if ours := runner.translate(error):
+                    raise ours from error
+                raise
+            finally:
+                if not self._is_forked_copy:
+                    self._wind_down()
+
+    def _page_out_on_entry(self, budget_bytes: int) -> None:
+        """Before the run's peak is first taken."""
+        with self.device.limit(budget_bytes, lambda size_bytes: 0), self.memory.lock:
+            self.tiers.recover()
+            while (shortfall := self.device.shortfall_bytes(0)) > 0 and self.memory.pager.evict(shortfall):
+                pass
+            if self.tiers.failure and shortfall > 0:
+                raise explain_shortage(self.device, self.tiers, "entering the budget", 0, pages=True)
+
+    def _backward(self, run: Callable[[], Any], *, creates_graph: bool) -> Any:
+        self._backward_depth += 1
+        try:
+            result = run()
+        except BaseException as error:
+            if self._backward_depth == 1:
+                self.steps.abandon()
+            if ours := self.memory.runner.translate(error):
+                raise ours from error
+            raise
+        finally:
+            self._backward_depth -= 1
+        if not self._backward_depth and not creates_graph:
+            self._finish_backward()
+        return result
+
+    def _finish_backward(self) -> None:
+        with self.memory.lock:
+            self.steps.on_backward_end()
+            self.tiers.reap()
+            self.tiers.recover()
+            # Extensions are often loaded by the first steps. Looking takes a millisecond, so do it rarely.
+            if self.tally.steps.bit_count() == 1:
+                interception.intercept_new_ops()
+        self.after_backward()
+
+    def _wind_down(self) -> None:
+        memory = self.memory
+        with memory.lock:
+            try:
+                self.steps.close()
+                self.tiers.drain()
+                protect_surviving_graphs(memory)
+                memory.pager.settle()
+            finally:
+                memory.runner.is_limiting = False
+                self.steps.modes.leave()
+                private.set_intercepting(False)
+                self.tiers.close()
+                self.steps.collect()
+                self.update_tally()
+                self._entered_at = None
+
+    def update_tally(self) -> None:
+        self.tiers.reap()
+        if self._entered_at is not None:
+            now = time.perf_counter()
+            self.tally.seconds += now - self._entered_at
+            self._entered_at = now
+            self.tally.add_peak(self.device.peak_bytes(), self.device.budget_bytes)
+
+    def abandon_after_fork(self) -> None:
+        """A child has none of our threads, and its memory is not what the budget measures."""
+        self._is_forked_copy = True
+        self.memory.runner.is_limiting = False
+        self.memory.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.steps.modes.leave()
+        self._observation.close()
+
+
+private.never_compile(Engine._backward, nor_its_callees=False)
+private.never_compile(Engine._finish_backward)

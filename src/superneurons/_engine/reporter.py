@@ -1,0 +1,76 @@
+"""Gathers what a engine knows into a report."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from superneurons._base.tally import Tally
+from superneurons._engine.engine import Engine
+from superneurons._report.findings import Prediction
+from superneurons._report.prediction import StepFacts, predict
+from superneurons._report.report import Report
+from superneurons._report.rows import fold, make_rows, pattern_of
+
+
+def make_report(engine: Engine, budget_bytes: int, notes: list[str]) -> Report:
+    tally, facts = engine.tally, _facts(engine, budget_bytes)
+    return Report(
+        budget_bytes=budget_bytes,
+        peak_bytes=tally.peak_bytes,
+        offloaded_bytes=tally.offloaded_bytes.total(),
+        recomputed_bytes=tally.rebuilt_bytes.total(),
+        recomputed_ops=tally.replayed_ops,
+        packed_bytes=tally.packed_bytes.total(),
+        page_written_bytes=tally.page_written_bytes,
+        page_read_bytes=tally.page_read_bytes,
+        steps=tally.steps,
+        planned_steps=tally.planned_steps,
+        device=str(engine.device.torch_device),
+        allocator=engine.device.describe_allocator(),
+        seconds=tally.seconds,
+        recompute_seconds=tally.replay_seconds,
+        waiting_seconds=tally.waiting_seconds,
+        substitutions=_substitutions(tally),
+        notes=tuple(notes),
+        _tiers=tuple(tier.describe() for tier in engine.tiers.members),
+        _rows=make_rows(tally, facts),
+        _unbudgeted_peak_bytes=facts.held_bytes + facts.step.peak_bytes if facts else 0,
+        _predict=_Predictor(facts),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Predictor:
+    """Unlike a closure, it lets a report be pickled."""
+
+    facts: StepFacts | None
+
+    def __call__(self) -> Prediction | None:
+        return predict(self.facts) if self.facts else None
+
+
+def _facts(engine: Engine, budget_bytes: int) -> StepFacts | None:
+    if (kind := engine.steps.known.largest()) is None:
+        return None
+    if engine.memory.pager.is_enabled and kind.unpageable_bytes is None:
+        kind.unpageable_bytes = min(engine.memory.pager.unpageable_bytes(), kind.held_bytes)
+    return StepFacts(
+        kind.make_step(),
+        [row.place for row in kind.recording.rows],
+        kind.recording.origins,
+        engine.steps.known.means(),
+        kind.followed.strategy if kind.followed else None,
+        budget_bytes,
+        kind.held_bytes,
+        kind.unpageable_bytes,
+        *engine.device.margin(),
+    )
+
+
+def _substitutions(tally: Tally) -> tuple[str, ...]:
+    groups: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
+    for (module, *rest), count in tally.substitutions.items():
+        groups[pattern_of(module), *rest][module] = count
+    return tuple(
+        f"{fold(counts) or '(no module)'}: {op} of {shape} ran with {algorithm}, {sum(counts.values())}×"
+        for (_, op, shape, algorithm), counts in groups.items()
+    )

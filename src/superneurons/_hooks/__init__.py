@@ -1,0 +1,1 @@
+"""Every change made to PyTorch, and its undoing."""

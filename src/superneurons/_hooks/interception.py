@@ -1,0 +1,237 @@
+"""Connects PyTorch to an observer, and leaves it as it was afterwards."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._base import torch_private as private
+from superneurons._base.storages import Exposure
+from superneurons._base.torch_private import Attribute, Kernel
+from superneurons._ops.op import Op
+from superneurons._step.observer import Observer
+from superneurons._step.regions import Regions
+from superneurons._step.saver import Saver
+
+_EXPOSING = {
+    Attribute(Tensor, "numpy"): Exposure.POINTER,
+    Attribute(Tensor, "data_ptr"): Exposure.POINTER,
+    Attribute(Tensor, "__dlpack__"): Exposure.POINTER,
+    Attribute(torch.utils.dlpack, "to_dlpack"): Exposure.POINTER,
+    Attribute(torch, "to_dlpack"): Exposure.POINTER,
+    Attribute(UntypedStorage, "data_ptr"): Exposure.POINTER,
+    Attribute(UntypedStorage, "resize_"): Exposure.RESIZED,
+}
+
+_observer: Observer | None = None
+"""Kernels stay registered, and compiled code may keep a wrapper, so both look here for whom to tell."""
+
+
+class BackwardWrapper(Protocol):
+    def __call__(self, run: Callable[[], Any], *, creates_graph: bool) -> Any: ...
+
+
+def _make_kernel(full_name: str) -> Kernel:
+    op: Op | None = None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal op
+        if op is None:
+            op = Op(full_name)
+        observer = _observer
+        with private.not_intercepting(), private.no_torch_function():
+            try:
+                return observer.on_op(op, args, kwargs) if observer else op.kernel(*args, **kwargs)
+            except KeyboardInterrupt:
+                if observer:
+                    observer.on_interrupt()
+                raise
+
+    return kernel
+
+
+private.never_compile(_make_kernel(""))
+for _method in (Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function):
+    private.never_compile(_method)
+
+
+def intercept_new_ops() -> None:
+    private.intercept_new_ops(_make_kernel)
+
+
+@contextmanager
+def _replaced(attribute: Attribute, replacement: object) -> Iterator[None]:
+    owner, name = attribute
+    original = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        _restore(attribute, original)
+
+
+def _restore(attribute: Attribute, original: object) -> None:
+    if original is not None:
+        setattr(*attribute, original)
+    elif attribute.name in vars(attribute.owner):
+        delattr(*attribute)
+
+
+private.never_compile(_restore)
+
+
+def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
+    # Kernels written in Triton or C take their operands by address. An op's schema says which it writes.
+    trusts_schema = original.__name__ == "data_ptr"
+
+    @functools.wraps(original)
+    def exposing(target: Any, *args: Any, **kwargs: Any) -> Any:
+        is_declared = trusts_schema and private.is_inside_op()
+        if (observer := _observer) and not is_declared and isinstance(target, Tensor | UntypedStorage):
+            observer.on_unseen_write(target, exposure)
+        return original(target, *args, **kwargs)
+
+    private.never_compile(exposing)
+    return exposing
+
+
+def _reporting_writes(original: Kernel) -> Kernel:
+    """Compiled code announces the inputs that it is about to modify."""
+
+    def announce(tensors: Any) -> Any:
+        tensors = list(tensors)
+        if observer := _observer:
+            for tensor in tensors:
+                observer.on_unseen_write(tensor, Exposure.NONE)
+        return original(tensors)
+
+    private.never_compile(announce)
+    return announce
+
+
+def _is_watched(function: type) -> bool:
+    """PyTorch's own functions, such as the one behind backward hooks, do nothing unseen."""
+    return private.is_intercepting() and not function.__module__.startswith("torch.nn.")
+
+
+def _on_new_context(observer: Observer, regions: Regions, context: Any) -> None:
+    """Reports the arguments of the custom function that is about to run, by standing in for it once."""
+    function: Any = private.function_of(context)
+    if not _is_watched(function):
+        return
+    attribute = Attribute(function, "forward")
+    forward, restore = function.forward, functools.partial(_restore, attribute, vars(function).get("forward"))
+
+    def reporting_forward(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        arguments = (*args, *kwargs.values())
+        observer.on_custom_function(arguments)
+        with regions.running(function, arguments, is_backward=False):
+            return forward(*args, **kwargs)
+
+    private.never_compile(reporting_forward, nor_its_callees=False)
+    function.forward = staticmethod(reporting_forward)
+
+
+def _as_region(original: Kernel, regions: Regions) -> Kernel:
+    def run_custom_backward(context: Any, *gradients: Any) -> Any:
+        if not _is_watched(function := private.function_of(context)):
+            return original(context, *gradients)
+        with regions.running(function, gradients, is_backward=True):
+            return original(context, *gradients)
+
+    private.never_compile(run_custom_backward, nor_its_callees=False)
+    return run_custom_backward
+
+
+def _reporting_contexts(observer: Observer, regions: Regions) -> Kernel:
+    def on_new_context(context: Any) -> None:
+        _on_new_context(observer, regions, context)
+
+    private.never_compile(on_new_context)
+    return on_new_context
+
+
+def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        creates_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+        return wrap(functools.partial(original, outputs, *args, **kwargs), creates_graph=creates_graph)
+
+    private.never_compile(run_backward, nor_its_callees=False)
+    return run_backward
+
+
+class _Hooks:
+    """Our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._pack, self._unpack = saver.pack, saver.unpack
+        self._thread = threading.local()
+        self._forbid = getattr(*private.FORBID_HOOKS)
+        self._allow = getattr(*private.ALLOW_HOOKS)
+
+    def push(self) -> None:
+        private.push_saved_tensor_hooks(self._pack, self._unpack)
+
+    def pop(self) -> bool:
+        if are_ours := private.current_pack_hook() is self._pack:
+            private.pop_saved_tensor_hooks()
+        return are_ours
+
+    def forbid(self, *args: Any, **kwargs: Any) -> None:
+        if self.pop():
+            self._thread.stepped_aside = True
+        self._forbid(*args, **kwargs)
+
+    def allow(self) -> None:
+        self._allow()
+        if vars(self._thread).pop("stepped_aside", False):
+            self.push()
+
+
+private.never_compile(_Hooks.forbid)
+private.never_compile(_Hooks.allow)
+
+
+def _set_observer(observer: Observer | None) -> None:
+    global _observer
+    _observer = observer
+
+
+@contextmanager
+def observing(
+    observer: Observer,
+    saver: Saver,
+    regions: Regions,
+    wrap_backward: BackwardWrapper,
+) -> Iterator[bool]:
+    """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
+    hooks = _Hooks(saver)
+    replacements: dict[Attribute, object] = {
+        private.MAKE_CONTEXT: _reporting_contexts(observer, regions),
+        private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
+        private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
+        private.FORBID_HOOKS: hooks.forbid,
+        private.ALLOW_HOOKS: hooks.allow,
+    }
+    if grouping := observer.in_groups(getattr(*private.GROUP_PARAMETERS)):
+        replacements[private.GROUP_PARAMETERS] = grouping
+    for attribute in private.RUN_CUSTOM_BACKWARD:
+        replacements[attribute] = _as_region(getattr(*attribute), regions)
+    for attribute, exposure in _EXPOSING.items():
+        replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
+
+    with ExitStack() as stack:
+        stack.callback(_set_observer, None)
+        _set_observer(observer)
+        for attribute, replacement in replacements.items():
+            stack.enter_context(_replaced(attribute, replacement))
+        stack.callback(private.set_intercepting, False)
+        if has_hooks := private.current_pack_hook() is None:
+            stack.callback(hooks.pop)
+            hooks.push()
+        yield has_hooks

@@ -1,0 +1,1 @@
+"""Knows where each value's bytes are, moves them, and makes room."""

@@ -1,0 +1,58 @@
+"""Works out how much memory an op that was refused would have taken in all."""
+
+import torch
+from torch import Tensor
+
+from superneurons._backends.base import Device
+from superneurons._base.storages import unobserved
+from superneurons._memory.paging import pages
+from superneurons._ops import allowlist
+from superneurons._ops.costs import OpCost
+from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
+
+
+def need_bytes(
+    device: Device, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
+) -> int:
+    """Beyond what is in use now. `asked_bytes` is what the op had come to when it was stopped."""
+    operands = [tensor for tensor in tensors_in((*args, *kwargs.values())) if device.is_plain(tensor)]
+    storages = {tensor.untyped_storage() for tensor in operands}
+    away_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
+    if cost and cost.runs and cost.peak_bytes >= asked_bytes:
+        return away_bytes + cost.peak_bytes
+    result_bytes = _result_bytes(op, args, kwargs)
+    return away_bytes + max(asked_bytes, result_bytes + _workspace_bytes(op, operands, result_bytes))
+
+
+def _result_bytes(op: Op, args: Arguments, kwargs: Keywords) -> int:
+    """From the op's kernel for tensors without data. Zero if it has no such kernel."""
+    if op.is_in_place or op.fills_its_results or op.is_collective:
+        return 0
+
+    def without_data(argument: object) -> object:
+        if isinstance(argument, list):
+            return list(map(without_data, argument))
+        if isinstance(argument, Tensor):
+            return torch.empty_strided(argument.shape, argument.stride(), dtype=argument.dtype, device="meta")
+        if isinstance(argument, torch.Generator):
+            return None
+        return torch.device("meta") if isinstance(argument, torch.device) else argument
+
+    try:
+        with unobserved():
+            args = tuple(map(without_data, args))
+            kwargs = {name: without_data(argument) for name, argument in kwargs.items()}
+            if "device" in op.positions and op.positions["device"] >= len(args):
+                kwargs["device"] = torch.device("meta")
+            return sum(tensor.nbytes for tensor in tensors_in([op.kernel(*args, **kwargs)]))
+    except Exception:  # Such kernels are optional, and may be anybody's code.
+        return 0
+
+
+def _workspace_bytes(op: Op, operands: list[Tensor], result_bytes: int) -> int:
+    if "convolution" in op.name:
+        # The libraries copy operands and results into layouts of their own.
+        return sum(tensor.nbytes for tensor in operands) + result_bytes
+    if op.is_pointwise or op.is_reduction or op.overwrites or op.family in allowlist.STRIDE_READERS:
+        return 0
+    return sum(tensor.nbytes for tensor in operands if not tensor.is_contiguous())

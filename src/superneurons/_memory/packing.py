@@ -1,0 +1,80 @@
+"""Packs masks into bits and indices into fewer bytes. What made a tensor proves that nothing is lost."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._base.storages import as_bytes, unobserved
+from superneurons._memory.records import Operand, Packed, Version
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_POOLED_DIMENSIONS = {
+    "max_pool2d_with_indices": 2,
+    "max_pool3d_with_indices": 3,
+    "adaptive_max_pool2d": 2,
+    "adaptive_max_pool3d": 3,
+}
+_GATHER_BITS = 0x0102040810204080
+"""Multiplying eight bytes of 0 or 1 by this collects them in the top byte."""
+
+
+class Packing(NamedTuple):
+    item_bytes: int
+    packed_bits: int
+    """1 for a mask, whose items are all either zero or one positive value."""
+
+    def packed_bytes(self, size_bytes: int) -> int:
+        return size_bytes // self.item_bytes * self.packed_bits // 8
+
+
+def packing_of(version: Version) -> Packing | None:
+    if (call := version.call) is None:
+        return None
+    name = call.op.name
+    if name in _POOLED_DIMENSIONS and version.result == 1:
+        positions = math.prod(call.args[0].layout.shape[-_POOLED_DIMENSIONS[name] :])
+        return Packing(8, 16 if positions < 1 << 15 else 32) if positions < 1 << 31 else None
+    is_boolean = name in _COMPARISONS or (name == "native_dropout" and version.result == 1)
+    dtype = torch.bool if is_boolean else _dropout_mask_type(version)
+    return Packing(dtype.itemsize, 1) if dtype and version.size_bytes % (8 * dtype.itemsize) == 0 else None
+
+
+def _dropout_mask_type(version: Version) -> torch.dtype | None:
+    """On a CPU, dropout fills a tensor with `bernoulli_` and scales it with `div_`."""
+    call = version.call
+    if call is None or call.op.name not in ("bernoulli_", "div_"):
+        return None
+    target: Operand = call.args[0]
+    dtype = target.layout.dtype
+    if math.prod(target.layout.shape) * dtype.itemsize != version.size_bytes or target.layout.negative:
+        return None
+    if call.op.name == "bernoulli_":
+        return dtype
+    divisor = call.args[1]
+    is_scaling = isinstance(divisor, float) and 1e-4 < divisor <= 1
+    return dtype if is_scaling and target.version and _dropout_mask_type(target.version) == dtype else None
+
+
+def pack(storage: UntypedStorage, packing: Packing) -> Packed:
+    with unobserved():
+        items = as_bytes(storage).view(_INTEGERS[packing.item_bytes])
+        if packing.packed_bits > 1:
+            return Packed(items.to(_INTEGERS[packing.packed_bits // 8]), None)
+        words = items.bool().view(torch.int64)
+        return Packed(words.mul_(_GATHER_BITS).bitwise_right_shift_(56).to(torch.uint8), items.amax())
+
+
+def unpack(packed: Packed, into: UntypedStorage) -> None:
+    with unobserved():
+        if packed.nonzero is None:
+            as_bytes(into).view(torch.int64).copy_(packed.items)
+            return
+        table = _bits_of_each_byte(into.device).to(packed.nonzero.dtype) * packed.nonzero
+        torch.index_select(table, 0, packed.items.int(), out=as_bytes(into).view(table.dtype).view(-1, 8))
+
+
+def _bits_of_each_byte(device: torch.device) -> Tensor:
+    return torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1

@@ -1,0 +1,1 @@
+"""Moves what the program holds, and leaves it valid."""

@@ -1,0 +1,89 @@
+"""The process's pageable storages. They outlive any run, since a storage stays paged after the `with`."""
+
+import os
+import weakref
+from dataclasses import dataclass
+
+from torch import UntypedStorage
+
+from superneurons._backends.movers import Copy
+from superneurons._base.tally import Origin
+from superneurons._memory.paging.loans import Loans
+from superneurons._tiers.base import Transfer
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Page:
+    """One storage, as paging sees it."""
+
+    storage: "weakref.ref[UntypedStorage]"
+    size_bytes: int
+    origin: Origin
+    is_borrowed: bool
+    is_frozen: bool = False
+    """A weight that no op has been seen to write."""
+    is_fixed: bool = False
+    """It must not be paged."""
+    pageable_extent: tuple[int, int] | None = None
+    """The address and size at which it was found fit for paging."""
+    copy: Copy | None = None
+    """Its latest, which may still be on its way out."""
+    stand_in: Copy | None = None
+    """Set while it is paged out."""
+    arrival: tuple[UntypedStorage, Transfer] | None = None
+    last_used: int = 0
+
+
+_pages: dict[int, Page] = {}
+_orphans: list[Copy] = []
+"""These stand in for memory that outlived a storage which borrowed it."""
+_new_orphans: list[Copy] = []
+"""The same, of storages that died since the last look."""
+
+
+def find(storage: UntypedStorage) -> Page | None:
+    page = _pages.get(id(storage))
+    return page if page and page.storage() is storage else None
+
+
+def is_out(storage: UntypedStorage) -> bool:
+    return (page := find(storage)) is not None and page.stand_in is not None
+
+
+def everything() -> list[Page]:
+    return list(_pages.values())
+
+
+def add(storage: UntypedStorage, origin: Origin) -> Page:
+    identity, pages, orphans = id(storage), _pages, _new_orphans
+    if orphans and not storage.resizable():
+        release_unused_copies()  # A checkpoint that is loaded again can use the space of the last one.
+
+    def on_death(_: object) -> None:
+        if page := pages.pop(identity, None):
+            if page.stand_in and page.is_borrowed:
+                orphans.append(page.stand_in)
+            page.copy = page.stand_in = page.arrival = None
+
+    page = pages[identity] = Page(
+        weakref.ref(storage, on_death), storage.nbytes(), origin, not storage.resizable()
+    )
+    return page
+
+
+def release_unused_copies() -> None:
+    count = len(_new_orphans)  # A storage can die meanwhile.
+    _orphans[:] = [copy for copy in _orphans + _new_orphans[:count] if copy.is_standing_in()]
+    del _new_orphans[:count]
+    _loans.end_finished()
+
+
+def _standing_in() -> list[Copy]:
+    return [copy for page in everything() if (copy := page.stand_in)] + _new_orphans + _orphans
+
+
+_loans = Loans(_standing_in)
+
+if hasattr(os, "register_at_fork"):
+    # A child's tensors stay valid, but the copies are the parent's to manage.
+    os.register_at_fork(after_in_child=_pages.clear)

@@ -1,0 +1,117 @@
+"""What the runtime knows about storages and the ops that filled them.
+
+Strong references run one way: saved tensor -> Entry -> Version -> Call -> earlier Versions. So reference
+counting alone frees memory, disk space and bookkeeping when autograd lets go, with the collector off.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._base.storages import Exposure, Layout
+from superneurons._base.tally import Origin
+from superneurons._ops.costs import OpCost
+from superneurons._ops.op import Op
+from superneurons._plan.plan import Action
+from superneurons._tiers.base import Spill, Transfer
+
+IN_PLACE = -1
+
+_shared_origin = lru_cache(maxsize=256)(Origin)
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+class Version:
+    """The bytes of one storage between two writes."""
+
+    size_bytes: int
+    storage: "weakref.ref[UntypedStorage] | None"
+    op_name: str = ""
+    module: str = ""
+    exposure: Exposure = Exposure.NONE
+    owns_memory: bool = True
+    """False if freeing the storage might free nothing, as with memory borrowed from NumPy."""
+    entry: "weakref.ref[Entry] | None" = None
+    call: "Call | None" = None
+    result: int = IN_PLACE
+    """Which of the call's results it is."""
+    is_weight: bool = False
+    """Whether a recipe reads it as a parameter."""
+    fingerprint: int | None = None
+    """Of its bytes, if the program may have changed them unseen since that was taken."""
+    step: int = -1
+    index_in_step: int = -1
+
+    @property
+    def origin(self) -> Origin:
+        return _shared_origin(self.module, self.op_name)
+
+    def live_storage(self) -> UntypedStorage | None:
+        return self.storage() if self.storage else None
+
+    def live_entry(self) -> "Entry | None":
+        return self.entry() if self.entry else None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Operand:
+    """A tensor argument of a recorded call. Without a version, only its layout matters."""
+
+    version: Version | None
+    layout: Layout
+    requires_grad: bool = False
+    keep_alive: UntypedStorage | None = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Call:
+    """An op as it ran, with enough to run it again."""
+
+    order: int
+    op: Op
+    cost: OpCost
+    args: list[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Version]
+    settings: tuple[Any, ...] = ()
+    generator: torch.Generator | None = None
+    generator_state: torch.Generator | None = None
+    outputs: "list[weakref.ref[Version]]" = field(default_factory=list)
+
+
+class Packed(NamedTuple):
+    items: Tensor
+    nonzero: Tensor | None
+    """For a mask, the bits of the one value that isn't zero."""
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+class Entry:
+    """A version that autograd or a dropped entry will need. It is resident, offloaded, packed or dropped."""
+
+    version: Version
+    storage: UntypedStorage | None
+    last_used: int
+    spill: Spill | None = None
+    arrival: Transfer | None = None
+    """Set while `storage` is being filled from `spill`."""
+    packed: Packed | None = None
+    sources: "list[Entry] | None" = None
+    """Set while it is dropped: what it is rebuilt from."""
+    replay_seconds: float = 0.0
+    sample: bytes = b""
+    dependents: "list[weakref.ref[Entry]] | None" = None
+    """Entries that list it among their sources, or once did."""
+    locks: int = 0
+    """Replays under way that will read it. It may be offloaded meanwhile, but not dropped."""
+    action: Action | None = None
+    is_expendable: bool = False
+    """The plan has no use for it in memory just now."""
+
+    def dropped_dependents(self) -> "list[Entry]":
+        entries = (reference() for reference in self.dependents or ())
+        return [entry for entry in entries if entry and entry.sources and self in entry.sources]

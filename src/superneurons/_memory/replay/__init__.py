@@ -1,0 +1,1 @@
+"""Records ops, and runs them again to rebuild what was dropped."""

@@ -1,0 +1,133 @@
+"""Records ops as calls that can be replayed, and replays one."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._backends.base import Device
+from superneurons._base import torch_private as private
+from superneurons._base.storages import Exposure, Layout
+from superneurons._memory.records import Call, Operand, Version
+from superneurons._ops import allowlist
+from superneurons._ops.costs import OpCost
+from superneurons._ops.op import Arguments, Keywords, Op
+from superneurons._plan.step import SMALL_SOURCE_BYTES
+
+
+class _NotReplayableError(Exception):
+    pass
+
+
+class CallRecorder:
+    def __init__(self, device: Device, version_of: Callable[[UntypedStorage], Version | None]) -> None:
+        self._device = device
+        self._version_of = version_of
+        self._settings = private.KERNEL_SETTINGS[device.torch_device.type]
+        self._orders = itertools.count()
+
+    def record(self, op: Op, cost: OpCost, args: Arguments, kwargs: Keywords) -> Call | None:
+        """To be called before the op runs, and before its writes are tracked."""
+        call = Call(next(self._orders), op, cost, [], {}, [])
+        if op.is_blank:
+            return call
+        # Autotuned plans are cached per thread, and backward runs on another one.
+        if op.family in allowlist.CONVOLUTIONS and args[0].is_cuda and torch.backends.cudnn.benchmark:
+            return None
+        unread = [op.positions[name] for name in op.updated_statistics(args, kwargs)]
+        if op.reads_only_shape:
+            unread.append(0)
+        try:
+            call.args = [
+                _layout_only(argument, op) if position in unread else self._freeze(argument, call, position)
+                for position, argument in enumerate(args)
+            ]
+            call.kwargs = {name: self._freeze(argument, call, -1) for name, argument in kwargs.items()}
+        except _NotReplayableError:
+            return None
+        if op.is_in_place and not (isinstance(call.args[0], Operand) and call.inputs[0].call):
+            return None  # the bytes that it starts from are about to be lost
+        if op.is_tuned:
+            call.settings = tuple([setting.get() for setting in self._settings])
+        if op.is_random:
+            call.generator = op.argument("generator", args, kwargs) or self._device.default_generator()
+            call.generator_state = call.generator.clone_state()
+        return call
+
+    def _freeze(self, argument: Any, call: Call, position: int) -> Any:
+        if type(argument) is list:
+            return [self._freeze(item, call, -1) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        if not self._device.is_plain(argument):
+            if argument.is_cpu and argument.dim() == 0 and argument.layout == torch.strided:
+                return argument.clone()
+            raise _NotReplayableError
+
+        storage = argument.untyped_storage()
+        version = self._version_of(storage)
+        assert version
+        is_small = version.size_bytes <= SMALL_SOURCE_BYTES
+        operand = Operand(version, Layout.of(argument), argument.requires_grad)
+        if version.call:
+            fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
+            if version.call.op.is_blank and not (fills_it and argument.nbytes == version.size_bytes):
+                raise _NotReplayableError  # something unseen may have filled it
+        elif isinstance(private.base_of(argument), torch.nn.Parameter):
+            # Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
+            if version.exposure is Exposure.RESIZED:
+                raise _NotReplayableError
+            version.is_weight = True
+        elif version.exposure:
+            if not is_small:
+                raise _NotReplayableError
+            return operand.layout.over(storage.clone())
+        if is_small and not version.call:
+            operand.keep_alive = storage
+        call.inputs.append(version)
+        return operand
+
+
+def _layout_only(argument: Tensor | None, op: Op) -> Operand | None:
+    if argument is None:
+        return None
+    if op.name.startswith("new_"):
+        return Operand(None, Layout(argument.dtype, (0,), (1,), 0, False, False))
+    return Operand(None, Layout.of(argument))
+
+
+def _thaw(argument: Any, device: torch.device, storages: dict[Version, UntypedStorage]) -> Any:
+    if type(argument) is list:
+        return [_thaw(item, device, storages) for item in argument]
+    if not isinstance(argument, Operand):
+        return argument
+    layout = argument.layout
+    if argument.version is None:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+    # Some kernels choose their algorithm by whether a gradient will be needed.
+    return layout.over(storages[argument.version]).requires_grad_(argument.requires_grad)
+
+
+@contextmanager
+def replay_arguments(
+    call: Call, device: Device, storages: dict[Version, UntypedStorage]
+) -> Iterator[tuple[Arguments, Keywords]]:
+    """A call's arguments, with its random state and kernel settings in force."""
+    args = tuple(_thaw(call.args, device.torch_device, storages))
+    kwargs = {name: _thaw(argument, device.torch_device, storages) for name, argument in call.kwargs.items()}
+    with ExitStack() as stack:
+        for setting, value in zip(
+            private.KERNEL_SETTINGS[device.torch_device.type], call.settings, strict=False
+        ):
+            if (present := setting.get()) != value:
+                stack.callback(setting.set, present)
+                setting.set(value)
+        if call.generator and call.generator_state:
+            if call.op.positions.get("generator", -1) >= len(args):
+                kwargs["generator"] = call.generator_state.clone_state()
+            else:
+                stack.enter_context(device.generator_at(call.generator, call.generator_state))
+        yield args, kwargs

@@ -1,0 +1,279 @@
+"""Runs kernels and allocations inside the budget."""
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, UntypedStorage
+
+from superneurons._backends.base import Device
+from superneurons._base.errors import BudgetError
+from superneurons._base.sizes import MIB
+from superneurons._base.storages import unobserved
+from superneurons._memory.eviction import Evictor
+from superneurons._memory.needs import need_bytes
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.shortage import explain_shortage
+from superneurons._ops.costs import OpCost
+from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
+from superneurons._tiers.tiers import Tiers
+
+_Result = TypeVar("_Result")
+_Undo = list[Callable[[], object]]
+"""What puts things back as they were before a refused op."""
+
+_INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
+_CHEAP_BACKUP_BYTES = MIB
+_FIRST_RETRY_BYTES = 16 * MIB
+
+
+class _Call(NamedTuple):
+    op: Op
+    args: Arguments
+    kwargs: Keywords
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        tiers: Tiers,
+        evictor: Evictor,
+        pager: Pager,
+        lock: threading.RLock,
+        *,
+        is_exact: bool,
+    ) -> None:
+        self._device = device
+        self._tiers = tiers
+        self._evictor = evictor
+        self._pager = pager
+        self._lock = lock
+        self.is_exact = is_exact
+        self.reclaims = 0
+        self.is_limiting = False
+        self.largest_op_bytes = 0
+        self.seen_bytes = 0
+        """All that the ops and allocations run here have taken, whether or not it has been freed since."""
+        self.held_back_bytes = 0
+        """For the region that is running."""
+
+    # Making room
+
+    def reclaim(self, size_bytes: int) -> int:
+        with self._lock:
+            if not self.is_limiting:
+                return 0
+            self.reclaims += 1
+            return self._evictor.evict(size_bytes)
+
+    def reclaim_early(self, size_bytes: int) -> int:
+        """Only what the plan spares, and only what can leave at once."""
+        with self._lock:
+            return self._evictor.evict_spared(size_bytes, may_wait=False) if self.is_limiting else 0
+
+    def make_room(self, size_bytes: int) -> int:
+        """For devices that don't call back. Returns the bytes still lacking."""
+        device = self._device
+        while (shortfall := device.shortfall_bytes(size_bytes)) > 0 and self.reclaim(shortfall):
+            pass
+        if not device.has_range(size_bytes):
+            with self._lock:
+                self._evictor.clear_range(size_bytes)
+        device.book(size_bytes)
+        return max(shortfall, 0)
+
+    def make_room_for_region(self) -> None:
+        if self.held_back_bytes:
+            self.make_room(self.held_back_bytes)
+
+    def allocate(self, size_bytes: int) -> UntypedStorage:
+        cost = OpCost(0, size_bytes, size_bytes, runs=1)
+        storage = self._within_budget(partial(self._device.allocate, size_bytes), None, cost, [])
+        self.seen_bytes += size_bytes
+        return storage
+
+    def allocate_ahead(self, size_bytes: int) -> UntypedStorage | None:
+        """For a prefetch, which only takes what the plan spares, and can always be done later instead."""
+        device = self._device
+        while (shortfall := device.shortfall_bytes(size_bytes + self.held_back_bytes)) > 0:
+            if not self._evictor.evict_planned(shortfall):
+                return None
+        self.seen_bytes += size_bytes
+        return device.allocate_if_free(size_bytes)
+
+    # Running ops
+
+    def attempt(self, work: Callable[[], _Result]) -> _Result:
+        """For our own work that allocates, and can be done again."""
+        return self._within_budget(work, None, None, [])
+
+    def run(
+        self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, *, is_timed: bool = False
+    ) -> Any:
+        """Measures the op if it has a `cost`."""
+        pager = self._pager
+        pager.running = (args, kwargs)
+        call = _Call(op, args, kwargs)
+        try:
+            if pager.is_awake and self.is_limiting:
+                self._page_in(call, cost)
+            undo = None if self._device.evicts_on_demand else self._prepare_undo(op, args, kwargs, cost)
+            if cost is None:
+                return self._within_budget(partial(op.kernel, *args, **kwargs), call, None, undo)
+            attempt = partial(self._device.measure, cost, op.kernel, args, kwargs, is_timed=is_timed)
+            result = self._within_budget(attempt, call, cost, undo)
+            self._count_run(op, cost, result)
+            return result
+        finally:
+            pager.running = ((), {})
+
+    def run_booked(self, op: Op, args: Arguments, kwargs: Keywords, size_bytes: int) -> Any:
+        """For a harmless op whose room has been booked. Most ops of a settled step take this way."""
+        self.seen_bytes += size_bytes
+        self._pager.running = (args, kwargs)
+        try:
+            return op.kernel(*args, **kwargs)
+        except RuntimeError as error:
+            if (asked_bytes := self._refused_bytes(error)) is None:
+                raise
+        finally:
+            self._pager.running = ((), {})
+        self._recover(_Call(op, args, kwargs), None, asked_bytes, _FIRST_RETRY_BYTES, [])
+        return self.run(op, args, kwargs, None)
+
+    def _page_in(self, call: _Call, cost: OpCost | None) -> None:
+        with self._lock:
+            try:
+                self._pager.before_op(call.op, self.allocate)
+            except BudgetError:
+                raise self._shortage(call, cost, 0) from None
+            self._pager.look_ahead(self._evictor.evict_spared)
+
+    def _count_run(self, op: Op, cost: OpCost, result: Any) -> None:
+        if not cost.runs and not op.is_in_place:
+            made = [] if op.fills_its_results else filter(self._device.is_plain, tensors_in([result]))
+            cost.output_bytes = sum(tensor.nbytes for tensor in made)
+        if cost.peak_bytes < cost.output_bytes:
+            cost.peak_bytes = cost.output_bytes
+        if cost.peak_bytes > self.largest_op_bytes:
+            self.largest_op_bytes = cost.peak_bytes
+        cost.runs += 1
+        self.seen_bytes += cost.peak_bytes
+
+    # Refusals
+
+    def _prepare_undo(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> _Undo | None:
+        """A refused op may have drawn random numbers or done some writes. None if those can't be undone.
+
+        What an op writes is backed up if that is cheap, or if its need has yet to be measured. After that,
+        room for it is made in advance. A backup that doesn't fit means that nothing is left to evict.
+        """
+        undo: _Undo = []
+        if not self._device.has_hard_limit:
+            return None
+        if op.is_random:
+            generator = op.argument("generator", args, kwargs) or self._device.default_generator()
+            undo.append(partial(self._device.rewind, generator, generator.clone_state()))
+        if op.is_repeatable:
+            return undo
+        if op.is_collective or cost is None or not self._evictor.has_entries():
+            return None
+        written = op.written_tensors(args, kwargs)
+        if not all(map(self._device.is_plain, written)):
+            return None
+        size_bytes = sum(tensor.nbytes for tensor in written)
+        if cost.runs and size_bytes > _CHEAP_BACKUP_BYTES:
+            return None
+        with contextlib.suppress(BudgetError):
+            backup = self._within_budget(partial(_back_up, written), None, OpCost(0, 0, size_bytes), [])
+            return [*undo, partial(_restore, written, backup)]
+        return None
+
+    def _within_budget(
+        self,
+        attempt: Callable[[], _Result],
+        call: _Call | None,
+        cost: OpCost | None,
+        undo: _Undo | None,
+    ) -> _Result:
+        device = self._device
+        if not self.is_limiting:
+            return attempt()
+        if (
+            cost
+            and not device.evicts_on_demand
+            and self.make_room(cost.peak_bytes)
+            and not device.has_hard_limit
+        ):
+            # Nothing would stop this op, so stop here if it is certain not to fit.
+            certain_bytes = cost.output_bytes if cost.runs or (call and call.op.is_pointwise) else 0
+            if device.used_bytes() + certain_bytes > device.budget_bytes:
+                raise self._shortage(call, cost, certain_bytes)
+
+        retry_bytes = _FIRST_RETRY_BYTES
+        while True:
+            try:
+                return attempt()
+            except RuntimeError as error:
+                if (asked_bytes := self._refused_bytes(error)) is None:
+                    raise
+            self._recover(call, cost, asked_bytes, retry_bytes, undo)
+            retry_bytes *= 2
+
+    def _refused_bytes(self, error: BaseException | None) -> int | None:
+        if not isinstance(error, RuntimeError) or isinstance(error, BudgetError) or not self.is_limiting:
+            return None
+        return self._device.take_refusal(error)
+
+    def _recover(
+        self, call: _Call | None, cost: OpCost | None, asked_bytes: int, least_bytes: int, undo: _Undo | None
+    ) -> None:
+        """Gets ready to try again after a refusal, or raises. An allocator that calls back has tried all."""
+        for step in undo or ():
+            step()
+        if self._device.evicts_on_demand or undo is None or not self.reclaim(max(asked_bytes, least_bytes)):
+            raise self._shortage(call, cost, asked_bytes)
+        self.make_room(asked_bytes)
+
+    def _shortage(self, call: _Call | None, cost: OpCost | None, asked_bytes: int) -> Exception:
+        if call is None:
+            return self._explain("bringing back a saved tensor", asked_bytes)
+        is_avoidable = self.is_exact and call.op.name.startswith("convolution")
+        size_bytes = need_bytes(self._device, *call, cost, asked_bytes)
+        return self._explain(call.op.name, size_bytes, _INEXACT_REMEDY if is_avoidable else "")
+
+    def _explain(
+        self, doing: str, size_bytes: int, hint: str = "", frame: FrameType | None = None
+    ) -> Exception:
+        with self._lock:  # the watchdog may be trying a failed disk again
+            pages = self._pager.is_enabled
+            return explain_shortage(
+                self._device, self._tiers, doing, size_bytes, pages=pages, hint=hint, frame=frame
+            )
+
+    def translate(self, error: BaseException) -> Exception | None:
+        """Our error for an allocation that the limit refused outside any op that we ran."""
+        if (asked_bytes := self._refused_bytes(error)) is None:
+            return None
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return self._explain(
+            "code that wasn't being watched", asked_bytes, frame=frames[-1] if frames else None
+        )
+
+
+def _back_up(tensors: list[Tensor]) -> list[Tensor]:
+    with unobserved():
+        return [tensor.clone() for tensor in tensors]
+
+
+def _restore(tensors: list[Tensor], backup: list[Tensor]) -> None:
+    with unobserved():
+        for tensor, copy in zip(tensors, backup, strict=True):
+            # One that the op has resized held nothing that it reads.
+            if tensor.shape == copy.shape:
+                tensor.copy_(copy)

@@ -1,0 +1,86 @@
+"""The error for a budget that can't be met."""
+
+import sys
+from types import FrameType
+
+from superneurons._backends.base import Device
+from superneurons._base.errors import BudgetError, spill_error
+from superneurons._base.places import describe_place, is_in_optimizer
+from superneurons._base.sizes import MIB, format_size
+from superneurons._base.text import printable
+from superneurons._tiers.tiers import Tiers
+
+
+def needed_budget_bytes(device: Device, use_bytes: int) -> int:
+    """A budget that leaves this much below its margin, with some to spare for run-to-run noise."""
+    fixed_bytes, share = device.margin()
+    return max(int((use_bytes + fixed_bytes) / (1 - share)), device.budget_bytes) + 8 * MIB
+
+
+def explain_shortage(
+    device: Device,
+    tiers: Tiers,
+    doing: str,
+    need_bytes: int,
+    *,
+    pages: bool,
+    hint: str = "",
+    frame: FrameType | None = None,
+) -> Exception:
+    """`frame` is where it happened, if that isn't here."""
+    if tiers.failure:
+        return spill_error(*tiers.failure)
+
+    frame = frame or sys._getframe()
+    held_bytes = device.used_bytes()
+    needed_bytes = needed_budget_bytes(device, held_bytes + need_bytes)
+    needed = format_size(needed_bytes, round_up=True)
+    state = "" if pages and not tiers.ran_out else "weights, gradients, optimizer state, "
+    need = f", which needs {format_size(need_bytes)}," if need_bytes else ","
+    if device.out_of_reach:
+        remedy = f"{device.out_of_reach} Free some of its memory"
+    else:
+        remedy = f"Raise the budget to {needed}"
+    return BudgetError(
+        f"This step needs about {needed} to go on; the budget is {format_size(device.budget_bytes)}.\n"
+        f"It stopped at {printable(doing + describe_place(frame))}{need} beside "
+        f"{format_size(held_bytes)} that can't be evicted ({state}tensors in use"
+        f"{', the interpreter' if device.torch_device.type == 'cpu' else ''}).\n"
+        f"{remedy}{_other_remedies(tiers, pages, is_in_optimizer(frame))}.{hint}",
+        device.budget_bytes,
+        needed_bytes,
+    )
+
+
+def _other_remedies(tiers: Tiers, pages: bool, is_update: bool) -> str:
+    """An optimizer's need doesn't depend on the batch, nor on what happens to saved tensors."""
+    batch = "" if is_update else " or use a smaller batch"
+    if tiers.ran_out:
+        return f"{batch}, or allow more offloading: host_limit or disk_limit was reached"
+    if is_update:
+        return "" if pages else ', or allow "page", so that the optimizer\'s state can leave memory'
+    if not tiers.members or not tiers.takes_activations:
+        return f'{batch}, or allow "offload" with a spill_dir, since only part of a step can be recomputed'
+    return batch
+
+
+def explain_entry(device: Device, used_bytes: int) -> BudgetError:
+    budget_bytes, needed_bytes = device.budget_bytes, needed_budget_bytes(device, used_bytes)
+    return BudgetError(
+        f"The budget is {format_size(budget_bytes)}, but {format_size(used_bytes)} is already in use "
+        f"on {device.torch_device}. A budget covers everything, weights included.\nRaise it to "
+        f"{format_size(needed_bytes, round_up=True)} plus room for a step, or free memory first.",
+        budget_bytes,
+        needed_bytes,
+    )
+
+
+def explain_thrashing(device: Device, replays: int, saved_bytes: int) -> BudgetError:
+    needed_bytes = needed_budget_bytes(device, device.budget_bytes + saved_bytes // 4)
+    return BudgetError(
+        f"This step has replayed {replays} ops, because {format_size(device.budget_bytes)} leaves no room to "
+        f"keep what it rebuilds.\nRaise the budget to {format_size(needed_bytes, round_up=True)}, "
+        'or allow "offload".',
+        device.budget_bytes,
+        needed_bytes,
+    )

@@ -1,0 +1,1 @@
+"""What is known of an op: its schema, whether it may be replayed, and its cost."""

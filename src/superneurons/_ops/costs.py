@@ -1,0 +1,142 @@
+"""Each op's time and memory, by the shapes that it runs at."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from superneurons._ops import allowlist
+from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
+
+_MAX_SIGNATURES = 8192
+
+
+@dataclass(slots=True)
+class OpCost:
+    """What an op takes at one set of shapes. Guessed at first, then measured."""
+
+    seconds: float
+    output_bytes: int
+    peak_bytes: int
+    """Outputs and workspace together."""
+    runs: int = 0
+    timed_runs: int = 0
+    timings: int = 0
+    """A GPU reports them later than it runs them."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(self.peak_bytes - self.output_bytes, 0)
+
+    def add_timing(self, seconds: float) -> None:
+        # A first run often compiles a kernel, so the second replaces it.
+        self.seconds = seconds if self.timings < 2 else self.seconds + (seconds - self.seconds) / 4
+        self.timings += 1
+
+
+class CostTable:
+    def __init__(self, guess_bytes_per_second: float) -> None:
+        self._guess_bytes_per_second = guess_bytes_per_second
+        self._costs: dict[Hashable, OpCost] = {}
+        self._kin: dict[Hashable, tuple[int, OpCost]] = {}
+        """For an op at any shapes of about one size: the latest guess at its peak, and what was measured."""
+
+    def look_up(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
+        """Every tensor argument must be a plain one."""
+        signature = (op, kwargs.get("dtype"), *map(_signature_part, args))
+        if (cost := self._costs.get(signature)) is None:
+            if len(self._costs) >= _MAX_SIGNATURES:
+                self._costs.clear()
+            cost = self._costs[signature] = self._guess(op, args, kwargs)
+            self._correct(cost, (op, kwargs.get("dtype"), *map(_kinship_part, args)))
+        return cost
+
+    def _correct(self, cost: OpCost, kinship: Hashable) -> None:
+        """When shapes change in every step, no op would otherwise ever get more than a guess."""
+        guess_bytes = cost.peak_bytes
+        magnitude = guess_bytes.bit_length()
+        found = (self._kin.get((kinship, magnitude + step)) for step in (0, 1, -1, 2, -2))
+        if kin := next((each for each in found if each and each[1].runs), None):
+            its_guess_bytes, its_peak_bytes = kin[0], kin[1].peak_bytes
+            ratio = guess_bytes / max(its_guess_bytes, 1)
+            # What the guess missed may not shrink with the shapes, as with the gradient of an embedding.
+            missed_bytes = max(its_peak_bytes - its_guess_bytes, 0)
+            cost.peak_bytes = int((its_peak_bytes - missed_bytes) * ratio + missed_bytes * max(ratio, 1))
+        self._kin[kinship, magnitude] = (guess_bytes, cost)
+
+    def _guess(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
+        tensors = tensors_in(args)
+        input_bytes = sum(tensor.nbytes for tensor in tensors)
+        output_bytes = _guess_output_bytes(op, args, kwargs, tensors)
+        is_convolution = "convolution" in op.name
+        # Convolutions copy their operands and results into the library's own layouts.
+        workspace_bytes = input_bytes + 2 * output_bytes if is_convolution else 0
+        passes = 10 if is_convolution or op.family in allowlist.MATRIX_PRODUCTS else 1
+        seconds = passes * (input_bytes + output_bytes) / self._guess_bytes_per_second
+        return OpCost(seconds, output_bytes, output_bytes + workspace_bytes)
+
+
+def _signature_part(argument: Any) -> Hashable:
+    """Floats are left out: they don't affect cost, and learning rates change every step."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.dtype
+    if type(argument) is list:
+        return tuple(map(_signature_part, argument))
+    return argument if type(argument) in (int, bool) else None
+
+
+def _kinship_part(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.dim(), argument.dtype
+    if type(argument) is list:
+        return tuple(item for item in argument if type(item) is bool)
+    return argument if type(argument) is bool else None
+
+
+def _guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
+    """For an op's first run, where room has to be made before it."""
+    if op.is_in_place or op.fills_its_results:
+        return 0
+    dtype = kwargs.get("dtype")
+    item_bytes = dtype.itemsize if dtype else max((tensor.itemsize for tensor in tensors), default=4)
+    try:
+        return int(item_bytes * _guess_output_count(op, args, kwargs, tensors))
+    except (IndexError, TypeError, ZeroDivisionError):
+        return 0  # the arguments are invalid, and the kernel will say how
+
+
+def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
+    if op.is_pointwise:
+        aligned_sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+        return math.prod(map(max, aligned_sizes))
+    if op.family in allowlist.MATRIX_PRODUCTS:
+        left, right = tensors[-2:]
+        return math.prod(left.shape[:-1]) * math.prod(right.shape[1:][-1:])
+    if op.family in allowlist.CONVOLUTIONS:
+        image, weight = tensors[:2]
+        pixels = image.numel() // image.shape[1]
+        stride = math.prod(op.argument("stride", args, kwargs))
+        if op.argument("transposed", args, kwargs):
+            return int(pixels * stride * weight.shape[1] * op.argument("groups", args, kwargs))
+        return int(pixels // stride * weight.shape[0])
+    if op.name == "convolution_backward":
+        wanted = op.argument("output_mask", args, kwargs)
+        return int(tensors[1].numel() * wanted[0] + tensors[2].numel() * wanted[1])
+    if op.is_reduction:
+        shape, dims = tensors[0].shape, op.argument("dim", args, kwargs)
+        reduced = [shape[dim] for dim in ([dims] if type(dims) is int else dims or ())] or shape
+        return tensors[0].numel() // math.prod(reduced)
+    if op.name in ("nll_loss_forward", "gather"):
+        return tensors[1].numel()
+    if op.name == "embedding_dense_backward":
+        return int(op.argument("num_weights", args, kwargs) * tensors[0].shape[-1])
+    if op.family == "embedding":
+        return tensors[0].shape[-1] * tensors[1].numel()
+    if size := op.argument("size", args, kwargs) or op.argument("input_sizes", args, kwargs):
+        return int(math.prod(size))
+    if size := op.argument("output_size", args, kwargs):
+        return int(math.prod(tensors[0].shape[:2]) * math.prod(size))
+    return sum(tensor.numel() for tensor in tensors)

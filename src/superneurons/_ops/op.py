@@ -1,0 +1,85 @@
+"""What is known about an op from its schema."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from superneurons._base import torch_private as private
+from superneurons._ops import allowlist
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
+_STATISTICS = ("running_mean", "running_var")
+_UNDECLARED_STATISTICS_WRITERS = allowlist.BATCH_NORMS | {
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+}
+
+
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) in (list, tuple) and item and type(item[0]) is not int:
+            found += tensors_in(item)
+    return found
+
+
+class Op:
+    def __init__(self, full_name: str) -> None:
+        schema = private.describe_op(full_name)
+        is_aten = schema.namespace == "aten"
+        self.name = schema.name if is_aten else f"{schema.namespace}::{schema.name}"
+        self.kernel = schema.kernel
+        self.positions = {name: position for position, name in enumerate(schema.arguments)}
+        self.has_many_results = schema.result_count > 1
+        self.is_collective = "c10d" in schema.namespace
+        self.is_listwise = is_aten and schema.name.startswith(_LISTWISE) and schema.result_count <= 1
+        self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
+        self.is_pointwise = torch.Tag.pointwise in schema.tags
+        self.is_reduction = torch.Tag.reduction in schema.tags
+
+        self.family = self.name.removesuffix("_")
+        self.is_tuned = self.family in allowlist.TUNED
+        self.is_blank = self.family in allowlist.BLANK
+        self.reads_only_shape = self.is_blank or self.family in allowlist.SHAPE_READERS
+        self.overwrites = self.family in allowlist.OVERWRITING
+
+        updates_statistics = self.name in _UNDECLARED_STATISTICS_WRITERS and _STATISTICS[0] in self.positions
+        self._statistics = _STATISTICS if updates_statistics else ()
+        # Collectives write into their arguments without saying so.
+        declared = schema.arguments if self.is_collective else schema.written
+        self._written = tuple(name for name in declared if name not in self._statistics)
+        self.may_write = bool(self._written or self._statistics)
+        self.is_in_place = self._written == ("self",) and self.positions["self"] == 0
+        self.fills_its_results = schema.writes_only_results
+        # PyTorch's simple kernels take all the memory that they need before they write.
+        writes_last = is_aten and (self.is_pointwise or self.overwrites or self.fills_its_results)
+        self.is_repeatable = not self.may_write or (writes_last and not self._statistics)
+        """Whether it can be run again as it is after it was refused memory."""
+        self.is_harmless = not self.may_write and not self.is_random
+        """Whether all that it does is to make its results."""
+        self.is_replayable = (
+            is_aten
+            and (self.is_pointwise or self.family in allowlist.REPLAYABLE)
+            and (self.is_in_place or not self._written)
+            and torch.Tag.nondeterministic_bitwise not in schema.tags
+        )
+
+    def argument(self, name: str, args: Arguments, kwargs: Keywords, default: Any = None) -> Any:
+        position = self.positions.get(name, len(args))
+        return args[position] if position < len(args) else kwargs.get(name, default)
+
+    def updated_statistics(self, args: Arguments, kwargs: Keywords) -> tuple[str, ...]:
+        """The arguments that a batch norm updates. In training its results don't depend on them."""
+        return self._statistics if self._statistics and self.argument("training", args, kwargs, True) else ()
+
+    def written_tensors(self, args: Arguments, kwargs: Keywords) -> list[Tensor]:
+        names = (*self._written, *self.updated_statistics(args, kwargs))
+        return tensors_in([self.argument(name, args, kwargs) for name in names])

@@ -1,0 +1,168 @@
+"""Simulates a recorded step: with and without its budget, at its floor, and at budgets in between."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from superneurons._base.sizes import MIB
+from superneurons._base.tally import Origin, Place
+from superneurons._plan.liveness import BEFORE_STEP
+from superneurons._plan.plan import Action, Plan
+from superneurons._plan.simulator import Span, simulate
+from superneurons._plan.step import MIN_PAGE_BYTES, Step
+from superneurons._plan.strategy import Means, Strategy, choose_strategy
+from superneurons._report.findings import Event, Floor, Forecast, Prediction, Sample
+
+_SAMPLES = 400
+_MAX_EVENTS = 50_000
+_FORECASTS = 6
+_EFFORT = 0.05
+"""Of a real plan's search. Forecasts take many plans, and needn't be as fine."""
+_SAFETY_BYTES = 8 * MIB
+_TECHNIQUES = {Action.OFFLOAD: "offload"}
+
+
+@dataclass(frozen=True, slots=True)
+class StepFacts:
+    step: Step
+    places: Sequence[Place]
+    """By op."""
+    origins: Sequence[Origin]
+    """By value."""
+    means: Means
+    followed: Strategy | None
+    budget_bytes: int
+    held_bytes: int
+    """Before the step, with all state in memory."""
+    unpageable_bytes: int | None
+    """The part of that which paging can't free. None without paging."""
+    fixed_margin_bytes: int
+    margin_share: float
+
+    def budget_for(self, use_bytes: int) -> int:
+        return int((use_bytes + self.fixed_margin_bytes) / (1 - self.margin_share))
+
+    def room_in(self, budget_bytes: int) -> int:
+        return int(budget_bytes * (1 - self.margin_share)) - self.fixed_margin_bytes - self.held_bytes
+
+    def strategy_for(self, budget_bytes: int) -> Strategy:
+        spare_bytes = self.held_bytes - (self.unpageable_bytes or 0)
+        spare = None if self.unpageable_bytes is None else lambda: spare_bytes
+        return choose_strategy(self.step, self.room_in(budget_bytes), self.means, spare, _EFFORT)
+
+
+def predict(facts: StepFacts) -> Prediction:
+    step = facts.step
+    strategy = facts.followed or facts.strategy_for(facts.budget_bytes)
+    planned = strategy.as_planned(step)
+    plain: list[Span] = []
+    budgeted: list[Span] = []
+    simulate(step, Plan(), spans=plain)
+    outcome = simulate(planned, strategy.plan, facts.means.link, strategy.room_bytes, budgeted)
+    # Paged state gives way to whatever the step needs.
+    ceiling_bytes = facts.held_bytes + facts.room_in(facts.budget_bytes) if strategy.pages else None
+    with_budget = _samples(planned, budgeted, facts.held_bytes, ceiling_bytes)
+    floor = _floor(facts)
+    return Prediction(
+        max(sample.total_bytes for sample in with_budget),
+        outcome.seconds + strategy.paging_seconds,
+        floor,
+        _forecasts(facts, floor.budget_bytes),
+        _samples(step, plain, facts.held_bytes, None),
+        with_budget,
+        tuple(_event(facts, span) for span in budgeted[:_MAX_EVENTS] if span.seconds),
+    )
+
+
+def _event(facts: StepFacts, span: Span) -> Event:
+    if span.kind in ("op", "replay"):
+        where, name = facts.places[span.subject].module, facts.step.trace.ops[span.subject].name
+    else:
+        where, name = facts.origins[span.subject]
+    return Event(span.kind, name, where, span.start_seconds, span.seconds)
+
+
+def _live_bytes(step: Step, indices: Sequence[int]) -> list[int]:
+    changes = [0] * (len(step.profile) + 1)
+    for index in indices:
+        lifetime = step.lifetimes[index]
+        changes[lifetime.born] += step.sizes[index]
+        changes[min(lifetime.dies + 1, len(step.profile))] -= step.sizes[index]
+    return list(accumulate(changes))
+
+
+def _samples(step: Step, spans: list[Span], held_bytes: int, ceiling_bytes: int | None) -> tuple[Sample, ...]:
+    made = [index for index, lifetime in enumerate(step.lifetimes) if lifetime.born != BEFORE_STEP]
+    saved = _live_bytes(step, [index for index in made if step.trace.values[index].saved])
+    gradients = _live_bytes(step, _gradients(step))
+    spans = [span for span in spans if span.kind in ("op", "replay")]
+    stride = len(spans) // _SAMPLES + 1
+    samples = []
+    for start in range(0, len(spans), stride):
+        span = max(spans[start : start + stride], key=lambda span: span.used_bytes)
+        used, at = span.used_bytes, span.position
+        resting = held_bytes + min(used, 0)
+        used = max(used, 0)
+        if ceiling_bytes is not None:
+            resting = max(min(resting, ceiling_bytes - used), 0)
+        gradient = min(gradients[at], used)
+        working = min(max(step.profile[at] - saved[at] - gradients[at], 0), used - gradient)
+        samples.append(Sample(span.start_seconds, resting, gradient, used - gradient - working, working))
+    return tuple(samples)
+
+
+def _gradients(step: Step) -> list[int]:
+    """What backward makes and the step leaves behind."""
+    backward = next((at for at, op in enumerate(step.trace.ops) if op.name == "unpack"), 0)
+    end = len(step.profile)
+    return [index for index, life in enumerate(step.lifetimes) if life.born >= backward and life.dies >= end]
+
+
+def _floor(facts: StepFacts) -> Floor:
+    step, ops = facts.step, facts.step.trace.ops
+    # An optimizer's step isn't recorded. It works on three tensors of a weight's size, and makes two.
+    largest_bytes = max((step.sizes[index] for index in _gradients(step)), default=0)
+    op_bytes = [
+        sum(
+            step.sizes[index]
+            for index in {*op.reads, *op.makes}
+            if step.trace.values[index].overwrites is None
+        )
+        + op.workspace_bytes
+        for op in ops
+    ]
+    if facts.unpageable_bytes is None:
+        outcome = choose_strategy(step, 0, facts.means).outcome
+        position = outcome.peak_at
+        use_bytes = facts.held_bytes + max(outcome.peak_bytes, step.profile[-1] + 2 * largest_bytes)
+    else:
+        # Small values are never paged, but those that autograd saves can be offloaded.
+        small = [
+            index
+            for index, value in enumerate(step.trace.values)
+            if value.size_bytes < MIN_PAGE_BYTES
+            and step.lifetimes[index].born != BEFORE_STEP
+            and not (value.saved and facts.means.may_offload)
+        ]
+        needs = [op + rest for op, rest in zip(op_bytes, _live_bytes(step, small), strict=False)]
+        position = max(range(len(ops)), key=needs.__getitem__)
+        use_bytes = facts.unpageable_bytes + max(needs[position], 3 * largest_bytes)
+    place = facts.places[position]
+    budget_bytes = facts.budget_for(use_bytes + _SAFETY_BYTES)
+    return Floor(budget_bytes, ops[position].name, place.module, place.source, op_bytes[position])
+
+
+def _forecasts(facts: StepFacts, floor_bytes: int) -> tuple[Forecast, ...]:
+    ample_bytes = max(facts.budget_for(facts.held_bytes + facts.step.peak_bytes + _SAFETY_BYTES), floor_bytes)
+    # Closer together near the floor, where time changes fastest.
+    shares = ((number / (_FORECASTS - 1)) ** 2 for number in range(_FORECASTS))
+    forecasts = []
+    for budget_bytes in dict.fromkeys(
+        floor_bytes + int((ample_bytes - floor_bytes) * share) for share in shares
+    ):
+        strategy = facts.strategy_for(budget_bytes)
+        techniques = {_TECHNIQUES.get(action, "recompute") for action in strategy.plan.actions.values()}
+        used = (*sorted(techniques), *["page"] * strategy.pages)
+        if strategy.seconds < float("inf"):
+            forecasts.append(Forecast(budget_bytes, strategy.seconds, used))
+    return tuple(forecasts)

@@ -1,0 +1,101 @@
+"""A report as text."""
+
+from collections.abc import Sequence
+
+from superneurons._base.sizes import format_size
+from superneurons._base.text import printable
+from superneurons._report.findings import Prediction, Totals
+
+_MAX_ROWS = 12
+_MAX_NAME_CHARACTERS = 48
+
+
+def summary(totals: Totals) -> dict[str, str]:
+    def share(seconds: float) -> str:
+        return f"{seconds / totals.seconds if totals.seconds else 0:.0%}"
+
+    peak = f"{format_size(totals.peak_bytes)} of {format_size(totals.budget_bytes)}"
+    if totals._unbudgeted_peak_bytes > totals.budget_bytes:
+        peak += f" (about {format_size(totals._unbudgeted_peak_bytes)} without a budget)"
+    lines = {
+        "peak": peak,
+        "device": f"{totals.device}, {totals.allocator}",
+        "steps": f"{totals.steps} in {totals.seconds:.1f} s, {totals.planned_steps} of them planned",
+    }
+    plain_lines = len(lines)
+    if totals.offloaded_bytes:
+        lines["offloaded"] = f"{format_size(totals.offloaded_bytes)} to {' and '.join(totals._tiers)}"
+    if totals.page_written_bytes or totals.page_read_bytes:
+        lines["paged"] = (
+            f"{format_size(totals.page_written_bytes)} written, {format_size(totals.page_read_bytes)} read"
+        )
+    if len(lines) > plain_lines:
+        lines["waiting"] = f"for copies took {share(totals.waiting_seconds)} of the time"
+    if totals.recomputed_ops:
+        lines["recomputed"] = (
+            f"{format_size(totals.recomputed_bytes)} by replaying {totals.recomputed_ops} ops, "
+            f"which took {share(totals.recompute_seconds)} of the time"
+        )
+    if totals.packed_bytes:
+        lines["packed"] = f"{format_size(totals.packed_bytes)} of masks and indices"
+    if len(lines) == plain_lines:
+        lines["evicted"] = "nothing"
+    return lines
+
+
+def summary_text(totals: Totals) -> str:
+    lines = [f"{name:<11} {text}" for name, text in summary(totals).items()]
+    return "\n".join(map(printable, [*lines, *totals.notes]))
+
+
+def describe(totals: Totals) -> str:
+    rows = [row for row in totals._rows if row.action != "keep"]
+    cells = [
+        (_shortened(row.where), row.op, format_size(row.step_bytes), row.action, row.why)
+        for row in rows[:_MAX_ROWS]
+    ]
+    if rest := rows[_MAX_ROWS:]:
+        cells.append((f"{len(rest)} more", "", format_size(sum(row.step_bytes for row in rest)), "", ""))
+    parts = [summary_text(totals)]
+    if cells:
+        parts.append(_columns([("where", "result of", "per step", "action", "why"), *cells]))
+    if totals.substitutions:
+        parts.append(
+            "\n".join(map(printable, ["Convolutions that may round differently:", *totals.substitutions]))
+        )
+    return "\n\n".join(parts)
+
+
+def describe_floor(prediction: Prediction) -> str:
+    floor = prediction.floor
+    place = f"{f' in {floor.where}' if floor.where else ''}{f' ({floor.source})' if floor.source else ''}"
+    return (
+        f"The smallest budget is about {format_size(floor.budget_bytes, round_up=True)}. It is set by "
+        f"{floor.op}{place}, which needs {format_size(floor.op_bytes)} at once."
+    )
+
+
+def forecast_cells(prediction: Prediction) -> list[tuple[str, str, str]]:
+    return [
+        (
+            format_size(each.budget_bytes, round_up=True),
+            f"{each.step_seconds:.3g} s",
+            ", ".join(each.techniques) or "nothing",
+        )
+        for each in prediction.forecasts
+    ]
+
+
+def describe_prediction(prediction: Prediction) -> str:
+    table = _columns([("budget", "forward and backward (simulated)", "by"), *forecast_cells(prediction)])
+    return f"{printable(describe_floor(prediction))}\n\n{table}"
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_CHARACTERS else "…" + name[1 - _MAX_NAME_CHARACTERS :]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,1 +1,0 @@
-"""Watches a running program, and evicts and restores what autograd saves."""

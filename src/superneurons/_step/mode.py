@@ -1,0 +1,92 @@
+"""How much of a step enters Python, and when that changes."""
+
+from enum import Enum, auto
+
+from superneurons._base.log import logger
+
+_FIRST_PATIENCE_STEPS = 2
+_WATCHFUL_STEPS = 16
+
+
+class Mode(Enum):
+    OFF = auto()
+    """Outside the `with`."""
+    RECORDING = auto()
+    """Every op is measured and written down, to be planned from."""
+    FOLLOWING = auto()
+    """The step is a known one. Forward is written down in case it departs. Backward is only given room."""
+    SPARSE = auto()
+    """Only the ops that the plan replays are written down. The others' results can only be offloaded."""
+    UNWATCHED = auto()
+    """Steps are known to fit. Ops don't enter Python, and saved tensors are only listed."""
+    RECOVERING = auto()
+    """Something went otherwise than expected. Every op is watched, and nothing is learned from this step."""
+
+
+_AT_A_NEW_STEP = {Mode.RECORDING, Mode.FOLLOWING, Mode.SPARSE}
+_TRANSITIONS = {
+    Mode.OFF: set(Mode),
+    Mode.RECORDING: {*_AT_A_NEW_STEP, Mode.UNWATCHED, Mode.RECOVERING, Mode.OFF},
+    Mode.FOLLOWING: {*_AT_A_NEW_STEP, Mode.UNWATCHED, Mode.RECOVERING, Mode.OFF},
+    Mode.SPARSE: {*_AT_A_NEW_STEP, Mode.UNWATCHED, Mode.RECOVERING, Mode.OFF},
+    Mode.UNWATCHED: {Mode.RECORDING, Mode.RECOVERING, Mode.OFF},
+    Mode.RECOVERING: {*_AT_A_NEW_STEP, Mode.OFF},
+}
+
+
+class Streak:
+    """Steps in a row that would have done with less watching."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.patience = _FIRST_PATIENCE_STEPS
+
+    @property
+    def is_long_enough(self) -> bool:
+        return self.steps >= self.patience
+
+    def count(self, *, went_well: bool) -> None:
+        self.steps = self.steps + 1 if went_well else 0
+
+    def regret(self) -> None:
+        """Nothing is learned from a step that has to recover, so such steps mustn't come often."""
+        self.steps = 0
+        self.patience *= 4
+
+
+class Modes:
+    """Only `change` sets the mode."""
+
+    def __init__(self) -> None:
+        self.current = Mode.OFF
+        self._on_entry = Mode.RECORDING
+        self.fitting = Streak()
+        """Leads to UNWATCHED."""
+        self.steady = Streak()
+        """Leads to SPARSE."""
+        self.has_missed_writes = False
+        """From leaving UNWATCHED in the middle of a step until its end. Nothing can be replayed meanwhile."""
+        self.watchful_steps = 0
+        """How many more steps are recorded whatever they look like."""
+
+    def enter(self) -> None:
+        self._set(self._on_entry, "the budget was entered")
+
+    def leave(self) -> None:
+        if self.current is not Mode.OFF:
+            self._on_entry = self.current
+            self._set(Mode.OFF, "the budget was left")
+
+    def change(self, mode: Mode, reason: str) -> None:
+        """Graphs outlive the `with`, and what they do afterwards changes nothing."""
+        if self.current not in (mode, Mode.OFF):
+            self._set(mode, reason)
+
+    def _set(self, mode: Mode, reason: str) -> None:
+        assert mode in _TRANSITIONS[self.current], f"{self.current.name} can't become {mode.name}"
+        previous, self.current = self.current, mode
+        logger.debug("%s -> %s: %s", previous.name, mode.name, reason)
+
+    def note_missed_lesson(self) -> None:
+        """A step went on in a new way after a backward pass that wasn't written down."""
+        self.watchful_steps = _WATCHFUL_STEPS

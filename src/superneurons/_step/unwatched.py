@@ -1,0 +1,134 @@
+"""The UNWATCHED mode: stops watching ops once steps are known to fit, and starts again when one may not.
+
+Saved tensors are only listed. If room runs short they are handed over to the cache, which can offload them.
+Their making wasn't seen, so the rest of that step replays nothing.
+
+Where the allocator doesn't call back, nothing could save an unwatched op that is refused. There, only the
+stretch from a step's first save to the end of its backward pass goes unwatched.
+"""
+
+import threading
+import weakref
+from collections import deque
+from itertools import zip_longest
+
+from superneurons._base import torch_private as private
+from superneurons._memory.memory import Memory
+from superneurons._memory.saved import Saved
+from superneurons._step.mode import Mode, Modes
+
+_FILL = 0.9
+"""The share of the room that an unwatched step may take. The rest is its reserve."""
+_MAX_COMPARED_SAVES = 100_000
+
+
+class Unwatched:
+    def __init__(self, memory: Memory, modes: Modes) -> None:
+        self._memory = memory
+        self._device = memory.device
+        self._modes = modes
+        self.is_blind = False
+        """Whether ops go unwatched just now."""
+        self.listed: deque[weakref.ref[Saved]] = deque()
+        self.saved_bytes = 0
+        """Since the last backward pass, weights aside."""
+        self._totals: list[int] = []
+        """`saved_bytes` after each save."""
+        self._shares: list[float] = []
+        """For each save, the largest share of its peak that a step which fitted had saved by then."""
+        self._room_bytes = 0.0
+        self._thread = 0
+
+    def enter(self) -> None:
+        self._thread = threading.get_ident()
+        private.set_intercepting(not self.is_blind)
+
+    def count_save(self, size_bytes: int) -> bool:
+        """Whether the step may go on unwatched: at this pace, it fits."""
+        totals, is_on = self._totals, self._modes.current is Mode.UNWATCHED
+        if is_on and not totals:
+            self._device.begin_step()
+            self._measure_room()  # the optimizer may have taken some since the last step
+        self.saved_bytes += size_bytes
+        if len(totals) < _MAX_COMPARED_SAVES:
+            totals.append(self.saved_bytes)
+        shares = self._shares
+        return is_on and self.saved_bytes <= shares[min(len(totals), len(shares)) - 1] * self._room_bytes
+
+    def stop_watching(self) -> None:
+        with self._memory.lock:
+            self._memory.tracker.cut_recipes()
+            self.is_blind = True
+            private.set_intercepting(False)
+
+    def interrupt(self, reason: str) -> None:
+        """May be called from any thread, in any mode."""
+        modes = self._modes
+        if modes.current is Mode.UNWATCHED:
+            if self.is_blind:
+                modes.has_missed_writes, self.is_blind = True, False
+                modes.fitting.regret()
+            modes.fitting.count(went_well=False)
+            modes.change(Mode.RECOVERING if modes.has_missed_writes else Mode.RECORDING, reason)
+        while self.listed:
+            if saved := self.listed.popleft()():
+                self._hand_over(saved)
+        if modes.has_missed_writes and threading.get_ident() == self._thread:
+            private.set_intercepting(True)
+
+    def _hand_over(self, saved: Saved) -> None:
+        cache, tracker = self._memory.cache, self._memory.tracker
+        with private.no_torch_function(), private.not_intercepting():
+            if self._device.is_plain(saved.tensor):
+                storage = saved.tensor.untyped_storage()
+                self._device.note_unseen_use(storage)
+                cache.clock += 1
+                saved.hand_over(cache.hold(tracker.find(storage) or tracker.adopt(storage), storage))
+
+    def after_step(self, peak_bytes: int | None) -> None:
+        """For a watched step. No `peak_bytes` if it was short of room."""
+        streak = self._modes.fitting
+        if peak_bytes is not None:
+            shares = [total / max(peak_bytes, 1) for total in (*self._totals[:-1], self.saved_bytes)]
+            earlier = self._shares if streak.steps else []
+            self._shares = list(map(max, zip_longest(shares, earlier, fillvalue=0.0)))
+        streak.count(went_well=peak_bytes is not None)
+
+    def _measure_room(self) -> None:
+        self._room_bytes = self._device.free_bytes() * _FILL
+
+    def after_backward(self, *, is_between_steps: bool) -> None:
+        modes = self._modes
+        saved_bytes, self.saved_bytes = self.saved_bytes, 0
+        self._totals.clear()
+        self.listed = deque(reference for reference in self.listed if reference())
+        if self.is_blind:
+            self._device.finish_step()
+        if threading.get_ident() != self._thread or not is_between_steps:
+            return
+        modes.has_missed_writes = False
+        if modes.current is Mode.RECOVERING:
+            modes.change(Mode.RECORDING, "the step has ended")
+        if modes.fitting.is_long_enough and self._would_be_safe(saved_bytes):
+            modes.change(Mode.UNWATCHED, f"{modes.fitting.steps} steps in a row have fitted")
+        elif modes.current is Mode.UNWATCHED:
+            modes.change(Mode.RECORDING, "the next step may not fit, or couldn't be rescued if it didn't")
+        if modes.current is Mode.UNWATCHED and self._device.evicts_on_demand:
+            if not self.is_blind:
+                self.stop_watching()
+            return
+        self.is_blind = False
+        private.set_intercepting(True)
+        if modes.current is not Mode.UNWATCHED:
+            self.interrupt("graphs are still alive")
+
+    def _would_be_safe(self, saved_bytes: int) -> bool:
+        memory = self._memory
+        # Offload is what rescues a step that turns out not to fit.
+        can_offload = memory.tiers.is_usable and memory.tiers.takes_activations
+        # Only an allocator that calls back would wake the pager.
+        needs_pager = memory.pager.is_awake or (memory.pager.is_enabled and not self._device.evicts_on_demand)
+        if not can_offload or needs_pager or not memory.runner.is_exact or memory.cache.entries():
+            return False
+        self._measure_room()
+        return saved_bytes < max(self._shares, default=0) * self._room_bytes

@@ -1,0 +1,127 @@
+"""All tiers behind one interface, each overflowing into the next: the paper's Unified Tensor Pool."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import UntypedStorage
+
+from superneurons._base.errors import SpillError
+from superneurons._plan.plan import Link
+from superneurons._tiers.base import Spill, Tier, Transfer
+
+
+class _Pending(NamedTuple):
+    transfer: Transfer
+    if_unwritten: Callable[[], object] | None
+    """For a write: called if it failed or was skipped."""
+
+
+class Tiers:
+    def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
+        self.takes_activations = takes_activations
+        """False if the tiers are there for paging alone."""
+        self.members = [tier for tier in tiers if tier.limit_bytes]
+        self.failure: tuple[int | None, str] | None = None
+        """Why a write failed. No more are tried until `recover`."""
+        self.past_failures: dict[int | None, str] = {}
+        """The first of each kind."""
+        self.ran_out = bool(tiers) and not self.members
+        """Whether the tiers' limits have turned a storage away."""
+        self._in_flight: deque[_Pending] = deque()
+        self._kept: deque[_Pending] = deque()
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.members) and self.failure is None
+
+    def could_take(self, size_bytes: int) -> bool:
+        """Of activations, if the tiers held nothing else."""
+        capacity_bytes = sum(tier.limit_bytes for tier in self.members)
+        return self.is_usable and self.takes_activations and size_bytes <= capacity_bytes
+
+    def link(self) -> Link | None:
+        link = None
+        for tier in reversed(self.members):
+            link = replace(tier.link(), capacity_bytes=tier.limit_bytes, overflow=link)
+        return link
+
+    def store(self, storage: UntypedStorage, if_unwritten: Callable[[], object]) -> Spill | None:
+        if not self.is_usable or not self.takes_activations:
+            return None
+        self.reap()
+        try:
+            for tier in self.members:
+                if spill := tier.store(storage):
+                    self._in_flight.append(_Pending(spill.written, if_unwritten))
+                    return spill
+        except SpillError as error:
+            self.fail(error)
+        else:
+            self.ran_out = True
+        return None
+
+    def confirm(self, spill: Spill) -> bool:
+        """Waits for a write, and says whether it can be relied on."""
+        try:
+            spill.written.wait()
+        except SpillError as error:
+            self.fail(error)
+            return False
+        return True
+
+    def fail(self, error: SpillError) -> None:
+        self.failure = (error.errno, str(error))
+        self.past_failures.setdefault(*self.failure)
+
+    def load(self, spill: Spill, into: UntypedStorage) -> Transfer:
+        self.reap()
+        transfer = spill.load(into)
+        self._in_flight.append(_Pending(transfer, None))
+        return transfer
+
+    def keep_until_done(self, transfer: Transfer, if_unwritten: Callable[[], object] | None = None) -> None:
+        """For a copy that was started elsewhere, whose owner may let go of it while it is under way."""
+        self.reap()
+        self._kept.append(_Pending(transfer, if_unwritten))
+
+    def reap(self) -> None:
+        """Lets finished copies release what they hold."""
+        for transfers in (self._in_flight, self._kept):
+            while transfers and transfers[0].transfer.is_done():
+                self._finish_oldest(transfers)
+
+    def drain(self) -> bool:
+        """Waits for every copy of an activation, and says whether there were any."""
+        had_copies = bool(self._in_flight)
+        while self._in_flight:
+            self._finish_oldest(self._in_flight)
+        return had_copies
+
+    def recover(self) -> None:
+        self.failure = None
+
+    def open(self) -> None:
+        self.recover()
+        for tier in self.members:
+            tier.open()
+
+    def close(self) -> None:
+        self.drain()
+        while self._kept:
+            self._finish_oldest(self._kept)
+        for tier in self.members:
+            tier.close()
+
+    def _finish_oldest(self, transfers: deque[_Pending]) -> None:
+        transfer, if_unwritten = transfers[0]
+        try:
+            transfer.wait()
+        except SpillError as error:
+            # Whoever needs the result waits again, and gets the error then. A skipped copy has no errno.
+            if if_unwritten:
+                if_unwritten()
+                if error.errno is not None:
+                    self.past_failures.setdefault(error.errno, str(error))
+        transfers.popleft()

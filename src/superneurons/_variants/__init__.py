@@ -1,0 +1,1 @@
+"""Other ways to run an op, in less room."""

@@ -1,0 +1,213 @@
+"""The allocator's cap refuses a request. That is never fatal while something can be evicted."""
+
+import contextlib
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu_budgets import (
+    MIB,
+    block,
+    chain,
+    check_in_budget,
+    expecting_refusals,
+    refuse_next_allocation,
+    start_afresh,
+)
+from harness import OFFLOAD, needs_cuda
+
+import superneurons
+
+pytestmark = [needs_cuda, pytest.mark.filterwarnings("error::RuntimeWarning")]
+
+
+@torch.library.custom_op("refusals::count_and_double", mutates_args=["counter"])
+def count_and_double(counter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    counter.add_(1)
+    return values * 2
+
+
+@torch.library.custom_op("refusals::like_cudnn", mutates_args=[])
+def like_cudnn(values: torch.Tensor, workspace_bytes: float, has_fallback: bool) -> torch.Tensor:
+    """The size is a float, so that it doesn't make the op look new, as nothing about cuDNN's choice does."""
+    try:
+        values.new_empty(int(workspace_bytes) // 4)
+    except torch.OutOfMemoryError:
+        if not has_fallback:
+            raise RuntimeError("GET was unable to find an engine to execute this computation") from None
+    return values + 1
+
+
+def _batch_norm(values):
+    statistics = torch.zeros(64), torch.ones(64)
+    return lambda: (F.batch_norm(values.view(-1, 64), *statistics, training=True), statistics)
+
+
+def _writes_first(counter_mib):
+    def prepare(values):
+        counter = block(counter_mib) if counter_mib else torch.zeros(4)
+        return lambda: (count_and_double(counter, values), counter)
+
+    return prepare
+
+
+OPS = {
+    "gelu": lambda values: lambda: F.gelu(values),
+    "dropout": lambda values: lambda: F.dropout(values),
+    "batch norm": _batch_norm,
+    "a small write": _writes_first(0),
+    "a workspace": lambda values: lambda: like_cudnn(values, values.nbytes, False),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_refused_op_is_undone_and_run_again(name):
+    def program():
+        first = torch.randn(MIB, requires_grad=True)
+        run_op = OPS[name](first.detach())
+        loss = chain(first, 12).sum()
+        plugs = refuse_next_allocation()
+        result = run_op()
+        del plugs
+        loss.backward()
+        return result, first.grad
+
+    with expecting_refusals():
+        assert check_in_budget(program, 400, techniques=OFFLOAD).offloaded_bytes
+
+
+@torch.library.custom_op("refusals::count_with_workspace", mutates_args=["counter"])
+def count_with_workspace(counter: torch.Tensor, workspace_bytes: int) -> None:
+    counter.add_(1)
+    counter.new_empty(workspace_bytes // 4)
+
+
+def test_a_large_write_whose_workspace_is_unknown_is_undone_too():
+    def program():
+        first, counter = torch.randn(MIB, requires_grad=True), block(8)
+        loss = chain(first, 30).sum()
+        count_with_workspace(counter, 120 * MIB)
+        loss.backward()
+        return counter, first.grad
+
+    with expecting_refusals():
+        assert check_in_budget(program, 240, techniques=OFFLOAD).offloaded_bytes
+
+
+def test_a_write_is_not_repeated_when_there_is_nothing_to_evict():
+    counter = torch.zeros(4, device="cuda")
+    with superneurons.budget(start_afresh() + 100 * MIB), pytest.raises(superneurons.BudgetError):
+        count_with_workspace(counter, 200 * MIB)
+    assert counter.tolist() == [1] * 4
+
+
+def test_a_refused_prefetch_is_left_for_later(monkeypatch):
+    refusals, allocate = [], superneurons._backends.cuda.device.CudaDevice.allocate
+
+    def allocate_or_refuse(device, size_bytes):
+        is_prefetch = any(frame.name == "_fetch_as_planned" for frame in traceback.extract_stack())
+        if is_armed and is_prefetch and len(refusals) < 3:
+            refusals.append(size_bytes)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return allocate(device, size_bytes)
+
+    def program():
+        nonlocal is_armed
+        first = torch.randn(MIB, requires_grad=True)
+        for step in range(3):
+            loss = chain(first, 40).sum()
+            is_armed = step == 2
+            loss.backward()
+            is_armed = False
+        return first.grad
+
+    is_armed = False
+    monkeypatch.setattr(superneurons._backends.cuda.device.CudaDevice, "allocate", allocate_or_refuse)
+    assert check_in_budget(program, 160, techniques=OFFLOAD).planned_steps == 2
+    assert len(refusals) == 3
+
+
+def _after_steps_that_fit(surprise):
+    def program():
+        first = torch.randn(MIB // 4, requires_grad=True)
+        for _ in range(5):
+            chain(first, 20).sum().backward()
+        return surprise(), first.grad
+
+    return program
+
+
+def test_an_outsized_batch_after_steps_that_fit():
+    def surprise():
+        large = torch.randn(2 * MIB, requires_grad=True)
+        hidden = chain(large, 14)
+        (hidden.sum() * hidden.repeat(15).mean().detach()).backward()
+        return large.grad
+
+    report = check_in_budget(_after_steps_that_fit(surprise), 240)
+    assert report.offloaded_bytes or report.recomputed_ops
+
+
+def test_validation_after_steps_that_fit_is_watched():
+    def validate():
+        with torch.no_grad(), pytest.raises(superneurons.BudgetError, match="stopped at ones"):
+            block(300)
+
+    with superneurons.budget(start_afresh() + 240 * MIB), torch.device("cuda"):
+        _after_steps_that_fit(validate)()
+
+
+def _unseen(size_mib):
+    """As compiled code allocates, past the dispatcher."""
+    return torch._C._dynamo.guards._empty_strided_cuda((size_mib * MIB // 4,), (1,), torch.float32)
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        scratch = _unseen(80)
+        result = _unseen(4).copy_(values).mul_(0.5)
+        result.data_ptr(), scratch.data_ptr()  # as Triton's launcher does
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (result,), _scratch = ctx.saved_tensors, _unseen(100)
+        return gradient * result.tanh()
+
+
+def test_code_that_allocates_unseen_gets_room_in_advance():
+    def program():
+        first = torch.randn(MIB, requires_grad=True)
+        for _ in range(3):
+            chain(Opaque.apply(chain(Opaque.apply(chain(first, 50)), 30)), 30).sum().backward()
+        return first.grad
+
+    assert check_in_budget(program, 260, techniques=OFFLOAD).offloaded_bytes
+
+
+def test_a_custom_function_moves_nothing_in_a_step_that_fits():
+    class Halve(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, values: values / 2)
+
+    def program():
+        first = torch.randn(MIB, requires_grad=True)
+        Halve.apply(chain(first, 32)).sum().backward()
+        return first.grad
+
+    report = check_in_budget(program, 280)
+    assert (report.offloaded_bytes, report.recomputed_ops) == (0, 0)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_workspace_that_is_refused_quietly_is_warned_of_in_any_step(fits):
+    first = torch.randn(1024, device="cuda", requires_grad=True)
+    warning = contextlib.nullcontext() if fits else pytest.warns(RuntimeWarning, match="another algorithm")
+    with warning, superneurons.budget(start_afresh() + 200 * MIB) as run:
+        for step in range(8):
+            loss = first.sin().sum()
+            like_cudnn(first.detach(), MIB if fits or step < 6 else 300 * MIB, True)
+            loss.backward()
+    assert bool(run.report().notes) != fits

@@ -1,0 +1,89 @@
+"""The native pool: its fuzzer, also under sanitizers, and its use by PyTorch."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from commands import ROOT
+from harness import HAS_POOL, needs_pool
+
+import superneurons
+
+NATIVE = ROOT / "src/superneurons/_backends/cpu/native"
+MIB = 1 << 20
+
+
+def test_the_pool_is_available_where_it_is_required(request):
+    if not request.config.getoption("require_pool"):
+        pytest.skip("needs --require-pool")
+    assert HAS_POOL
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+@pytest.mark.parametrize(
+    ("sanitizers", "arguments"),
+    [
+        (None, ["1500", "100", "check-peak"]),
+        ("address,undefined", ["1000", "300"]),
+        ("thread", ["120", "300"]),
+    ],
+)
+def test_fuzzer(tmp_path, sanitizers, arguments):
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if sanitizers else []
+    probe = subprocess.run(
+        f"echo 'int main(){{}}' | cc {' '.join(flags)} -xc - && ./a.out",
+        shell=True,
+        cwd=tmp_path,
+        check=False,
+    )
+    if probe.returncode:
+        pytest.skip("this sanitizer doesn't run here")
+    sources = [
+        *(NATIVE / f"{name}.c" for name in ("pool", "blocks", "paging", "guard")),
+        ROOT / "tests/native/fuzz_pool.c",
+    ]
+    options = ["-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{NATIVE}"]
+    subprocess.run(["cc", *options, *flags, *sources, "-o", tmp_path / "fuzz"], check=True)
+    for seed in ("1", "2"):
+        result = subprocess.run(
+            [tmp_path / "fuzz", seed, *arguments], capture_output=True, text=True, check=False
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+
+
+@needs_pool
+def test_free_ranges_are_stitched_instead_of_growing():
+    from superneurons._backends.cpu.pooled import pool_counts
+
+    with superneurons.budget(device="cpu"):
+        start = pool_counts()
+        pieces = [torch.full((MIB,), float(number)) for number in range(16)]
+        assert pool_counts().live_bytes - start.live_bytes == 64 * MIB
+        del pieces[::2]
+        before = pool_counts()
+        whole = torch.full((8 * MIB,), -1.0)
+        after = pool_counts()
+    assert after.stitched_bytes - before.stitched_bytes == 32 * MIB
+    assert after.faulted_bytes == before.faulted_bytes
+    assert [piece.unique().item() for piece in (*pieces, whole)] == [*range(1, 16, 2), -1]
+    del pieces, whole
+    assert pool_counts()[:2] == (start.live_bytes, 0)
+
+
+@needs_pool
+def test_a_failed_read_of_the_resident_size_does_not_count_as_zero():
+    from superneurons._backends.cpu.pooled import pool_counts
+
+    with superneurons.budget(device="cpu"), open(os.devnull) as nothing:
+        before_bytes = pool_counts().resident_bytes
+        (statm,) = (each.fd for each in psutil.Process().open_files() if each.path.endswith("/statm"))
+        intact = os.dup(statm)
+        os.dup2(nothing.fileno(), statm)
+        unread_bytes = pool_counts().resident_bytes
+        os.dup2(intact, statm)
+        os.close(intact)
+    assert unread_bytes == pytest.approx(before_bytes, rel=0.1)

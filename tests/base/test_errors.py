@@ -1,0 +1,78 @@
+"""Errors name the way out that fits their cause, and other libraries understand them."""
+
+import errno
+import os
+import pickle
+import tempfile
+from importlib.util import find_spec
+
+import pytest
+import torch
+from fresh import in_fresh_process
+from harness import OFFLOAD, squeezed_run
+
+import superneurons
+from superneurons import BudgetError, SpillError
+
+
+def failing_with(code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("code", "way_out"),
+    [
+        (errno.ENOSPC, "Free some space"),
+        (errno.EDQUOT, "your disk quota"),
+        (errno.EFBIG, "ulimit -f"),
+        (errno.EMFILE, "ulimit -n"),
+        (errno.ENFILE, "fs.file-max"),
+        (errno.ENOENT, "a folder that exists"),
+        (errno.EIO, "may be failing"),
+    ],
+)
+@pytest.mark.parametrize("moment", ["checking", "creating", "writing"])
+def test_each_cause_has_its_own_way_out(code, way_out, moment, monkeypatch, tmp_path):
+    (tier,) = squeezed_run("cpu", OFFLOAD)._engine.tiers.members
+    monkeypatch.setattr(
+        *((os, "pwrite") if moment == "writing" else (tempfile, "TemporaryFile")), failing_with(code)
+    )
+
+    def attempt():
+        if moment == "checking":
+            superneurons.budget(device="cpu", spill_dir=tmp_path)
+        tier.store(torch.UntypedStorage(4096)).written.wait()
+
+    with pytest.raises(SpillError, match=way_out) as caught:
+        attempt()
+    assert ("Free some space" in str(caught.value)) == (code == errno.ENOSPC)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), copy.errno, str(copy)) == (SpillError, code, str(caught.value))
+
+
+def test_no_folder_is_blamed_for_a_lack_of_descriptors(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", failing_with(errno.EMFILE))
+    with pytest.raises(SpillError, match="ulimit -n"):
+        superneurons.budget(device="cpu")
+
+
+def _verdicts(error):
+    from accelerate.utils.memory import should_reduce_batch_size  # Trainer's finder is Accelerate's.
+    from lightning.pytorch.utilities.memory import is_oom_error
+
+    return should_reduce_batch_size(error), is_oom_error(error), error
+
+
+@pytest.mark.skipif(
+    not all(map(find_spec, ["accelerate", "lightning"])), reason="needs the examples' packages"
+)
+def test_batch_size_finders_recognise_a_budget_error():
+    """In another process, because these imports would slow every later search of the heap."""
+    error = BudgetError("This step needs more.", 1, 2)
+    *verdicts, copy = in_fresh_process(_verdicts, error)
+    assert verdicts == [True, True]
+    assert str(error).startswith("This step needs more.\n")
+    assert (str(copy), copy.budget_bytes, copy.needed_bytes) == (str(error), 1, 2)

@@ -1,0 +1,124 @@
+"""Errors and notes name the real cause, the real need and a way out that helps."""
+
+import gc
+import resource
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fresh import MIB, held_bytes, in_fresh_process, peak_bytes
+from gpu_budgets import start_afresh
+from harness import BOTH, RECOMPUTE, needs_cuda, needs_paging, needs_pool, observe, squeezed_run
+from programs import mlp, train
+
+import superneurons
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+SIDE = 6000  # 137 MiB of floats
+OPS = {
+    "zeros": lambda: torch.zeros(3 * SIDE, SIDE),
+    "a product": lambda: torch.ones(3 * SIDE, 8) @ torch.ones(8, SIDE),
+    "several results": lambda: torch.ones(SIDE, SIDE // 2).expand(3, -1, -1).max(0),
+    "a loss's backward": lambda: F.cross_entropy(
+        torch.ones(SIDE, 1, requires_grad=True) * torch.ones(SIDE), torch.zeros(SIDE, dtype=torch.long)
+    ).backward(),
+}
+SPARE_MIB = {"zeros": 100, "a product": 100, "several results": 150, "a loss's backward": 340}
+
+
+def _advice_and_peak(name, device):
+    """Follows the advice once. The peak is then what was really needed."""
+    size = (start_afresh() if device == "cuda" else held_bytes()) + SPARE_MIB[name] * MIB
+    with (
+        pytest.raises(superneurons.BudgetError) as caught,
+        superneurons.budget(size, device=device),
+        torch.device(device),
+    ):
+        OPS[name]()
+    needed_bytes = caught.value.needed_bytes
+    del caught
+    gc.collect()
+    with superneurons.budget(needed_bytes, device=device), torch.device(device):
+        OPS[name]()
+    return needed_bytes, peak_bytes(device)
+
+
+def _advice_for_each_op():
+    """The kernel's peak only rises, so the smallest goes first."""
+    return {
+        name: _advice_and_peak(name, "cpu")
+        for name in ("several results", "zeros", "a product", "a loss's backward")
+    }
+
+
+@needs_pool
+def test_needed_bytes_is_enough_and_within_a_tenth():
+    for name, (needed_bytes, used_bytes) in in_fresh_process(_advice_for_each_op).items():
+        assert needed_bytes <= 1.1 * used_bytes, name
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", ["zeros", "a loss's backward"])
+def test_needed_bytes_on_a_gpu_is_the_need_and_the_margin(name):
+    needed_bytes, used_bytes = _advice_and_peak(name, "cuda")
+    assert used_bytes <= needed_bytes <= 1.1 * used_bytes + 48 * MIB
+
+
+def _message_from_an_optimizer(techniques):
+    weight = torch.nn.Parameter(torch.ones(SIDE, SIDE))
+    weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.Adam([weight], fused=True)
+    with (
+        pytest.raises(superneurons.BudgetError) as caught,
+        superneurons.budget(held_bytes() + 100 * MIB, device="cpu", techniques=techniques),
+    ):
+        optimizer.step()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "techniques", [pytest.param(BOTH, marks=needs_pool), pytest.param(None, marks=needs_paging)]
+)
+def test_an_optimizer_is_not_told_to_use_a_smaller_batch(techniques):
+    message = in_fresh_process(_message_from_an_optimizer, techniques)
+    assert "in the optimizer's step (test_explanations.py:" in message
+    assert "smaller batch" not in message
+    assert " 0 B" not in message
+    assert ('allow "page"' in message) == (techniques is not None)
+
+
+@needs_pool
+def test_a_refusal_outside_any_op_names_the_users_line():
+    size = held_bytes() + 100 * MIB
+    with (
+        pytest.raises(superneurons.BudgetError, match=r"\(test_explanations.py:\d+\), which needs 16.00 GiB"),
+        superneurons.budget(size, device="cpu", techniques=RECOMPUTE),
+    ):
+        torch.UntypedStorage(16 << 30)
+
+
+def _report_with_a_full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16_384, resource.RLIM_INFINITY))
+    run = squeezed_run("cpu", ["offload"], room_bytes=100_000)
+    observe(lambda: train(mlp(12), steps=4), run)
+    return run.report()
+
+
+def test_failed_writes_are_noted_and_not_counted():
+    report = in_fresh_process(_report_with_a_full_disk)
+    assert any("Couldn't write to the spill file" in note for note in report.notes)
+    assert report.offloaded_bytes <= 4 * 16_384
+
+
+def test_a_replay_that_differs_slightly_is_noted():
+    weight = torch.nn.Parameter(torch.randn(256, 256))
+    alias = weight.detach().numpy()
+    with squeezed_run("cpu", RECOMPUTE) as run:
+        loss = (weight + 1).sin().sum().sin()
+        np.multiply(alias, 1 + 2e-7, out=alias)
+        with pytest.warns(RuntimeWarning, match="doesn't repeat itself"):
+            loss.backward()
+    assert any("add doesn't repeat itself" in note for note in run.report().notes)

@@ -1,0 +1,44 @@
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import RECOMPUTE, assert_same_bits, device_of, every_backend, squeezed_run
+from programs import around
+
+from superneurons._plan import planner
+from superneurons._plan.plan import Action, Plan
+from superneurons._plan.simulator import simulate
+
+PACKABLE = {
+    "dropout": lambda hidden: F.dropout(hidden, 0.3),
+    "half-precision dropout": lambda hidden: F.dropout(hidden.bfloat16(), 0.3).float(),
+    "fused dropout": lambda hidden: torch.native_dropout(hidden, 0.3, True)[0],
+    "comparison": lambda hidden: hidden.masked_fill(hidden > 0.1, 0),
+    "pooling": lambda hidden: F.max_pool2d(hidden[None], 3, 1, 1)[0],
+    "pooling a large image": lambda hidden: F.max_pool2d(hidden.repeat(8, 4)[None], (8, 4))[0],
+}
+NOT_PACKABLE = {
+    "an edited mask": lambda hidden: hidden * torch.empty_like(hidden).bernoulli_(0.5).add_(0.5),
+    "a mask divided by a tensor": lambda hidden: (
+        hidden * torch.empty_like(hidden).bernoulli_(0.5).div_(torch.rand(64) + 1)
+    ),
+    "a negative mask": lambda hidden: hidden * torch.empty_like(hidden).bernoulli_(0.5).div_(-0.5),
+}
+
+
+def pack_everything(step, *_):
+    plan = Plan({index: Action.PACK for index in step.gaps if step.trace.values[index].packed_bytes})
+    return planner.Proposal(plan, simulate(step, plan))
+
+
+@every_backend
+@pytest.mark.parametrize("name", [*PACKABLE, *NOT_PACKABLE])
+def test_packing_loses_nothing(name, backend):
+    run = squeezed_run(backend, RECOMPUTE)
+    # The cache would otherwise drop a mask before the plan could pack it.
+    run._engine.memory.evictor.evict = lambda size_bytes: 0
+    with mock.patch("superneurons._plan.strategy.make_plan", pack_everything):
+        middle = (PACKABLE | NOT_PACKABLE)[name]
+        report = assert_same_bits(lambda: around(middle), run, device_of(backend))
+    assert bool(report.packed_bytes) == (name in PACKABLE)

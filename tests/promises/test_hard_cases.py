@@ -1,0 +1,63 @@
+import pytest
+from hard_cases import CASES, CPU_ONLY
+from harness import (
+    ALL,
+    BOTH,
+    CUDA,
+    PAGE,
+    assert_evicted,
+    assert_same_bits,
+    device_of,
+    every_backend,
+    every_technique,
+    needs_cuda,
+    needs_pool,
+    sparse_at_once,
+    squeezed_run,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+every_case = pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
+
+
+def device_for(program, backend):
+    if backend == "cuda" and program in CPU_ONLY:
+        pytest.skip("uses host pointers")
+    return device_of(backend)
+
+
+@every_technique
+@every_backend
+@every_case
+def test_everything_evicted(program, backend, techniques):
+    report = assert_same_bits(program, squeezed_run(backend, techniques), device_for(program, backend))
+    assert_evicted(report, techniques)
+
+
+@pytest.mark.parametrize(
+    ("backend", "techniques"),
+    [
+        pytest.param("pool", PAGE, marks=[needs_pool, pytest.mark.full_size], id="pool-page"),
+        pytest.param("pool", ALL, marks=needs_pool, id="pool-all"),
+        pytest.param("cuda", ALL, marks=needs_cuda, id="cuda"),
+    ],
+)
+@every_case
+def test_everything_paged(program, backend, techniques):
+    report = assert_same_bits(program, squeezed_run(backend, techniques), device_for(program, backend))
+    assert report.page_written_bytes
+
+
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+@every_case
+def test_some_room_for_plans_and_prefetch(program, backend):
+    run = squeezed_run(backend, BOTH, room_bytes=40_000)
+    assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)
+
+
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+@every_case
+def test_sparse(program, backend):
+    run = squeezed_run(backend, BOTH, room_bytes=20_000)
+    with sparse_at_once(run):
+        assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)

@@ -1,0 +1,102 @@
+"""PyTorch's own operator samples, forward and backward, with everything evicted.
+
+Each sample's inputs are made by replayable ops and its results are saved, so that offload moves them all
+and replay rebuilds whatever the allowlist lets it. `--all-operators` runs every operator and sample.
+"""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from harness import OFFLOAD, RECOMPUTE, differences, observe, squeezed_run
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from superneurons._hooks import interception
+
+op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
+
+DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.int64]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SLICE_STRIDE, SLICE_SAMPLES = 11, 3
+
+
+def pytest_generate_tests(metafunc):
+    operators = op_db if metafunc.config.getoption("all_operators") else op_db[::SLICE_STRIDE]
+    metafunc.parametrize("operator", operators, ids=lambda operator: operator.full_name)
+
+
+def is_dense(value):
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def program_for(operator, sample):
+    def program():
+        leaves = []
+
+        def fresh(tensor):
+            if not is_dense(tensor):
+                return tensor.detach().clone()
+            # A copy of the whole storage keeps the sample's strides and offset.
+            leaf = (
+                tensor.new_empty(0)
+                .set_(tensor.untyped_storage().clone())
+                .requires_grad_(tensor.requires_grad)
+            )
+            leaves.extend([leaf] * tensor.requires_grad)
+            view = leaf.clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return view.conj() if tensor.is_conj() else view
+
+        probe = torch.ones((), device=DEVICE, requires_grad=True)
+        first, args, kwargs = tree_map_only(torch.Tensor, fresh, (sample.input, sample.args, sample.kwargs))
+        try:
+            results = operator(first, *args, **kwargs)
+            del first, args, kwargs
+            tensors = [
+                result
+                for result in tree_leaves(results)
+                if is_dense(result) and result.device == probe.device
+            ]
+            values = tree_map_only(torch.Tensor, lambda result: result.detach().clone(), results)
+            loss = sum(((result * probe).abs().sum() for result in tensors), (probe + 1).sin())
+            del results, tensors
+            return values, torch.autograd.grad(loss, [probe, *leaves], allow_unused=True)
+        except Exception as error:
+            return type(error).__name__
+
+    return program
+
+
+def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
+    if "empty" in operator.name:
+        pytest.skip("returns uninitialized memory")
+    if operator.name == "linalg.lstsq":
+        # Its default driver reads uninitialized pivots, which this mode fills.
+        request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+        torch.use_deterministic_algorithms(True)
+    limit = None if request.config.getoption("all_operators") else SLICE_SAMPLES
+    runs = {techniques: squeezed_run(DEVICE, techniques) for techniques in (OFFLOAD, RECOMPUTE)}
+    # Looking for new ops on each entry would take longer than the samples do.
+    interception.intercept_new_ops()
+    monkeypatch.setattr(interception, "intercept_new_ops", lambda: None)
+    # So would walking the stack, which the samples do to find a test of PyTorch's own.
+    monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+    compared = 0
+    for dtype in (dtype for dtype in DTYPES if dtype in operator.supported_dtypes(DEVICE)):
+        differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(DEVICE)
+        samples = operator.sample_inputs(DEVICE, dtype, requires_grad=differentiable)
+        for number, sample in enumerate(itertools.islice(samples, limit)):
+            program = program_for(operator, sample)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                warnings.filterwarnings("error", ".*doesn't repeat itself")
+                expected = observe(program)
+                for techniques, run in runs.items():
+                    found = differences(expected, observe(program, run))
+                    # The promise holds where plain PyTorch repeats itself.
+                    if found and not any(differences(expected, observe(program)) for _ in range(20)):
+                        pytest.fail(f"{techniques}, {dtype}, sample {number}: {found} differ")
+            compared += not isinstance(expected[0], str)
+    if not compared:
+        pytest.skip("no sample runs on this device")
+    assert runs[OFFLOAD].report().offloaded_bytes

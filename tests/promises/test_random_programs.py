@@ -1,0 +1,94 @@
+"""`pytest tests/promises/test_random_programs.py --programs 5000` runs the long version."""
+
+import contextlib
+import random
+from functools import partial
+
+import pytest
+from harness import (
+    ALL,
+    BOTH,
+    CUDA,
+    HAS_PAGING,
+    HAS_POOL,
+    OFFLOAD,
+    PAGE,
+    RECOMPUTE,
+    counting_skips,
+    differences,
+    observe,
+    sparse_at_once,
+    squeezed_run,
+)
+from random_programs import Program
+
+from superneurons._base.torch_private import CAN_SWAP_MEMORY
+from superneurons._memory import survivors
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+PROGRAMS_PER_TEST = 50
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("programs"), PROGRAMS_PER_TEST))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_same_bits_at_random_budgets(first_seed, device):
+    backends = ["cuda"] if device == "cuda" else ["cpu", *["pool"] * HAS_POOL]
+    can_page = {"cpu": False, "pool": HAS_PAGING, "cuda": CAN_SWAP_MEMORY}
+    reports, sparse = [], 0
+    for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
+        choices = random.Random(seed)
+        backend, techniques = choices.choice(backends), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
+        if can_page[backend] and choices.random() < 0.4:
+            techniques = choices.choice([PAGE, ALL])
+        run = squeezed_run(backend, techniques, room_bytes=choices.choice([0, choices.randrange(50_000)]))
+        expected = observe(Program(seed), device=device)
+        sparseness = sparse_at_once(run) if seed % 2 else contextlib.nullcontext()
+        try:
+            with sparseness, counting_skips(run) as skips:
+                assert differences(expected, observe(Program(seed), run, device)) == []
+        except Exception as error:
+            error.add_note(f"seed {seed}, {backend}, {techniques}")
+            raise
+        reports.append(run.report())
+        sparse += bool(skips)
+    totals = [(each.offloaded_bytes, each.recomputed_ops, each.page_written_bytes) for each in reports]
+    offloading, replaying, paging = (sum(map(bool, column)) for column in zip(*totals, strict=True))
+    assert sparse
+    assert sum(map(any, totals)) >= 0.8 * PROGRAMS_PER_TEST
+    assert min(offloading, replaying) >= 0.2 * PROGRAMS_PER_TEST
+    assert paging or not any(map(can_page.get, backends))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_leaving_and_entering_again_at_any_point_with_edits_in_between(first_seed, device, monkeypatch):
+    """Every third program has its weights fingerprinted, as large ones are, and so may be refused."""
+    replaying = refused = 0
+    for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
+        choices = random.Random(seed)
+        run = squeezed_run(device, choices.choice([RECOMPUTE, BOTH]), choices.choice([0, 20_000]))
+        is_fingerprinted = seed % 3 == 1
+        monkeypatch.setattr(survivors, "SMALL_SOURCE_BYTES", 0 if is_fingerprinted else 1 << 20)
+        expected = observe(Program(seed, contextlib.nullcontext), device=device)
+        try:
+            assert differences(expected, observe(Program(seed, partial(_outside, run)), run, device)) == []
+        except Exception as error:
+            if not (is_fingerprinted and "modified after leaving the budget" in str(error)):
+                error.add_note(f"seed {seed}")
+                raise
+            refused += 1
+        replaying += bool(run.report().recomputed_ops)
+    assert 0 < refused < PROGRAMS_PER_TEST / 3
+    assert replaying >= PROGRAMS_PER_TEST / 2
+
+
+@contextlib.contextmanager
+def _outside(run):
+    run.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        run.__enter__()

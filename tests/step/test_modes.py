@@ -1,0 +1,69 @@
+"""Each change of mode goes to the log, with its reason."""
+
+import logging
+import math
+
+import pytest
+import torch
+from harness import BOTH, CUDA, device_of, observe, squeezed_run
+from programs import batch, mlp
+
+from superneurons._step import follower
+
+
+@pytest.fixture
+def log_of(caplog, monkeypatch):
+    """How closely a plan fits depends on the ops' times, and so on the machine's load."""
+    monkeypatch.setattr(follower, "_UNPLANNED_SHARE", math.inf)
+    caplog.set_level(logging.DEBUG, "superneurons")
+
+    def run_steps(backend, rows_of_each_step):
+        def program():
+            model = mlp(12)
+            for rows in rows_of_each_step:
+                model(batch(rows)).square().mean().backward()
+
+        observe(program, squeezed_run(backend, BOTH, 1 << 20), device_of(backend))
+        return caplog.messages
+
+    return run_steps
+
+
+def changes(messages):
+    return [message for message in messages if " -> " in message]
+
+
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+def test_steps_that_do_not_fit_settle_and_recover(log_of, backend):
+    messages = log_of(backend, [512, 512, 512, 512, 400, 1024])
+    assert changes(messages) == [
+        "OFF -> RECORDING: the budget was entered",
+        "RECORDING -> FOLLOWING: the step is a known one, and has yet to settle",
+        "FOLLOWING -> SPARSE: 2 steps in a row have gone to plan",
+        "SPARSE -> FOLLOWING: the step left its trace: its tensors are larger",
+        "FOLLOWING -> RECORDING: its tensors are larger",
+        "RECORDING -> OFF: the budget was left",
+    ]
+    assert any(message.startswith("A plan for ") and "simulated" in message for message in messages)
+
+
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+def test_steps_that_fit_go_unwatched_until_one_is_large(log_of, backend):
+    assert changes(log_of(backend, [8, 8, 8, 8, 512]))[1:3] == [
+        "RECORDING -> UNWATCHED: 2 steps in a row have fitted",
+        "UNWATCHED -> RECORDING: the step saves at a pace that may not fit",
+    ]
+
+
+def test_an_error_in_backward_leads_to_recovery(caplog):
+    caplog.set_level(logging.DEBUG, "superneurons")
+    with squeezed_run():
+        loss = mlp()(batch()).sum()
+        loss.register_hook(lambda gradient: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+        torch.ones(1, requires_grad=True).sin().backward()
+    assert changes(caplog.messages)[1:3] == [
+        "RECORDING -> RECOVERING: an error or Ctrl-C ended the step",
+        "RECOVERING -> RECORDING: the step isn't a known one",
+    ]

@@ -1,0 +1,126 @@
+"""Steps that repeat a plan skip most ops, and one that then differs still keeps the promises."""
+
+import math
+
+import pytest
+import torch
+from harness import (
+    BOTH,
+    CUDA,
+    RECOMPUTE,
+    assert_evicted,
+    assert_same_bits,
+    counting_skips,
+    device_of,
+    needs_pool,
+    sparse_at_once,
+    squeezed_run,
+)
+from programs import batch, mlp, state_of
+
+from superneurons._step import follower
+from superneurons._step.mode import Mode
+
+ROOM_BYTES = 1 << 20
+ROWS = 512
+# The squeezed pool evicts at every allocation, so none of its steps goes to plan.
+planned_backends = pytest.mark.parametrize("backend", ["cpu", CUDA])
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """How closely a plan fits depends on the ops' times, and so on the machine's load."""
+    monkeypatch.setattr(follower, "_UNPLANNED_SHARE", math.inf)
+
+
+def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
+    def program():
+        model = mlp(12)
+        for step in range(steps):
+            output_of(model, step).square().mean().backward()
+        return state_of(model)
+
+    return program
+
+
+@planned_backends
+@pytest.mark.usefixtures("lenient")
+def test_settled_steps_are_sparse_and_one_is_recorded_afresh(backend):
+    run = squeezed_run(backend, BOTH, ROOM_BYTES)
+    with counting_skips(run) as skips:
+        report = assert_same_bits(_training(17), run, device_of(backend))
+    assert set(skips) == {*range(3, 15), 16}
+    assert (report.steps, report.planned_steps) == (17, 16)
+    assert_evicted(report, BOTH)
+    assert all(
+        origin.module and origin.op for origin in run._engine.tally.offloaded_bytes if origin.op != "randn"
+    )
+
+
+@pytest.mark.parametrize("options", [{"techniques": RECOMPUTE}, {"disk_limit": ROOM_BYTES}])
+@pytest.mark.usefixtures("lenient")
+def test_nothing_is_skipped_unless_everything_could_be_offloaded(options):
+    run = squeezed_run(room_bytes=ROOM_BYTES, **options)
+    with counting_skips(run) as skips:
+        assert assert_same_bits(_training(6), run).recomputed_ops
+    assert not skips
+
+
+@needs_pool
+def test_nothing_is_skipped_while_the_cache_overrules_the_plan():
+    run = squeezed_run("pool", BOTH, 2 * ROOM_BYTES)
+    with counting_skips(run) as skips:
+        assert assert_same_bits(_training(6), run).planned_steps == 5
+    assert not skips
+
+
+ENDINGS = {
+    "larger": lambda model, hidden: model[8:](hidden.repeat(2, 1)),
+    "longer": lambda model, hidden: model(hidden),
+    "shorter": lambda model, hidden: model[8:20](hidden),
+}
+
+
+@planned_backends
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.usefixtures("lenient")
+def test_a_step_that_differs_midway_is_noticed(backend, ending):
+    def output_of(model, step):
+        hidden = model[:8](batch(ROWS))
+        assert hidden.isfinite().all()  # ops that no plan replays
+        return model[8:](hidden) if step < 4 else ENDINGS[ending](model, hidden)
+
+    run = squeezed_run(backend, BOTH, ROOM_BYTES)
+    with counting_skips(run) as skips:
+        report = assert_same_bits(_training(8, output_of), run, device_of(backend))
+    assert set(skips) == {3, 4}
+    assert report.steps == 8
+    assert run._engine.steps.known.expect().followed, "the new step has a plan of its own"
+
+
+@planned_backends
+def test_recipes_outlive_writes_by_skipped_ops(backend):
+    run, sparse_replays = squeezed_run(backend, BOTH, ROOM_BYTES), []
+
+    def output_of(model, step):
+        hidden, shift = batch(ROWS), torch.ones(64)
+        for layer in model[::2]:
+            hidden = layer((hidden + shift).sin())
+
+        def edit(gradient):
+            shift.mul_(2)
+            model[0].bias.data.add_(1)
+
+        def count_replays(gradient):
+            sparse_replays.append(
+                (run._engine.steps.modes.current is Mode.SPARSE) * (run._engine.tally.replayed_ops - before)
+            )
+
+        before = run._engine.tally.replayed_ops
+        hidden.register_hook(edit)
+        model[0].weight.register_hook(count_replays)
+        return hidden
+
+    with sparse_at_once(run):
+        assert_same_bits(_training(3, output_of), run, device_of(backend))
+    assert sparse_replays[-1]

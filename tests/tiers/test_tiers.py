@@ -1,0 +1,68 @@
+import random
+import threading
+
+import pytest
+import torch
+from harness import OFFLOAD, spill_folder, squeezed_run
+from programs import mlp, train
+
+from superneurons._backends.base import SpillSettings
+from superneurons._backends.cpu.device import CpuDevice
+from superneurons._memory.cache import TensorCache
+from superneurons._tiers import spill_file
+from superneurons._tiers.ranges import ALIGNMENT, Ranges, aligned
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranges_never_overlap_and_merge_when_freed(seed):
+    choices, ranges, leases = random.Random(seed), Ranges(200 * ALIGNMENT), []
+    for _ in range(1000):
+        if leases and choices.random() < 0.45:
+            del leases[choices.randrange(len(leases))]
+        else:
+            leases += filter(None, [ranges.take(choices.randrange(1, 20 * ALIGNMENT))])
+        spans = sorted((lease.offset, lease.offset + aligned(lease.size_bytes)) for lease in leases)
+        edges = [0, *(edge for span in spans for edge in span), 200 * ALIGNMENT]
+        assert edges == sorted(edges)
+    leases.clear()
+    assert ranges.take(200 * ALIGNMENT)
+    assert ranges.take(200 * ALIGNMENT + 1) is None
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("size_bytes", [1, 4095, 4096, 4097, (3 << 20) + 5, 17 << 20])
+def test_bytes_come_back_from_disk(size_bytes, direct, monkeypatch):
+    if not direct:
+        monkeypatch.setattr(spill_file, "_bypass_page_cache", lambda descriptor: False)
+    (tier,) = CpuDevice().make_tiers(SpillSettings(spill_folder(), None, None))
+    original = torch.randint(256, (size_bytes,), dtype=torch.uint8)
+    restored = torch.zeros_like(original)
+    spill = tier.store(original.untyped_storage())
+    spill.written.wait()
+    spill.load(restored.untyped_storage()).wait()
+    tier.close()
+    assert torch.equal(restored, original)
+
+
+def test_planned_copies_run_on_other_threads_ahead_of_need(monkeypatch):
+    threads, on_demand, fetches = set(), [], []
+    write, start_fetch = spill_file.SpillFile.write, TensorCache.start_fetch
+
+    def note_fetch(cache, entry, allocate):
+        if entry.storage is None:
+            (on_demand if entry.last_used == cache.clock else fetches).append(1)
+        start_fetch(cache, entry, allocate)
+
+    model = mlp(16)
+    with squeezed_run("cpu", OFFLOAD, room_bytes=200_000):
+        train(model)
+        monkeypatch.setattr(TensorCache, "start_fetch", note_fetch)
+        monkeypatch.setattr(
+            spill_file.SpillFile,
+            "write",
+            lambda *args: (threads.add(threading.current_thread()), write(*args)),
+        )
+        train(model)
+    assert threads
+    assert threading.current_thread() not in threads
+    assert len(fetches) > 3 * len(on_demand)
