@@ -4,7 +4,6 @@ import logging
 import math
 
 import pytest
-import torch
 from harness import BOTH, CUDA, device_of, observe, squeezed_run
 from programs import batch, mlp
 
@@ -62,7 +61,7 @@ def test_an_error_in_backward_leads_to_recovery(caplog):
         loss.register_hook(lambda gradient: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             loss.backward()
-        torch.ones(1, requires_grad=True).sin().backward()
+        mlp()(batch()).sum().backward()
     assert changes(caplog.messages)[1:3] == [
         "RECORDING -> RECOVERING: an error or Ctrl-C ended the step",
         "RECOVERING -> RECORDING: the step isn't a known one",

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import psutil
 
-from superneurons._memory.paging.heap import instances_of
+from superneurons._base.heap import instances_of
 
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
 """These remove the shared memory that the others leave, and then end by themselves."""

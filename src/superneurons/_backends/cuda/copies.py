@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -30,11 +30,16 @@ class Lane:
         self.compute = compute
         self.speed = Speed(12e9)
         self.copies = 0
+        self._streams: dict[torch.device, Stream] = {}
 
-    @cached_property
+    @property
     def stream(self) -> Stream:
-        # High-priority streams come from a pool that the user's own streams rarely share.
-        return Stream(self.compute.device, priority=-1)
+        """On whichever GPU the budget is by now."""
+        device = self.compute.device
+        if device not in self._streams:
+            # High-priority streams come from a pool that the user's own streams rarely share.
+            self._streams[device] = Stream(device, priority=-1)
+        return self._streams[device]
 
 
 class _Copy:

@@ -12,13 +12,13 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base import torch_private as private
+from superneurons._base.heap import all_tensors
 from superneurons._base.places import current_place
 from superneurons._base.sizes import MIB
 from superneurons._base.tally import Origin, Tally
 from superneurons._memory.cache import Allocate, TensorCache
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.foresight import Foresight
-from superneurons._memory.paging.heap import all_tensors
 from superneurons._memory.paging.page_moves import PageMoves
 from superneurons._memory.paging.pages import Page
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
