@@ -27,6 +27,7 @@ SHARES = {
     "lora": 1 / 2,
     "resnet": 1 / 2,
     "autocast": 1 / 2,
+    "masked-autocast": 2 / 3,
     "accumulation": 2 / 3,
 }
 """Our budget, as a share of plain PyTorch's peak."""

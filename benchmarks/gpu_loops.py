@@ -70,6 +70,14 @@ def gpt2_large() -> torch.nn.Module:
     return _language_model(config, torch.float32)
 
 
+def wide_bert() -> torch.nn.Module:
+    config = transformers.BertConfig(
+        hidden_size=2048, num_hidden_layers=10, num_attention_heads=16, intermediate_size=8192
+    )
+    with torch.device("cuda"):
+        return transformers.BertForMaskedLM(config)
+
+
 def resnet50() -> torch.nn.Module:
     with torch.device("cuda"):
         return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
@@ -102,5 +110,6 @@ LOOPS = {
     "lora": Loop(partial(with_lora, llama), lambda step: (2, 4096)),
     "accumulation": Loop(llama, lambda step: (2, 4096), steps=18, accumulation=3),
     "autocast": Loop(gpt2_large, lambda step: (12, 1024), autocast=True),
+    "masked-autocast": Loop(wide_bert, lambda step: (40, 448), autocast=True),
     "resnet": Loop(resnet50, lambda step: (128, 224)),
 }

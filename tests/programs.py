@@ -36,3 +36,22 @@ def around(middle, *modules):
     """Trains a network with `middle` between two stacks of layers, so that both sides of it are evicted."""
     before, after = mlp(2), mlp(2)
     return train(nn.ModuleList([before, after, *modules]), lambda inputs: after(middle(before(inputs))))
+
+
+def scale():
+    """A GPU's allocator and libraries work in larger units, so its steps are larger."""
+    return 8 if torch.get_default_device().type == "cuda" else 1
+
+
+class Residual(nn.Sequential):
+    def forward(self, inputs):
+        return inputs + super().forward(inputs)
+
+
+def residual_mlp():
+    blocks = [
+        Residual(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.Dropout(0.1))
+        for _ in range(24)
+    ]
+    model = nn.Sequential(*blocks)
+    return model, lambda step: model(torch.randn(8192 * scale(), 64)).square().mean()

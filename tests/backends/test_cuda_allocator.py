@@ -111,14 +111,18 @@ def test_code_between_two_entries_reuses_the_same_memory():
 def _under_wsl():
     model_gpu.prepare_torch()
     platform.release = lambda: "5.15.167.4-microsoft-standard-WSL2"
-    report = check_in_budget(_large_requests_among_small_ones([], steps=3), 260)
+    report = check_in_budget(_large_requests_among_small_ones(flushes := [], steps=9), 260)
     with superneurons.budget():
-        return _is_expandable(), bool(report.offloaded_bytes or report.recomputed_ops)
+        return (
+            _is_expandable(),
+            bool(report.offloaded_bytes or report.recomputed_ops),
+            flushes[-1] == flushes[-2],
+        )
 
 
 @needs_cuda
-def test_ordinary_segments_are_left_on_under_wsl_and_hold_the_budget():
-    assert in_fresh_process(_under_wsl) == (False, True)
+def test_ordinary_segments_are_left_on_under_wsl_and_steps_still_settle():
+    assert in_fresh_process(_under_wsl) == (False, True, True)
 
 
 @needs_cuda
@@ -156,3 +160,22 @@ def test_a_budget_that_the_card_cannot_give_is_planned_as_what_it_can(monkeypatc
             chain(first, 80).sum().backward()
     assert torch.cuda.max_memory_reserved() <= reserved_bytes + 240 * MIB
     assert "can get only" in str(run.report())
+
+
+@needs_cuda
+def test_lasting_tensors_are_kept_out_of_the_largest_requests_way():
+    flushes = []
+
+    def program():
+        first = torch.randn(MIB, requires_grad=True)
+        for _ in range(8):
+            hidden, cached = first, []
+            for _ in range(12):
+                cached.append(block(2))  # as autocast keeps its copy of each weight
+                hidden = chain(hidden, 5)
+            hidden.repeat(10).exp().sum().backward()
+            flushes.append(stat("num_alloc_retries"))
+        return first.grad
+
+    assert check_in_budget(program, 300, techniques=OFFLOAD).offloaded_bytes
+    assert flushes[-1] == flushes[-4]

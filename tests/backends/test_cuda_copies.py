@@ -23,6 +23,7 @@ from harness import (
 from programs import around, batch, mlp, train
 
 import model_gpu
+import superneurons
 from superneurons._backends.cuda import copies as cuda_copies
 from superneurons._backends.cuda import streams as cuda_streams
 from superneurons._tiers import pinned
@@ -202,3 +203,38 @@ class SavesBoth(torch.autograd.Function):
 
 def test_a_function_that_saves_a_cpu_tensor_beside_a_device_one():
     assert_evicted(assert_same_bits(lambda: around(SavesBoth.apply), squeezed_run("cuda"), "cuda"), BOTH)
+
+
+@pytest.mark.parametrize("is_early", [True, False], ids=["before backward", "during backward"])
+def test_an_input_that_is_refilled_on_another_stream(is_early):
+    side = torch.cuda.Stream()
+
+    def program():
+        inputs, shift = batch(), torch.ones(64, requires_grad=True)
+        loss = (inputs + shift).sin().sum().sin()
+        side.wait_stream(torch.cuda.current_stream())
+        if not is_early:
+            loss.backward()
+        with torch.cuda.stream(side):
+            inputs.zero_()  # addition saves nothing, so a loader may reuse its buffer
+        if is_early:
+            loss.backward()
+        torch.cuda.synchronize()
+        return shift.grad
+
+    assert assert_same_bits(program, squeezed_run("cuda", ["recompute"]), "cuda").recomputed_ops
+
+
+@needs_model_gpu
+def test_a_budget_made_anew_for_each_step_leaves_no_pinned_memory_to_the_collector():
+    first, size = torch.randn(MIB, device="cuda", requires_grad=True), start_afresh() + 120 * MIB
+    before_bytes = model_gpu.counts().pinned_bytes
+    gc.disable()
+    try:
+        for _ in range(2):
+            with superneurons.budget(size, techniques=OFFLOAD):
+                chain(first, 24).sum().backward()
+                assert model_gpu.counts().pinned_bytes > before_bytes
+        assert model_gpu.counts().pinned_bytes == before_bytes
+    finally:
+        gc.enable()

@@ -211,3 +211,17 @@ def test_a_workspace_that_is_refused_quietly_is_warned_of_in_any_step(fits):
             like_cudnn(first.detach(), MIB if fits or step < 6 else 300 * MIB, True)
             loss.backward()
     assert bool(run.report().notes) != fits
+
+
+def test_a_large_temporary_in_the_middle_of_a_step_that_used_to_fit():
+    def program():
+        first = torch.randn(MIB, requires_grad=True)
+        for step in range(6):
+            loss = chain(first, 30).sum()
+            with torch.no_grad():
+                block(130 if step == 5 else 4)  # a teacher's forward pass
+            loss.backward()
+        return first.grad
+
+    with expecting_refusals():
+        assert check_in_budget(program, 250).offloaded_bytes

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from disk_faults import files_limited_to, flip_one_bit, spill_path
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes, warm_math_library
 from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_cuda, needs_paging, squeezed_run
 from programs import mlp, train
-from test_faults import files_limited_to, flip_one_bit, spill_path
 from torch import nn
 
 import superneurons

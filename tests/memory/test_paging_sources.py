@@ -11,7 +11,8 @@ from harness import needs_paging
 from test_paging import page_out
 
 import superneurons
-from superneurons._memory.paging import heap, pages
+from superneurons._base import heap
+from superneurons._memory.paging import pages
 
 pytestmark = needs_paging
 

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import random
-import resource
 import signal
 import stat
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from disk_faults import files_limited_to, flip_one_bit, spill_path
 from fresh import MIB, in_fresh_process
 from harness import (
     BOTH,
@@ -53,21 +53,6 @@ def assert_trains_on_after(fault, run, device="cpu"):
 def unnamed_files(process="self"):
     files = [f"/proc/{process}/fd/{name}" for name in os.listdir(f"/proc/{process}/fd")]
     return [file for file in files if os.path.isfile(file) and not os.stat(file).st_nlink]
-
-
-def spill_path(run):
-    return f"/proc/self/fd/{run._engine.tiers.members[-1]._file.descriptor}"
-
-
-@contextlib.contextmanager
-def files_limited_to(size_bytes):
-    """The kernel cuts a write short at this size, and fails the next."""
-    previous = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, previous[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, previous)
 
 
 def _long_chain_gradient():
@@ -157,16 +142,6 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     run = squeezed_run("cpu", OFFLOAD)
     assert_trains_on_after(lambda: None, run)
     assert_evicted(run.report(), OFFLOAD)
-
-
-def flip_one_bit(path, offset=9000):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        byte = file.read(1)[0]
-        file.seek(offset)
-        file.write(bytes([byte ^ 1]))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def make_unreadable(path):

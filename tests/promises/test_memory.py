@@ -20,6 +20,7 @@ from harness import (
     needs_paging,
     needs_pool,
 )
+from programs import Residual, residual_mlp, scale
 from torch import nn
 
 import model_gpu
@@ -36,11 +37,6 @@ every_device = pytest.mark.parametrize("backend", [POOL, CUDA])
 plain = functools.cache(train)
 
 
-def scale():
-    """A GPU's allocator and libraries work in larger units, so its steps are larger."""
-    return 8 if torch.get_default_device().type == "cuda" else 1
-
-
 def check(build, backend, share, techniques=BOTH, steps=3):
     """Trains in `share` of the memory that a plain first step adds."""
     plain_backend = "cuda" if backend == "cuda" else "cpu"
@@ -53,20 +49,6 @@ def check(build, backend, share, techniques=BOTH, steps=3):
     assert actual.digest == expected.digest
     assert_evicted(actual.report, techniques)
     return actual.report
-
-
-class Residual(nn.Sequential):
-    def forward(self, inputs):
-        return inputs + super().forward(inputs)
-
-
-def residual_mlp():
-    blocks = [
-        Residual(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.Dropout(0.1))
-        for _ in range(24)
-    ]
-    model = nn.Sequential(*blocks)
-    return model, lambda step: model(torch.randn(8192 * scale(), 64)).square().mean()
 
 
 def convolutional():

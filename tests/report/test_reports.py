@@ -7,9 +7,8 @@ import torch
 from commands import ROOT
 from fresh import MIB, held_bytes, in_fresh_process, train
 from harness import BOTH, needs_paging, needs_pool, observe, squeezed_run
-from programs import mlp
+from programs import mlp, residual_mlp
 from programs import train as train_steps
-from test_memory import residual_mlp
 
 import superneurons
 from superneurons import Report

@@ -17,8 +17,8 @@ from superneurons._base import torch_private as private
 from superneurons._ops.costs import OpCost
 from superneurons._tiers.base import Tier
 
-Reclaim = Callable[[int], int]
-"""Tries to evict this many bytes, and returns how many it did."""
+Reclaim = Callable[[int, bool], int]
+"""Tries to evict this many bytes, and returns how many it did. It is told whether they are really needed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +54,6 @@ class Device(ABC):
         self.is_plain = private.plain_tensor_test(torch_device)
         self.budget_bytes = 0
         self.is_paging = False
-        self.reclaim_early: Reclaim = lambda size_bytes: 0
-        """For room that the allocator would like, but doesn't need."""
         self.out_of_reach = ""
         """If the device can't give the whole budget just now, a sentence that says so."""
         self.notes: list[str] = []
@@ -219,8 +217,11 @@ class Device(ABC):
     def expect_shortage(self) -> None:  # noqa: B027
         """The step that has begun won't fit as it is."""
 
-    def expect_largest(self, size_bytes: int) -> None:  # noqa: B027
-        """It will make no storage larger than this."""
+    def expect_largest(self, size_bytes: int, count: int) -> None:  # noqa: B027
+        """It will make no storage larger than this, and needs room for `count` of those at once."""
+
+    def expect_request(self, size_bytes: int) -> None:  # noqa: B027
+        """Room is about to be made for this much."""
 
     def finish_step(self) -> None:  # noqa: B027
         pass

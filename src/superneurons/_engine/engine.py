@@ -2,7 +2,9 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from superneurons._backends.base import Device
@@ -30,7 +32,9 @@ class Engine:
     ) -> None:
         self.device = device
         self.tiers = tiers
-        self.memory = memory = Memory(device, tiers, mover, self._before_eviction, is_exact=is_exact)
+        self.memory = memory = Memory(
+            device, tiers, mover, partial(_interrupt, weakref.ref(self)), is_exact=is_exact
+        )
         self.tally = memory.tally
         self.steps = steps = Steps(memory, may_recompute=may_recompute)
         self._observer = Observer(memory, steps, may_recompute=may_recompute)
@@ -41,9 +45,6 @@ class Engine:
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = False
         self._entered_at: float | None = None
-
-    def _before_eviction(self) -> None:
-        self.steps.unwatched.interrupt("memory ran short")
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
@@ -75,7 +76,7 @@ class Engine:
 
     def _page_out_on_entry(self, budget_bytes: int) -> None:
         """Before the run's peak is first taken."""
-        with self.device.limit(budget_bytes, lambda size_bytes: 0), self.memory.lock:
+        with self.device.limit(budget_bytes, lambda size_bytes, is_needed: 0), self.memory.lock:
             self.tiers.recover()
             while (shortfall := self.device.shortfall_bytes(0)) > 0 and self.memory.pager.evict(shortfall):
                 pass
@@ -87,9 +88,11 @@ class Engine:
         try:
             result = run()
         except BaseException as error:
+            # First, or the end of the step would take the refusal for one that a library kept quiet about.
+            ours = self.memory.runner.translate(error)
             if self._backward_depth == 1:
                 self.steps.abandon()
-            if ours := self.memory.runner.translate(error):
+            if ours:
                 raise ours from error
             raise
         finally:
@@ -140,6 +143,12 @@ class Engine:
         self.memory.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.steps.modes.leave()
         self._observation.close()
+
+
+def _interrupt(reference: weakref.ref[Engine]) -> None:
+    """With a cycle among the parts, a finished run would keep its pinned memory until a full collection."""
+    if engine := reference():
+        engine.steps.unwatched.interrupt("memory ran short")
 
 
 private.never_compile(Engine._backward, nor_its_callees=False)

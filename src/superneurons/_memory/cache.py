@@ -20,7 +20,7 @@ from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory import packing
 from superneurons._memory.paging import pages
-from superneurons._memory.records import Entry, Version
+from superneurons._memory.records import Entry, Packed, Version
 from superneurons._memory.replay.recipes import Recipe
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
@@ -162,16 +162,22 @@ class TensorCache:
         storage = entry.storage
         if storage is not None and (form := packing.packing_of(entry.version)):
             self._device.share(storage)
-            entry.packed = packing.pack(storage, form)
+            entry.packed = self._shared(packing.pack(storage, form))
             entry.storage = None
             self._tally.packed_bytes[entry.version.origin] += entry.version.size_bytes
 
     def unpack(self, entry: Entry, allocate: Allocate) -> None:
         if entry.storage is None and entry.packed:
             storage = allocate(entry.version.size_bytes)
-            packing.unpack(entry.packed, storage)
+            packing.unpack(self._shared(entry.packed), storage)
             self.install(entry, storage)
         entry.packed = None
+
+    def _shared(self, packed: Packed) -> Packed:
+        for tensor in packed:
+            if tensor is not None:
+                self._device.share(tensor.untyped_storage())
+        return packed
 
     def drop(self, entry: Entry, recipe: Recipe) -> bool:
         assert entry.storage is not None
@@ -202,6 +208,9 @@ class TensorCache:
         self, old: Version, storage: UntypedStorage, op_name: str, allocate: Allocate
     ) -> Version:
         """Saved tensors follow the storage, as in plain PyTorch. Recipes keep the bytes that they read."""
+        if old.was_replayed_from:
+            # The program orders this write after its own reads, but doesn't know of ours.
+            self._device.share(storage)
         entry = old.live_entry()
         copy = self._copy(storage, allocate) if entry and entry.dropped_dependents() else None
         new = self._succeed(old, storage, op_name)
@@ -240,4 +249,5 @@ class TensorCache:
         copy = allocate(storage.nbytes())
         with unobserved():
             as_bytes(copy).copy_(as_bytes(storage))
+        self._device.share(copy)
         return copy

@@ -36,4 +36,4 @@ class Memory:
         self.evictor = Evictor(device, self.cache, tiers, self.pager, before_eviction)
         self.runner = Runner(device, tiers, self.evictor, self.pager, self.lock, is_exact=is_exact)
         self.restorer = Restorer(device, self.cache, self.runner, self.tally, self.lock)
-        device.is_paging, device.reclaim_early = self.pager.is_enabled, self.runner.reclaim_early
+        device.is_paging = self.pager.is_enabled

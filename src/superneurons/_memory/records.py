@@ -20,6 +20,8 @@ from superneurons._plan.plan import Action
 from superneurons._tiers.base import Spill, Transfer
 
 IN_PLACE = -1
+UNREADABLE = -1
+"""In place of a fingerprint that couldn't be taken."""
 
 _shared_origin = lru_cache(maxsize=256)(Origin)
 
@@ -41,6 +43,7 @@ class Version:
     """Which of the call's results it is."""
     is_weight: bool = False
     """Whether a recipe reads it as a parameter."""
+    was_replayed_from: bool = False
     fingerprint: int | None = None
     """Of its bytes, if the program may have changed them unseen since that was taken."""
     step: int = -1

@@ -5,7 +5,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, UntypedStorage
@@ -17,7 +16,7 @@ from superneurons._base.storages import unobserved
 from superneurons._memory.eviction import Evictor
 from superneurons._memory.needs import need_bytes
 from superneurons._memory.paging.pager import Pager
-from superneurons._memory.shortage import explain_shortage
+from superneurons._memory.shortage import explain_shortage, explain_unwatched_refusal
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 from superneurons._tiers.tiers import Tiers
@@ -64,21 +63,20 @@ class Runner:
 
     # Making room
 
-    def reclaim(self, size_bytes: int) -> int:
+    def reclaim(self, size_bytes: int, is_needed: bool = True) -> int:
+        """Room that the allocator would only like comes from what the plan spares, and can leave at once."""
         with self._lock:
             if not self.is_limiting:
                 return 0
+            if not is_needed:
+                return self._evictor.evict_spared(size_bytes, may_wait=False)
             self.reclaims += 1
             return self._evictor.evict(size_bytes)
-
-    def reclaim_early(self, size_bytes: int) -> int:
-        """Only what the plan spares, and only what can leave at once."""
-        with self._lock:
-            return self._evictor.evict_spared(size_bytes, may_wait=False) if self.is_limiting else 0
 
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""
         device = self._device
+        device.expect_request(size_bytes)
         while (shortfall := device.shortfall_bytes(size_bytes)) > 0 and self.reclaim(shortfall):
             pass
         if not device.has_range(size_bytes):
@@ -247,23 +245,19 @@ class Runner:
         size_bytes = need_bytes(self._device, *call, cost, asked_bytes)
         return self._explain(call.op.name, size_bytes, _INEXACT_REMEDY if is_avoidable else "")
 
-    def _explain(
-        self, doing: str, size_bytes: int, hint: str = "", frame: FrameType | None = None
-    ) -> Exception:
+    def _explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
         with self._lock:  # the watchdog may be trying a failed disk again
-            pages = self._pager.is_enabled
             return explain_shortage(
-                self._device, self._tiers, doing, size_bytes, pages=pages, hint=hint, frame=frame
+                self._device, self._tiers, doing, size_bytes, pages=self._pager.is_enabled, hint=hint
             )
 
     def translate(self, error: BaseException) -> Exception | None:
         """Our error for an allocation that the limit refused outside any op that we ran."""
         if (asked_bytes := self._refused_bytes(error)) is None:
             return None
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        return self._explain(
-            "code that wasn't being watched", asked_bytes, frame=frames[-1] if frames else None
-        )
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        with self._lock:
+            return explain_unwatched_refusal(self._device, self._tiers, asked_bytes, frame)
 
 
 def _back_up(tensors: list[Tensor]) -> list[Tensor]:

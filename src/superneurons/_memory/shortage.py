@@ -25,31 +25,49 @@ def explain_shortage(
     *,
     pages: bool,
     hint: str = "",
-    frame: FrameType | None = None,
 ) -> Exception:
-    """`frame` is where it happened, if that isn't here."""
     if tiers.failure:
         return spill_error(*tiers.failure)
 
-    frame = frame or sys._getframe()
+    frame = sys._getframe()
     held_bytes = device.used_bytes()
     needed_bytes = needed_budget_bytes(device, held_bytes + need_bytes)
     needed = format_size(needed_bytes, round_up=True)
     state = "" if pages and not tiers.ran_out else "weights, gradients, optimizer state, "
     need = f", which needs {format_size(need_bytes)}," if need_bytes else ","
-    if device.out_of_reach:
-        remedy = f"{device.out_of_reach} Free some of its memory"
-    else:
-        remedy = f"Raise the budget to {needed}"
     return BudgetError(
         f"This step needs about {needed} to go on; the budget is {format_size(device.budget_bytes)}.\n"
         f"It stopped at {printable(doing + describe_place(frame))}{need} beside "
         f"{format_size(held_bytes)} that can't be evicted ({state}tensors in use"
         f"{', the interpreter' if device.torch_device.type == 'cpu' else ''}).\n"
-        f"{remedy}{_other_remedies(tiers, pages, is_in_optimizer(frame))}.{hint}",
+        f"{_first_remedy(device, needed)}{_other_remedies(tiers, pages, is_in_optimizer(frame))}.{hint}",
         device.budget_bytes,
         needed_bytes,
     )
+
+
+def explain_unwatched_refusal(device: Device, tiers: Tiers, need_bytes: int, frame: FrameType) -> Exception:
+    if tiers.failure:
+        return spill_error(*tiers.failure)
+    used_bytes = device.used_bytes()
+    needed_bytes = needed_budget_bytes(device, used_bytes + need_bytes)
+    needed = format_size(needed_bytes, round_up=True)
+    need = f", which needs {format_size(need_bytes)}," if need_bytes else ","
+    batch = "" if is_in_optimizer(frame) else " or use a smaller batch"
+    return BudgetError(
+        f"This step needs about {needed} to go on; the budget is {format_size(device.budget_bytes)}.\n"
+        f"It stopped at code that wasn't being watched{printable(describe_place(frame))}{need} beside "
+        f"{format_size(used_bytes)} in use.\n{_first_remedy(device, needed)}{batch}. Nothing can be evicted "
+        "from within a compiled region, so compile a large model block by block.",
+        device.budget_bytes,
+        needed_bytes,
+    )
+
+
+def _first_remedy(device: Device, needed: str) -> str:
+    if device.out_of_reach:
+        return f"{device.out_of_reach} Free some of its memory"
+    return f"Raise the budget to {needed}"
 
 
 def _other_remedies(tiers: Tiers, pages: bool, is_update: bool) -> str:

@@ -11,11 +11,8 @@ from torch import UntypedStorage
 
 from superneurons._base.errors import BudgetError, SpillError
 from superneurons._memory.memory import Memory
-from superneurons._memory.records import Version
+from superneurons._memory.records import UNREADABLE, Version
 from superneurons._plan.step import SMALL_SOURCE_BYTES
-
-_UNREADABLE = -1
-"""No bytes have this fingerprint."""
 
 
 def protect_surviving_graphs(memory: Memory) -> None:
@@ -43,4 +40,4 @@ def _fingerprint_of(memory: Memory, storage: UntypedStorage) -> int:
         memory.pager.bring_back(storage, memory.runner.allocate)
         return memory.runner.attempt(partial(memory.device.fingerprint, storage))
     except (BudgetError, SpillError):
-        return _UNREADABLE
+        return UNREADABLE

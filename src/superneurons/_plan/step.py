@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from superneurons._plan.liveness import BEFORE_STEP, Gap, analyze, memory_profile
 from superneurons._plan.trace import Trace
@@ -12,6 +13,9 @@ MAX_RECIPE_OPS = 128
 
 SMALL_SOURCE_BYTES = 64 << 10
 """A recipe keeps sources up to this size alive. Larger ones have to last by themselves."""
+
+LARGE_SHARE = 1 / 3
+"""A value of at least this share of a step's largest counts as one of its large ones."""
 
 MIN_PAGE_BYTES = 32 << 10
 """Smaller storages are never paged."""
@@ -57,6 +61,21 @@ class Step:
             size_bytes * ((lifetime.dies >= end) - (lifetime.born == BEFORE_STEP))
             for size_bytes, lifetime in zip(self.sizes, self.lifetimes, strict=True)
         )
+
+    def large_values(self) -> tuple[int, int]:
+        """The size of the largest value made, and the most bytes of large ones that are in use at once."""
+        made = [index for op in self.trace.ops for index in op.makes]
+        largest_bytes = max((self.sizes[index] for index in made), default=0)
+        changes: Counter[int] = Counter()
+        for index in made:
+            if (size_bytes := self.sizes[index]) >= LARGE_SHARE * largest_bytes:
+                life = self.lifetimes[index]
+                changes.update({life.born: size_bytes})
+                changes.subtract({life.dies + 1: size_bytes})
+                if life.gap:
+                    changes.subtract({life.gap.after + 1: size_bytes})
+                    changes.update({life.gap.until: size_bytes})
+        return largest_bytes, max(accumulate(changes[at] for at in sorted(changes)), default=0)
 
     @cached_property
     def recipes(self) -> dict[int, Recipe]:

@@ -117,7 +117,7 @@ class Follower:
         self.moves.follow(self.schedule)
         if self.schedule and not ordinal:
             slack = 1 if scale == 1 else 1 + _SLOT_SLACK
-            self._memory.device.expect_largest(int(kind.largest_bytes * scale * slack))
+            self._memory.device.expect_largest(int(kind.largest_bytes * scale * slack), kind.largest_at_once)
 
     def _spare_bytes(self, scale: float) -> int:
         return int((self._memory.pager.spare_bytes() + self._out_bytes) / scale)

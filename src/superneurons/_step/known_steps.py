@@ -1,5 +1,6 @@
 """The kinds of step that a run has seen, and the plans made for each."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,9 +57,8 @@ class StepKind:
         self.sightings = sightings
         step = self.make_step()
         self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
-        self.largest_bytes = max(
-            (step.sizes[index] for op in step.trace.ops for index in op.makes), default=0
-        )
+        self.largest_bytes, large_bytes = step.large_values()
+        self.largest_at_once = math.ceil(large_bytes / max(self.largest_bytes, 1))
         self.schedules: list[Schedule] = []
         self.held_bytes = 0
         """In use, or paged out, when the latest such step began."""

@@ -18,7 +18,7 @@ class Mode(Enum):
     SPARSE = auto()
     """Only the ops that the plan replays are written down. The others' results can only be offloaded."""
     UNWATCHED = auto()
-    """Steps are known to fit. Ops don't enter Python, and saved tensors are only listed."""
+    """Steps are known to fit. Nothing is known of their ops, and saved tensors are only listed."""
     RECOVERING = auto()
     """Something went otherwise than expected. Every op is watched, and nothing is learned from this step."""
 

@@ -50,8 +50,15 @@ class Observer:
 
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         device = self._device
-        if self._unwatched.is_blind or device.passes_through():
+        if device.passes_through():
             return op.kernel(*args, **kwargs)
+        if self._unwatched.is_blind:
+            runner = self._runner
+            return (
+                runner.run_booked(op, args, kwargs, 0)
+                if op.is_harmless
+                else runner.run(op, args, kwargs, None)
+            )
         result = self._run(op, args, kwargs)
         if device.is_on_side_stream():
             device.note_side_use(tensors_in((*args, *kwargs.values(), result)))

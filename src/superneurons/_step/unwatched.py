@@ -3,8 +3,9 @@
 Saved tensors are only listed. If room runs short they are handed over to the cache, which can offload them.
 Their making wasn't seen, so the rest of that step replays nothing.
 
-Where the allocator doesn't call back, nothing could save an unwatched op that is refused. There, only the
-stretch from a step's first save to the end of its backward pass goes unwatched.
+Where the allocator doesn't call back, nothing could save an op that is refused out of our sight. There, only
+the stretch from a step's first save to the end of its backward pass goes unwatched. Unless the step leaves
+most of the room free, its ops still pass through Python, so that a refusal is caught.
 """
 
 import threading
@@ -19,6 +20,7 @@ from superneurons._step.mode import Mode, Modes
 
 _FILL = 0.9
 """The share of the room that an unwatched step may take. The rest is its reserve."""
+_UNGUARDED_FILL = 0.25
 _MAX_COMPARED_SAVES = 100_000
 
 
@@ -37,11 +39,12 @@ class Unwatched:
         self._shares: list[float] = []
         """For each save, the largest share of its peak that a step which fitted had saved by then."""
         self._room_bytes = 0.0
+        self._is_guarded = False
         self._thread = 0
 
     def enter(self) -> None:
         self._thread = threading.get_ident()
-        private.set_intercepting(not self.is_blind)
+        private.set_intercepting(self._is_guarded or not self.is_blind)
 
     def count_save(self, size_bytes: int) -> bool:
         """Whether the step may go on unwatched: at this pace, it fits."""
@@ -52,14 +55,20 @@ class Unwatched:
         self.saved_bytes += size_bytes
         if len(totals) < _MAX_COMPARED_SAVES:
             totals.append(self.saved_bytes)
-        shares = self._shares
-        return is_on and self.saved_bytes <= shares[min(len(totals), len(shares)) - 1] * self._room_bytes
+        if not is_on:
+            return False
+        safe_bytes = self._shares[min(len(totals), len(self._shares)) - 1] * self._room_bytes
+        needs_guard = not self._device.evicts_on_demand and self.saved_bytes > _UNGUARDED_FILL * safe_bytes
+        if needs_guard and not self._is_guarded:
+            self._is_guarded = True
+            private.set_intercepting(True)
+        return self.saved_bytes <= safe_bytes
 
     def stop_watching(self) -> None:
         with self._memory.lock:
             self._memory.tracker.cut_recipes()
             self.is_blind = True
-            private.set_intercepting(False)
+            private.set_intercepting(self._is_guarded)
 
     def interrupt(self, reason: str) -> None:
         """May be called from any thread, in any mode."""
@@ -117,7 +126,7 @@ class Unwatched:
             if not self.is_blind:
                 self.stop_watching()
             return
-        self.is_blind = False
+        self.is_blind = self._is_guarded = False
         private.set_intercepting(True)
         if modes.current is not Mode.UNWATCHED:
             self.interrupt("graphs are still alive")

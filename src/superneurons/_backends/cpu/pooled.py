@@ -77,7 +77,7 @@ class PooledCpuDevice(CpuDevice):
     def limit(self, budget_bytes: int, reclaim: Reclaim) -> Iterator[None]:
         def timed_reclaim(size_bytes: int, is_needed: bool) -> int:
             started = time.perf_counter()
-            freed_bytes = reclaim(size_bytes) if is_needed else self.reclaim_early(size_bytes)
+            freed_bytes = reclaim(size_bytes, is_needed)
             if threading.get_ident() == self._measuring_thread:
                 self._evicting_seconds += time.perf_counter() - started
             return freed_bytes

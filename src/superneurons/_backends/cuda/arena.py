@@ -2,12 +2,14 @@
 
 A request that fits no single free block makes the allocator reserve the whole of it anew. If that would pass
 the cap, the allocator waits for the GPU, gives back every free page and maps them again. That is a flush, and
-it takes a good part of a step. Three things prevent it, however many bytes are free in scattered holes:
+it takes a good part of a step. Four things prevent it, however many bytes are free in scattered holes:
 
 - Once memory is short, all of the room is mapped as one range, the arena.
 - Fences cut the arena into slots of the step's largest request. The allocator takes the smallest hole that
   fits, so lesser requests fill one slot before they open the next, and the largest ones pack without gaps.
 - Before a request that has no hole, saved tensors are moved out of the range that is cheapest to clear.
+- If tensors that can't be moved have once prevented that, as autocast's copies of the weights do, the slots
+  for the largest requests are kept empty from the start of each step.
 """
 
 import heapq
@@ -20,6 +22,7 @@ from superneurons._backends.cuda.allocator import Layout
 from superneurons._backends.cuda.blocks import Block, cheapest_range
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
+from superneurons._plan.step import LARGE_SHARE
 
 _SMALL_BYTES = MIB
 """Requests up to this size come from a pool of their own."""
@@ -28,6 +31,9 @@ _FENCE_BYTES = _SMALL_BYTES + _ROUNDING_BYTES
 _PAGE_BYTES = 20 * MIB
 _MAX_SLOTS = 12
 """With room for more of the largest request than this, it finds a hole without help."""
+_MAX_FENCES = 64
+_MAX_SPARE_SLOTS = 2
+"""Large requests of several sizes fill slots only in part."""
 _COUNTED_HOLES = 16
 _LEAVING_COST = 4
 """Per byte, against a move: compute has to wait for the copy that is under way."""
@@ -47,7 +53,12 @@ class Arena:
         self.stranded_bytes = 0
         """Reserved and free, but in pages that lasting tensors share, so of no use to a large request."""
         self._fences: dict[int, UntypedStorage] = {}
-        self._is_expandable = False
+        self._kept_slots: list[UntypedStorage] = []
+        self._slot_bytes = 0
+        """Of this step's fences, if it is a planned one and has yet to fail."""
+        self._failed_steps = 0
+        """Planned steps in which a range couldn't be cleared. Each has one more slot kept empty."""
+        self.is_expandable = False
         self._most_elsewhere_bytes = 0
         """The most that small blocks, other streams and private pools have been seen to reserve."""
         self._growth_bytes = 0
@@ -87,7 +98,7 @@ class Arena:
 
     def _survey(self) -> Layout:
         layout = Layout(self._device, self._stream)
-        self._is_expandable |= layout.is_expandable
+        self.is_expandable |= layout.is_expandable
         self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, layout.elsewhere_bytes)
         left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + _PAGE_BYTES
         self._growth_bytes = self.limit_bytes - layout.ours_bytes - self._most_elsewhere_bytes - left_bytes
@@ -103,38 +114,49 @@ class Arena:
         self.remove_fences()
         self._stream = private.current_cuda_stream_id(self._device.index)
         self._survey()  # for what the other pools hold now
-        torch.cuda.empty_cache()
-        remnants = self._survey().holes
         # An ordinary segment can't be given back in part, so one lasting tensor would pin the whole arena.
-        if self._is_expandable:
-            self.stranded_bytes = sum(remnants)
+        if self.is_expandable:
+            torch.cuda.empty_cache()
+            self.stranded_bytes = sum(size for size in self._survey().holes if size < 2 * _PAGE_BYTES)
             if self._growth_bytes > _PAGE_BYTES:
                 self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
         self.forget_holes()
 
-    def place_fences(self, slot_bytes: int) -> None:
+    def place_fences(self, slot_bytes: int, slots_at_once: int) -> None:
         self.remove_fences()
-        slot_bytes = _rounded(slot_bytes)
+        self._slot_bytes = slot_bytes = _rounded(slot_bytes)
         holes = [size_bytes for size_bytes in self._survey().holes if size_bytes > _SMALL_BYTES]
         pitch_bytes = slot_bytes + _FENCE_BYTES
-        if not self._is_expandable or slot_bytes <= _PAGE_BYTES or sum(holes) > _MAX_SLOTS * pitch_bytes:
+        is_roomy = sum(holes) > _MAX_SLOTS * pitch_bytes and not self._failed_steps
+        if not self.is_expandable or slot_bytes <= _PAGE_BYTES or is_roomy:
             return
         # The allocator chooses where a request goes, so it is left with one hole at a time. Plugged from the
         # largest down, each plug has only its own hole to go to.
         plugs = [self._allocate(size_bytes) for size_bytes in sorted(holes, reverse=True)]
         slots = []
-        while plugs and (hole_bytes := plugs[0].nbytes()) > pitch_bytes + _SMALL_BYTES:
+        while plugs and (hole_bytes := plugs[0].nbytes()) > pitch_bytes + _FENCE_BYTES:
             del plugs[0]
-            count, rest_bytes = divmod(hole_bytes - _FENCE_BYTES, pitch_bytes)
-            slots.append(self._allocate(rest_bytes + _FENCE_BYTES))
+            count = min((hole_bytes - _FENCE_BYTES) // pitch_bytes, _MAX_FENCES)
+            plugs.append(self._allocate(hole_bytes - count * pitch_bytes))
             for _ in range(count):
                 fence = self._allocate(_FENCE_BYTES)
                 self._fences[private.address_of(fence)] = fence
                 slots.append(self._allocate(slot_bytes))
+            if len(self._fences) >= _MAX_FENCES:
+                break
+        if self._failed_steps:
+            self._kept_slots = slots[: slots_at_once + min(self._failed_steps, _MAX_SPARE_SLOTS)]
         self.forget_holes()
+
+    def open_slots_for(self, size_bytes: int) -> None:
+        """Gives up the slots that were kept empty, if this is one of the requests that they are for."""
+        if size_bytes >= LARGE_SHARE * self._slot_bytes:
+            self._kept_slots.clear()
 
     def remove_fences(self) -> None:
         self._fences.clear()
+        self._kept_slots.clear()
+        self._slot_bytes = 0
 
     def choose_range(
         self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
@@ -152,7 +174,13 @@ class Arena:
             key=lambda blocks: sum(costs.get(block.address, 0) for block in blocks),
             default=None,
         )
+        if chosen is None and self._kept_slots:
+            self._kept_slots.clear()
+            self.forget_holes()
+            return {}
         if chosen is None:
+            self._failed_steps += self._slot_bytes > 0
+            self._slot_bytes = 0
             return None
         holes = {block for blocks in segments for block in blocks if block.is_free}.difference(chosen)
         places = self._find_places(chosen, movable, {block.address: block.size_bytes for block in holes})

@@ -30,6 +30,8 @@ _SEGMENT_BYTES = 20 * MIB
 """The allocator checks its cap before rounding a request up to its segments."""
 _FRAGMENTED_SHARE = 0.03
 """Of the budget: the holes between tensors that a step may leave."""
+_GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE = 0.06, 0.36
+"""Ordinary segments can't be joined, so there each step that flushes leaves the next ones less room."""
 _ROUNDING_BYTES = 512
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
@@ -62,6 +64,7 @@ class CudaDevice(Device):
         self._known_refusals = 0
         self._flushes_seen = self._steps_begun = 0
         self._is_laid_out = False
+        self._given_up_share = 0.0
         # Reading the allocator's figures is slow, so this bound is kept, and refreshed when it looks full.
         self._free_at_least_bytes = 0
 
@@ -153,10 +156,10 @@ class CudaDevice(Device):
                 self._impose_cap()
 
     def margin(self) -> tuple[int, float]:
-        return 2 * _SEGMENT_BYTES, _FRAGMENTED_SHARE
+        return 2 * _SEGMENT_BYTES + (self._arena.stranded_bytes if self._arena else 0), _FRAGMENTED_SHARE
 
     def used_bytes(self) -> int:
-        return self._stats().active_bytes + (self._arena.stranded_bytes if self._arena else 0)
+        return self._stats().active_bytes
 
     def peak_bytes(self) -> int:
         # The allocator's mark tells about this run only if it moved during this run.
@@ -171,7 +174,7 @@ class CudaDevice(Device):
     # Room
 
     def room_bytes(self) -> int:
-        return self._limit_bytes - self.margin_bytes(self._limit_bytes)
+        return int(self._limit_bytes * (1 - self._given_up_share)) - self.margin_bytes(self._limit_bytes)
 
     def free_bytes(self) -> int:
         self._free_at_least_bytes = super().free_bytes()
@@ -217,6 +220,8 @@ class CudaDevice(Device):
             self._flushes_seen = flushes
             self._is_laid_out = False
             self.expect_shortage()
+            if self._arena and not self._arena.is_expandable:
+                self._given_up_share = min(self._given_up_share + _GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE)
 
     def expect_shortage(self) -> None:
         if self._arena and not self._is_laid_out:
@@ -225,10 +230,15 @@ class CudaDevice(Device):
                 self._arena.lay_out()
             self._is_laid_out = True
 
-    def expect_largest(self, size_bytes: int) -> None:
+    def expect_largest(self, size_bytes: int, count: int) -> None:
         if self._arena:
             with self._ignoring_refusals():
-                self._arena.place_fences(size_bytes)
+                self._arena.place_fences(size_bytes, count)
+            self._free_at_least_bytes = 0
+
+    def expect_request(self, size_bytes: int) -> None:
+        if self._arena:
+            self._arena.open_slots_for(size_bytes)
 
     @contextmanager
     def _ignoring_refusals(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from superneurons._backends.base import Device
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory.cache import TensorCache
-from superneurons._memory.records import IN_PLACE, Call, Entry, Version
+from superneurons._memory.records import IN_PLACE, UNREADABLE, Call, Entry, Version
 from superneurons._memory.replay.calls import replay_arguments
 from superneurons._memory.runner import Runner
 from superneurons._ops.op import tensors_in
@@ -101,6 +101,7 @@ class _Rebuild:
         if version in self._at_hand:
             return self._at_hand[version]
         storage = self._restorer.restore(self._sources[version])
+        version.was_replayed_from = True
         if version.fingerprint is not None:
             fingerprint = self._restorer.runner.attempt(partial(self._restorer.device.fingerprint, storage))
             if fingerprint != version.fingerprint:
@@ -150,6 +151,11 @@ class _Rebuild:
 
 
 def _modified_outside_error(version: Version) -> RuntimeError:
+    if version.fingerprint == UNREADABLE:
+        return RuntimeError(
+            "Backward needs a tensor that couldn't be read on leaving the budget, for lack of memory or of a "
+            "working disk, so it can't be checked for edits. Run backward inside the `with`."
+        )
     return RuntimeError(
         f"{'A weight' if version.is_weight else 'A tensor'} was modified after leaving the budget, but "
         "backward needs its old value to recompute a tensor. Run backward inside the `with`, or before the "
