@@ -13,6 +13,7 @@ from harness import BOTH, OFFLOAD, needs_cuda
 import model_gpu
 import superneurons
 from superneurons._backends.cuda.blocks import Block, cheapest_range
+from superneurons._base import torch_private as private
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -130,18 +131,13 @@ def test_options_that_hinder_reuse_are_lifted_inside_the_block_only(monkeypatch)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings := "max_split_size_mb:32")
     torch._C._accelerator_setAllocatorSettings(settings)
 
-    def flushes_to_split_a_block():
-        block(200)
-        before, _parts = stat("num_alloc_retries"), [block(15) for _ in range(8)]
-        return stat("num_alloc_retries") - before
-
     try:
-        with superneurons.budget(size := start_afresh() + 230 * MIB):
-            assert not flushes_to_split_a_block()
-        torch.cuda.set_per_process_memory_fraction((size - 20 * MIB) / torch.cuda.mem_get_info()[1])
-        assert flushes_to_split_a_block()
+        with superneurons.budget(start_afresh() + 230 * MIB):
+            block(200)
+            flushes, _parts = stat("num_alloc_retries"), [block(15) for _ in range(8)]
+            assert stat("num_alloc_retries") == flushes
+        assert private.cuda_allocator_settings() == settings
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
         torch._C._accelerator_setAllocatorSettings("")
 
 

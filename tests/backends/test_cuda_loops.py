@@ -22,6 +22,7 @@ BUDGETS_GIB = {
     "validation": 21.2,
     "accumulation": 24,
     "autocast": 33,
+    "masked-autocast": 20,
 }
 ALWAYS_RUN = 5
 SETTLED_STEPS = 4

@@ -223,5 +223,8 @@ class Device(ABC):
     def expect_request(self, size_bytes: int) -> None:  # noqa: B027
         """Room is about to be made for this much."""
 
+    def begin_backward(self) -> None:  # noqa: B027
+        pass
+
     def finish_step(self) -> None:  # noqa: B027
         pass

@@ -80,19 +80,25 @@ class Follower:
 
     def on_unpack(self, ordinal: int | None) -> None:
         """To be called before the unpack is recorded."""
-        recording, modes = self._recording, self._modes
-        if not self._is_in_backward and modes.current in (Mode.RECORDING, Mode.FOLLOWING):
-            if self._known_steps.kind_that_covers(recording) and not modes.watchful_steps:
-                modes.change(Mode.FOLLOWING, "forward was that of a known step")
-            else:
-                modes.change(Mode.RECORDING, self._departure or "the step isn't a known one")
-        self._is_in_backward = True
+        recording = self._recording
+        if not self._is_in_backward:
+            self._begin_backward()
         traced_at = None
         if self._kind and ordinal is not None and ordinal not in recording.unpacked_at:
             traced = self._kind.recording
             if (traced_at := traced.unpacked_at.get(ordinal)) is not None:
                 self._op_offset = bisect_left(traced.op_positions, traced_at) - len(recording.op_positions)
         self.moves.on_unpack(traced_at)
+
+    def _begin_backward(self) -> None:
+        modes, self._is_in_backward = self._modes, True
+        self._memory.device.begin_backward()
+        if modes.current not in (Mode.RECORDING, Mode.FOLLOWING):
+            return
+        if self._known_steps.kind_that_covers(self._recording) and not modes.watchful_steps:
+            modes.change(Mode.FOLLOWING, "forward was that of a known step")
+        else:
+            modes.change(Mode.RECORDING, self._departure or "the step isn't a known one")
 
     def _name_from_trace(self, traced: Recording, entry: Entry, ordinal: int) -> None:
         """A sparse step doesn't see where a value is made, nor always by which op."""

@@ -148,10 +148,17 @@ class Arena:
             self._kept_slots = slots[: slots_at_once + min(self._failed_steps, _MAX_SPARE_SLOTS)]
         self.forget_holes()
 
-    def open_slots_for(self, size_bytes: int) -> None:
-        """Gives up the slots that were kept empty, if this is one of the requests that they are for."""
-        if size_bytes >= LARGE_SHARE * self._slot_bytes:
-            self._kept_slots.clear()
+    def open_slot_for(self, size_bytes: int) -> None:
+        """One at a time, so that lesser requests share a slot and leave the others whole."""
+        if (
+            self._kept_slots
+            and size_bytes >= LARGE_SHARE * self._slot_bytes
+            and not self.has_range(size_bytes)
+        ):
+            self._kept_slots.pop()
+
+    def open_slots(self) -> None:
+        self._kept_slots.clear()
 
     def remove_fences(self) -> None:
         self._fences.clear()
@@ -175,9 +182,8 @@ class Arena:
             default=None,
         )
         if chosen is None and self._kept_slots:
-            self._kept_slots.clear()
-            self.forget_holes()
-            return {}
+            self._kept_slots.pop()
+            return self.choose_range(size_bytes, movable, leaving)
         if chosen is None:
             self._failed_steps += self._slot_bytes > 0
             self._slot_bytes = 0

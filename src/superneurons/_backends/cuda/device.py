@@ -238,7 +238,11 @@ class CudaDevice(Device):
 
     def expect_request(self, size_bytes: int) -> None:
         if self._arena:
-            self._arena.open_slots_for(size_bytes)
+            self._arena.open_slot_for(size_bytes)
+
+    def begin_backward(self) -> None:
+        if self._arena:
+            self._arena.open_slots()
 
     @contextmanager
     def _ignoring_refusals(self) -> Iterator[None]:
