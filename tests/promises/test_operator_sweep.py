@@ -100,3 +100,4 @@ def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
     if not compared:
         pytest.skip("no sample runs on this device")
     assert runs[OFFLOAD].report().offloaded_bytes
+    assert runs[RECOMPUTE].report().recomputed_ops

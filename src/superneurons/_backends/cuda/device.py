@@ -75,9 +75,11 @@ class CudaDevice(Device):
         return cuda_allocator.total_bytes(self.torch_device)
 
     def attainable_bytes(self) -> int:
-        # Kernels and library handles are loaded on first use, outside the allocator.
-        free_bytes = torch.cuda.mem_get_info(self.torch_device)[0]
-        return self._stats().reserved_bytes + free_bytes - min(512 * MIB, free_bytes // 8)
+        reachable_bytes = self._stats().reserved_bytes + torch.cuda.mem_get_info(self.torch_device)[0]
+        # Kernels and library handles are loaded on first use, outside the allocator. Most are by now if a
+        # step has ended.
+        headroom_bytes = min(512 * MIB, reachable_bytes // 8)
+        return reachable_bytes - (headroom_bytes // 2 if self._steps_begun > 1 else headroom_bytes)
 
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         host_limit_bytes = settings.host_limit_bytes
@@ -209,6 +211,8 @@ class CudaDevice(Device):
         return None
 
     def begin_step(self) -> None:
+        if self.passes_through():
+            return
         self._free_at_least_bytes = 0
         self._steps_begun += 1
         # Libraries take their share in the first steps, and other processes come and go.
@@ -252,6 +256,8 @@ class CudaDevice(Device):
             self.take_refusal(error)
 
     def finish_step(self) -> None:
+        if self.passes_through():
+            return
         self._stopwatch.collect()
         if self._arena:
             self._arena.remove_fences()
