@@ -19,9 +19,11 @@ test: export OMP_WAIT_POLICY := passive
 OR_NONE := || test $$? = 5
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/superneurons/_backends/cpu/native/*)
 
-.PHONY: install demo test test-long lint bench bench-gpu paper clean
+.PHONY: install cuda-torch demo test test-long lint bench bench-gpu paper clean
 
 install: $(VENV)/installed-dev $(CUDA_VENV)/installed-gpu
+
+cuda-torch: $(CUDA_VENV)/with-torch
 
 demo: $(VENV)/installed
 	$(BIN)/superneurons demo $(ARGS)
@@ -50,9 +52,13 @@ paper: $(VENV)/installed-dev
 clean:
 	rm -rf .venv-* build dist results src/*.egg-info src/superneurons/_backends/cpu/*.so
 
-.PRECIOUS: .venv-%/installed
-.venv-%/installed: $(BUILD_INPUTS)
+.PRECIOUS: .venv-%/with-torch .venv-%/installed
+.venv-%/with-torch:
 	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) "torch==$*"
+	touch $@
+
+.venv-%/installed: .venv-%/with-torch $(BUILD_INPUTS)
 	$(@D)/bin/python $(PIP_INSTALL) "torch==$*" --editable .
 	touch $@
 

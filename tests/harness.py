@@ -20,6 +20,7 @@ import superneurons
 from superneurons._backends.base import SpillSettings
 from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.cuda.device import CudaDevice
+from superneurons._backends.placement import Placement
 from superneurons._budget import Run
 from superneurons._engine.engine import Engine
 from superneurons._memory import eviction
@@ -76,8 +77,9 @@ class SqueezedCpu(Squeezed, CpuDevice):
 
 
 class SqueezedCuda(Squeezed, CudaDevice):
-    def expect_shortage(self):
-        """The arena would take the whole card."""
+    def __init__(self, device):
+        super().__init__(device)
+        self.placement = Placement()  # an arena would take the whole card
 
 
 def _squeezed_pool():

@@ -1,6 +1,7 @@
 """Ordinary loops at full size, on the model GPU's clock or on a GPU, in about half of their plain peak."""
 
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -12,46 +13,47 @@ import model_gpu
 pytestmark = needs_cuda
 
 GIB = 1 << 30
-BUDGETS_GIB = {
-    "llama-1b": 21.2,
-    "varying-batches": 24.2,
-    "late-surprises": 21.5,
-    "lora": 18,
-    "resnet": 5.9,
+BUDGETS_GIB = {"llama-1b": 21.2, "varying-batches": 24.2, "late-surprises": 21.5, "lora": 18, "resnet": 5.9}
+MORE_BUDGETS_GIB = {
     "varying-lengths": 21.5,
     "validation": 21.2,
     "accumulation": 24,
     "autocast": 33,
     "masked-autocast": 20,
 }
-ALWAYS_RUN = 5
 SETTLED_STEPS = 4
 
 
-def _trial(name):
+def _trials(budgets_gib):
+    """They share a process, since importing the models takes as long as a trial."""
     from gpu_loops import LOOPS
     from gpu_trial import run_trial
 
-    loop = dataclasses.replace(LOOPS[name], steps=LOOPS[name].steps * 3 // 4)
-    return run_trial(loop, "ours", int(BUDGETS_GIB[name] * GIB), host_limit="64GiB")
+    trials = {}
+    for name, budget_gib in budgets_gib.items():
+        loop = dataclasses.replace(LOOPS[name], steps=LOOPS[name].steps * 3 // 4)
+        trials[name] = run_trial(loop, "ours", int(budget_gib * GIB), host_limit="64GiB")
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return trials
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.full_size] * (position >= ALWAYS_RUN))
-        for position, name in enumerate(BUDGETS_GIB)
-    ],
+    "budgets_gib",
+    [BUDGETS_GIB, pytest.param(MORE_BUDGETS_GIB, marks=pytest.mark.full_size)],
+    ids=["some", "more"],
 )
-def test_the_budget_holds_and_the_loop_settles(monkeypatch, name):
+def test_the_budget_holds_and_the_loop_settles(monkeypatch, budgets_gib):
     if torch.cuda.mem_get_info()[1] < 40 * GIB:
         pytest.skip("needs a card of 40 GiB")
     if model_gpu.is_active():
         # With the host's time out of the way, plans don't depend on this machine's load.
         for variable, value in (model_gpu.environment(False) | {"MODEL_GPU_HOST_SPEED": "1e6"}).items():
             monkeypatch.setenv(variable, value)
-    trial = in_fresh_process(_trial, name)
-    assert trial.peak_bytes <= BUDGETS_GIB[name] * GIB
-    assert trial.offloaded_bytes or trial.recomputed_ops
-    for totals in (trial.flushes, trial.driver_calls, trial.host_waits, trial.pinned_bytes):
-        assert totals[-1] == totals[-1 - SETTLED_STEPS]
+    for name, trial in in_fresh_process(_trials, budgets_gib).items():
+        assert trial.peak_bytes <= budgets_gib[name] * GIB, name
+        assert trial.offloaded_bytes or trial.recomputed_ops, name
+        for totals in (trial.flushes, trial.driver_calls, trial.host_waits, trial.pinned_bytes):
+            assert totals[-1] == totals[-1 - SETTLED_STEPS], name

@@ -245,6 +245,7 @@ def test_activations_that_the_model_keeps_are_not_counted_as_freed(backend):
         train(_keeps_its_activations, backend, spare_bytes=200 * MIB, techniques=BOTH)
 
 
+@pytest.mark.full_size
 @needs_paging
 def test_activations_that_the_model_keeps_are_paged():
     actual = train(_keeps_its_activations, "pool", spare_bytes=200 * MIB)

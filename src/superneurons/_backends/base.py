@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends import host_memory
 from superneurons._backends.movers import Mover
+from superneurons._backends.placement import Placement
 from superneurons._base import torch_private as private
 from superneurons._ops.costs import OpCost
 from superneurons._tiers.base import Tier
@@ -52,6 +53,7 @@ class Device(ABC):
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
         self.is_plain = private.plain_tensor_test(torch_device)
+        self.placement = Placement()
         self.budget_bytes = 0
         self.is_paging = False
         self.out_of_reach = ""
@@ -121,20 +123,6 @@ class Device(ABC):
         """Books this much if it is known, without a look, that no room has to be made for it."""
         return self.evicts_on_demand
 
-    def has_range(self, size_bytes: int) -> bool:
-        """Whether free memory that amounts to this much also lies in one piece, where that matters."""
-        return True
-
-    def choose_range(
-        self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
-    ) -> dict[int, UntypedStorage | None] | None:
-        """The storages to vacate for a free range of this size, by address, or None if there is no way.
-
-        Each comes with new memory to move to, if there is any. `movable` has sizes by address, and
-        `leaving` the addresses of storages that are on their way to a tier.
-        """
-        return None
-
     @abstractmethod
     def measure(
         self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
@@ -170,7 +158,7 @@ class Device(ABC):
 
     def allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
         """For memory that can be done without. The caller has seen to it that there are enough free bytes."""
-        if not self.has_range(size_bytes):
+        if not self.placement.has_range(size_bytes):
             return None
         self.book(size_bytes)
         try:
@@ -212,18 +200,6 @@ class Device(ABC):
         """Autograd has saved this tensor, which shows where training happens."""
 
     def begin_step(self) -> None:  # noqa: B027
-        pass
-
-    def expect_shortage(self) -> None:  # noqa: B027
-        """The step that has begun won't fit as it is."""
-
-    def expect_largest(self, size_bytes: int, count: int) -> None:  # noqa: B027
-        """It will make no storage larger than this, and needs room for `count` of those at once."""
-
-    def expect_request(self, size_bytes: int) -> None:  # noqa: B027
-        """Room is about to be made for this much."""
-
-    def begin_backward(self) -> None:  # noqa: B027
         pass
 
     def finish_step(self) -> None:  # noqa: B027

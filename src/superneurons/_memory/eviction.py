@@ -87,7 +87,7 @@ class Evictor:
         sizes = {
             address: entry.version.size_bytes for address, entry in idle.items() if address not in leaving
         }
-        if (places := self._device.choose_range(size_bytes, sizes, leaving)) is None:
+        if (places := self._device.placement.choose_range(size_bytes, sizes, leaving)) is None:
             return False
         for address, place in places.items():
             if place is not None:

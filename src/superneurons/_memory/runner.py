@@ -76,10 +76,10 @@ class Runner:
     def make_room(self, size_bytes: int) -> int:
         """For devices that don't call back. Returns the bytes still lacking."""
         device = self._device
-        device.expect_request(size_bytes)
+        device.placement.expect_request(size_bytes)
         while (shortfall := device.shortfall_bytes(size_bytes)) > 0 and self.reclaim(shortfall):
             pass
-        if not device.has_range(size_bytes):
+        if not device.placement.has_range(size_bytes):
             with self._lock:
                 self._evictor.clear_range(size_bytes)
         device.book(size_bytes)

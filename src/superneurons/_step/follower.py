@@ -38,7 +38,7 @@ class Follower:
         self._kind = known_steps.expect()
         device.begin_step()
         if self._kind and self._kind.peak_bytes > device.free_bytes():
-            device.expect_shortage()
+            device.placement.expect_shortage()
         self.room_bytes = device.free_bytes() - self._out_bytes
         """With the whole of the model's state in memory."""
         self.schedule: Schedule | None = None
@@ -92,7 +92,7 @@ class Follower:
 
     def _begin_backward(self) -> None:
         modes, self._is_in_backward = self._modes, True
-        self._memory.device.begin_backward()
+        self._memory.device.placement.begin_backward()
         if modes.current not in (Mode.RECORDING, Mode.FOLLOWING):
             return
         if self._known_steps.kind_that_covers(self._recording) and not modes.watchful_steps:
@@ -122,8 +122,9 @@ class Follower:
         self._scale = scale
         self.moves.follow(self.schedule)
         if self.schedule and not ordinal:
-            slack = 1 if scale == 1 else 1 + _SLOT_SLACK
-            self._memory.device.expect_largest(int(kind.largest_bytes * scale * slack), kind.largest_at_once)
+            device, slack = self._memory.device, 1 if scale == 1 else 1 + _SLOT_SLACK
+            largest_bytes = int(kind.largest_bytes * scale * slack)
+            device.book(device.placement.expect_largest(largest_bytes, kind.largest_at_once))
 
     def _spare_bytes(self, scale: float) -> int:
         return int((self._memory.pager.spare_bytes() + self._out_bytes) / scale)

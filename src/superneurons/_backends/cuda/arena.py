@@ -13,13 +13,15 @@ it takes a good part of a step. Four things prevent it, however many bytes are f
 """
 
 import heapq
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import UntypedStorage
 
 from superneurons._backends.cuda.allocator import Layout
 from superneurons._backends.cuda.blocks import Block, cheapest_range
+from superneurons._backends.placement import Placement, Places
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
 from superneurons._plan.step import LARGE_SHARE
@@ -34,6 +36,8 @@ _MAX_SLOTS = 12
 _MAX_FENCES = 64
 _MAX_SPARE_SLOTS = 2
 """Large requests of several sizes fill slots only in part."""
+_GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE = 0.06, 0.36
+"""Ordinary segments can't be joined, so there each step that flushes leaves the next ones less room."""
 _COUNTED_HOLES = 16
 _LEAVING_COST = 4
 """Per byte, against a move: compute has to wait for the copy that is under way."""
@@ -43,22 +47,19 @@ def _rounded(size_bytes: int) -> int:
     return -(-size_bytes // _ROUNDING_BYTES) * _ROUNDING_BYTES
 
 
-class Arena:
+class Arena(Placement):
     """The large blocks of the stream that steps begin on."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = private.current_cuda_stream_id(device.index)
-        self.limit_bytes = 0
-        self.stranded_bytes = 0
-        """Reserved and free, but in pages that lasting tensors share, so of no use to a large request."""
+        self._is_expandable = self._is_laid_out = False
         self._fences: dict[int, UntypedStorage] = {}
         self._kept_slots: list[UntypedStorage] = []
         self._slot_bytes = 0
         """Of this step's fences, if it is a planned one and has yet to fail."""
         self._failed_steps = 0
         """Planned steps in which a range couldn't be cleared. Each has one more slot kept empty."""
-        self.is_expandable = False
         self._most_elsewhere_bytes = 0
         """The most that small blocks, other streams and private pools have been seen to reserve."""
         self._growth_bytes = 0
@@ -67,21 +68,11 @@ class Arena:
         self._booked_bytes = 0
         """Since then."""
 
+    # Knowing the holes
+
     def book(self, size_bytes: int) -> None:
         if size_bytes > _SMALL_BYTES:
             self._booked_bytes += size_bytes + _ROUNDING_BYTES
-
-    def forget_holes(self) -> None:
-        """For when something may have been allocated that wasn't booked."""
-        self._holes = []
-
-    def has_range(self, size_bytes: int) -> bool:
-        if self.surely_fits(size_bytes):
-            return True
-        if private.current_cuda_stream_id(self._device.index) != self._stream:
-            return True
-        self._survey()
-        return self.surely_fits(size_bytes)
 
     def surely_fits(self, size_bytes: int) -> bool:
         """Wherever the booked requests went, they can't have spoiled every hole that was large enough."""
@@ -96,9 +87,15 @@ class Arena:
                 return True
         return False
 
+    def has_range(self, size_bytes: int) -> bool:
+        if self.surely_fits(size_bytes) or private.current_cuda_stream_id(self._device.index) != self._stream:
+            return True
+        self._survey()
+        return self.surely_fits(size_bytes)
+
     def _survey(self) -> Layout:
         layout = Layout(self._device, self._stream)
-        self.is_expandable |= layout.is_expandable
+        self._is_expandable |= layout.is_expandable
         self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, layout.elsewhere_bytes)
         left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + _PAGE_BYTES
         self._growth_bytes = self.limit_bytes - layout.ours_bytes - self._most_elsewhere_bytes - left_bytes
@@ -109,47 +106,71 @@ class Arena:
     def _allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self._device)
 
-    def lay_out(self) -> None:
-        """Trades the scattered free pages for one range. It waits for the GPU, as a flush does."""
-        self.remove_fences()
-        self._stream = private.current_cuda_stream_id(self._device.index)
-        self._survey()  # for what the other pools hold now
-        # An ordinary segment can't be given back in part, so one lasting tensor would pin the whole arena.
-        if self.is_expandable:
-            torch.cuda.empty_cache()
-            self.stranded_bytes = sum(size for size in self._survey().holes if size < 2 * _PAGE_BYTES)
-            if self._growth_bytes > _PAGE_BYTES:
-                self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
-        self.forget_holes()
+    @contextmanager
+    def _rearranging(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self.refusals += 1
+        finally:
+            self._holes = []
 
-    def place_fences(self, slot_bytes: int, slots_at_once: int) -> None:
-        self.remove_fences()
-        self._slot_bytes = slot_bytes = _rounded(slot_bytes)
-        holes = [size_bytes for size_bytes in self._survey().holes if size_bytes > _SMALL_BYTES]
-        pitch_bytes = slot_bytes + _FENCE_BYTES
-        is_roomy = sum(holes) > _MAX_SLOTS * pitch_bytes and not self._failed_steps
-        if not self.is_expandable or slot_bytes <= _PAGE_BYTES or is_roomy:
+    # Laying out
+
+    def begin_step(self, *, has_flushed: bool) -> None:
+        self._holes = []  # what ran between steps wasn't booked
+        if has_flushed:
+            self._is_laid_out = False
+            self.expect_shortage()
+            if not self._is_expandable:
+                self.given_up_share = min(self.given_up_share + _GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE)
+
+    def expect_shortage(self) -> None:
+        """Trades the scattered free pages for one range. It waits for the GPU, as a flush does."""
+        if self._is_laid_out:
             return
+        self.let_go()
+        self._stream = private.current_cuda_stream_id(self._device.index)
+        self._is_laid_out = True
+        with self._rearranging():
+            self._survey()  # for what the other pools hold now
+            # An ordinary segment can't be given back in part, so one lasting tensor would pin it all.
+            if self._is_expandable:
+                torch.cuda.empty_cache()
+                self.stranded_bytes = sum(size for size in self._survey().holes if size < 2 * _PAGE_BYTES)
+                if self._growth_bytes > _PAGE_BYTES:
+                    self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
+
+    def expect_largest(self, size_bytes: int, count: int) -> int:
+        self.let_go()
+        self._slot_bytes = _rounded(size_bytes)
+        holes = [hole_bytes for hole_bytes in self._survey().holes if hole_bytes > _SMALL_BYTES]
+        is_roomy = sum(holes) > _MAX_SLOTS * self._slot_bytes and not self._failed_steps
+        if self._is_expandable and self._slot_bytes > _PAGE_BYTES and not is_roomy:
+            with self._rearranging():
+                slots = self._cut_slots(holes)
+                if self._failed_steps:
+                    self._kept_slots = slots[: count + min(self._failed_steps, _MAX_SPARE_SLOTS)]
+        return len(self._kept_slots) * self._slot_bytes
+
+    def _cut_slots(self, holes: list[int]) -> list[UntypedStorage]:
         # The allocator chooses where a request goes, so it is left with one hole at a time. Plugged from the
         # largest down, each plug has only its own hole to go to.
         plugs = [self._allocate(size_bytes) for size_bytes in sorted(holes, reverse=True)]
-        slots = []
-        while plugs and (hole_bytes := plugs[0].nbytes()) > pitch_bytes + _FENCE_BYTES:
-            del plugs[0]
+        pitch_bytes = self._slot_bytes + _FENCE_BYTES
+        slots: list[UntypedStorage] = []
+        while plugs and len(slots) < _MAX_FENCES and plugs[0].nbytes() > pitch_bytes + _FENCE_BYTES:
+            hole_bytes = plugs.pop(0).nbytes()
             count = min((hole_bytes - _FENCE_BYTES) // pitch_bytes, _MAX_FENCES)
             plugs.append(self._allocate(hole_bytes - count * pitch_bytes))
             for _ in range(count):
                 fence = self._allocate(_FENCE_BYTES)
                 self._fences[private.address_of(fence)] = fence
-                slots.append(self._allocate(slot_bytes))
-            if len(self._fences) >= _MAX_FENCES:
-                break
-        if self._failed_steps:
-            self._kept_slots = slots[: slots_at_once + min(self._failed_steps, _MAX_SPARE_SLOTS)]
-        self.forget_holes()
+                slots.append(self._allocate(self._slot_bytes))
+        return slots
 
-    def open_slot_for(self, size_bytes: int) -> None:
-        """One at a time, so that lesser requests share a slot and leave the others whole."""
+    def expect_request(self, size_bytes: int) -> None:
+        """Kept slots open one at a time, so that lesser requests share one and leave the others whole."""
         if (
             self._kept_slots
             and size_bytes >= LARGE_SHARE * self._slot_bytes
@@ -157,17 +178,19 @@ class Arena:
         ):
             self._kept_slots.pop()
 
-    def open_slots(self) -> None:
+    def begin_backward(self) -> None:
         self._kept_slots.clear()
 
-    def remove_fences(self) -> None:
+    def let_go(self) -> None:
         self._fences.clear()
         self._kept_slots.clear()
-        self._slot_bytes = 0
+        self._slot_bytes, self._holes = 0, []
+
+    # Clearing a range
 
     def choose_range(
         self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
-    ) -> dict[int, UntypedStorage | None] | None:
+    ) -> Places | None:
         segments = self._survey().blocks()
         costs: dict[int, float] = dict.fromkeys(self._fences, _FENCE_BYTES)
         for block in (block for blocks in segments for block in blocks if not block.is_free):
@@ -189,17 +212,16 @@ class Arena:
             self._slot_bytes = 0
             return None
         holes = {block for blocks in segments for block in blocks if block.is_free}.difference(chosen)
-        places = self._find_places(chosen, movable, {block.address: block.size_bytes for block in holes})
-        for block in chosen:
-            self._fences.pop(block.address, None)
-        self.forget_holes()
-        return {block.address: None for block in chosen if block.address in leaving} | places
+        with self._rearranging():
+            places = self._find_places(chosen, movable, {block.address: block.size_bytes for block in holes})
+            for block in chosen:
+                self._fences.pop(block.address, None)
+            return {block.address: None for block in chosen if block.address in leaving} | places
+        return None
 
-    def _find_places(
-        self, chosen: list[Block], movable: Mapping[int, int], holes: dict[int, int]
-    ) -> dict[int, UntypedStorage | None]:
+    def _find_places(self, chosen: list[Block], movable: Mapping[int, int], holes: dict[int, int]) -> Places:
         """New memory outside the chosen blocks, for as many of their tensors as the other holes can take."""
-        places: dict[int, UntypedStorage | None] = {}
+        places: Places = {}
         plugs = []
         for block in sorted(chosen, key=lambda block: -block.size_bytes):
             if block.address not in movable:

@@ -1,7 +1,7 @@
 """A CUDA device. The budget is what PyTorch's caching allocator reserves."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from superneurons._backends.cuda.copies import DeviceWindow, Lane, StreamCopier
 from superneurons._backends.cuda.paging import PointerMover
 from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, record
 from superneurons._backends.movers import Mover
+from superneurons._backends.placement import Placement
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB, format_size
 from superneurons._base.storages import as_bytes, unobserved
@@ -30,8 +31,6 @@ _SEGMENT_BYTES = 20 * MIB
 """The allocator checks its cap before rounding a request up to its segments."""
 _FRAGMENTED_SHARE = 0.03
 """Of the budget: the holes between tensors that a step may leave."""
-_GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE = 0.06, 0.36
-"""Ordinary segments can't be joined, so there each step that flushes leaves the next ones less room."""
 _ROUNDING_BYTES = 512
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
@@ -56,15 +55,13 @@ class CudaDevice(Device):
         self._index = device.index
         self._compute = ComputeStreams(device)
         self._stopwatch = Stopwatch()
-        self._arena = Arena(device) if cuda_allocator.is_native() else None
+        self.placement = _placement_on(device)
         self._segments: ExpandableSegments | None = None
         self._cap = ExitStack()
         self._users_cap_bytes = self._limit_bytes = 0
         self._sampled_peak_bytes = self._earlier_peak_bytes = 0
         self._known_refusals = 0
         self._flushes_seen = self._steps_begun = 0
-        self._is_laid_out = False
-        self._given_up_share = 0.0
         # Reading the allocator's figures is slow, so this bound is kept, and refreshed when it looks full.
         self._free_at_least_bytes = 0
 
@@ -127,8 +124,8 @@ class CudaDevice(Device):
             torch.cuda.empty_cache()
         self._sampled_peak_bytes = self._free_at_least_bytes = 0
         stats = self._stats()
-        self._earlier_peak_bytes, self._known_refusals = stats.peak_reserved_bytes, stats.refusals
-        self._flushes_seen = stats.flushes
+        self._earlier_peak_bytes, self._flushes_seen = stats.peak_reserved_bytes, stats.flushes
+        self._known_refusals = self._others_refusals()
         self._compute.current()
 
     def _update_limit(self) -> None:
@@ -136,9 +133,7 @@ class CudaDevice(Device):
         attainable_bytes = min(self.attainable_bytes(), self._users_cap_bytes)
         self._limit_bytes = min(self.budget_bytes, attainable_bytes)
         cuda_allocator.set_cap(self.torch_device, self._limit_bytes - _SEGMENT_BYTES)
-        if self._arena:
-            self._arena.limit_bytes = self._limit_bytes - _SEGMENT_BYTES
-            self._arena.forget_holes()
+        self.placement.limit_bytes = self._limit_bytes - _SEGMENT_BYTES
         self.out_of_reach = ""
         if self._limit_bytes < (1 - _FRAGMENTED_SHARE) * self.budget_bytes:
             self.out_of_reach = (
@@ -154,11 +149,11 @@ class CudaDevice(Device):
                 self.torch_device, self._index = tensor.device, tensor.device.index
                 self.is_plain = private.plain_tensor_test(tensor.device)
                 self._compute.move_to(tensor.device)
-                self._arena = self._arena and Arena(tensor.device)
+                self.placement = _placement_on(tensor.device)
                 self._impose_cap()
 
     def margin(self) -> tuple[int, float]:
-        return 2 * _SEGMENT_BYTES + (self._arena.stranded_bytes if self._arena else 0), _FRAGMENTED_SHARE
+        return 2 * _SEGMENT_BYTES + self.placement.stranded_bytes, _FRAGMENTED_SHARE
 
     def used_bytes(self) -> int:
         return self._stats().active_bytes
@@ -176,7 +171,8 @@ class CudaDevice(Device):
     # Room
 
     def room_bytes(self) -> int:
-        return int(self._limit_bytes * (1 - self._given_up_share)) - self.margin_bytes(self._limit_bytes)
+        usable_bytes = int(self._limit_bytes * (1 - self.placement.given_up_share))
+        return usable_bytes - self.margin_bytes(self._limit_bytes)
 
     def free_bytes(self) -> int:
         self._free_at_least_bytes = super().free_bytes()
@@ -188,94 +184,48 @@ class CudaDevice(Device):
 
     def book(self, size_bytes: int) -> None:
         self._free_at_least_bytes -= size_bytes + _ROUNDING_BYTES
-        if self._arena:
-            self._arena.book(size_bytes)
+        self.placement.book(size_bytes)
 
     def book_if_sure(self, size_bytes: int) -> bool:
-        if size_bytes > self._free_at_least_bytes or (
-            self._arena and not self._arena.surely_fits(size_bytes)
-        ):
-            return False
-        self.book(size_bytes)
-        return True
+        if is_sure := size_bytes <= self._free_at_least_bytes and self.placement.surely_fits(size_bytes):
+            self.book(size_bytes)
+        return is_sure
 
-    def has_range(self, size_bytes: int) -> bool:
-        return self._arena is None or self._arena.has_range(size_bytes)
-
-    def choose_range(
-        self, size_bytes: int, movable: Mapping[int, int], leaving: Collection[int]
-    ) -> dict[int, UntypedStorage | None] | None:
-        assert self._arena
-        with self._ignoring_refusals():
-            return self._arena.choose_range(size_bytes, movable, leaving)
-        return None
+    # Steps and refusals
 
     def begin_step(self) -> None:
         if self.passes_through():
             return
         self._free_at_least_bytes = 0
         self._steps_begun += 1
+        flushes_before, self._flushes_seen = self._flushes_seen, self._stats().flushes
+        has_flushed = self._flushes_seen != flushes_before
         # Libraries take their share in the first steps, and other processes come and go.
-        if self._steps_begun.bit_count() == 1:
+        if has_flushed or self._steps_begun.bit_count() == 1:
             self._update_limit()
-        if self._arena:
-            self._arena.forget_holes()
-        if (flushes := self._stats().flushes) != self._flushes_seen:
-            self._flushes_seen = flushes
-            self._is_laid_out = False
-            self.expect_shortage()
-            if self._arena and not self._arena.is_expandable:
-                self._given_up_share = min(self._given_up_share + _GIVEN_UP_SHARE, _MAX_GIVEN_UP_SHARE)
-
-    def expect_shortage(self) -> None:
-        if self._arena and not self._is_laid_out:
-            self._update_limit()
-            with self._ignoring_refusals():
-                self._arena.lay_out()
-            self._is_laid_out = True
-
-    def expect_largest(self, size_bytes: int, count: int) -> None:
-        if self._arena:
-            with self._ignoring_refusals():
-                self._arena.place_fences(size_bytes, count)
-            self._free_at_least_bytes = 0
-
-    def expect_request(self, size_bytes: int) -> None:
-        if self._arena:
-            self._arena.open_slot_for(size_bytes)
-
-    def begin_backward(self) -> None:
-        if self._arena:
-            self._arena.open_slots()
-
-    @contextmanager
-    def _ignoring_refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            self.take_refusal(error)
+        self.placement.begin_step(has_flushed=has_flushed)
 
     def finish_step(self) -> None:
         if self.passes_through():
             return
         self._stopwatch.collect()
-        if self._arena:
-            self._arena.remove_fences()
+        self.placement.let_go()
         # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm.
-        refusals = self._stats().refusals
-        if refusals > self._known_refusals:
+        if (refusals := self._others_refusals()) > self._known_refusals:
             self.note(_FALLBACK_NOTE, is_problem=True)
         self._known_refusals = refusals
 
+    def _others_refusals(self) -> int:
+        return self._stats().refusals - self.placement.refusals
+
     def take_refusal(self, error: RuntimeError) -> int | None:
-        refusals = self._stats().refusals
+        refusals = self._others_refusals()
         # When no algorithm's workspace fits, cuDNN reports that it has none.
         is_cudnns = refusals > self._known_refusals and "unable to find an engine" in str(error).lower()
         if not is_cudnns and not isinstance(error, torch.OutOfMemoryError):
             return None
         self._known_refusals = refusals if is_cudnns else min(self._known_refusals + 1, refusals)
-        if self._arena:
-            self._arena.remove_fences()
+        self.placement.let_go()
         self._update_limit()
         self._free_at_least_bytes = 0
         return cuda_allocator.requested_bytes(error)
@@ -341,6 +291,10 @@ class CudaDevice(Device):
 
     def share(self, storage: UntypedStorage) -> None:
         self._compute.share(storage)
+
+
+def _placement_on(device: torch.device) -> Placement:
+    return Arena(device) if cuda_allocator.is_native() else Placement()
 
 
 def _rise_bytes(before: AllocatorStats, after: AllocatorStats, seen_bytes: int) -> int:
