@@ -51,6 +51,7 @@ def _prepare_process():
     model_gpu.prepare_torch()
     warm_math_library()
     if torch.cuda.is_available():
+        torch.cuda.init()
         _number_nodes_ahead()
     torch._C._set_cudnn_deterministic(True)  # importing the operator samples locks the public flag
     gc.freeze()  # paging searches the heap for tensors, and collecting the tests has filled it

@@ -199,9 +199,13 @@ is_tracing: Callable[[], bool] = _C._meta_in_tls_dispatch_include
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
-def base_of(tensor: Tensor) -> Tensor:
+def is_of_parameter(tensor: Tensor) -> bool:
+    """Whether it is a parameter or a view of one."""
     base = tensor._base
-    return tensor if base is None else base
+    if base is None:
+        base = tensor
+    # `isinstance` runs Python code for this class, so the common case goes first.
+    return type(base) is not Tensor and isinstance(base, torch.nn.Parameter)
 
 
 def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:

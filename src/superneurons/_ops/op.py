@@ -41,6 +41,8 @@ class Op:
         self.has_many_results = schema.result_count > 1
         self.is_collective = "c10d" in schema.namespace
         self.is_listwise = is_aten and schema.name.startswith(_LISTWISE) and schema.result_count <= 1
+        self.is_convolution = self.name in ("convolution", "convolution_backward")
+        self.has_variants = self.is_listwise or self.is_convolution
         self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
         self.is_pointwise = torch.Tag.pointwise in schema.tags
         self.is_reduction = torch.Tag.reduction in schema.tags

@@ -74,8 +74,9 @@ class _Search:
                     self.replay_cost[index] = cost
                     self.best_packed.add(index)
         self.cheapest_first = sorted(self.replay_cost, key=self.replay_cost.__getitem__)
-        # Copies that are mostly latency go last.
-        worthwhile_bytes = link.latency_seconds * link.write_bytes_per_second if link else 0
+        # Copies whose cost is mostly fixed go last.
+        fixed_seconds = link.latency_seconds + 2 * link.compute_seconds(0) if link else 0
+        worthwhile_bytes = fixed_seconds * link.write_bytes_per_second if link else 0
         self.earliest_first = sorted(
             step.gaps if link else (),
             key=lambda index: (step.sizes[index] < worthwhile_bytes, step.gaps[index].after),

@@ -156,7 +156,7 @@ class _Simulation:
             self._log("write", index, start, seconds)
             self.written_at[index] = self.writer_free_at = start + seconds
             self.outbound.append(index)
-            self.now += size_bytes * link.compute_seconds_per_byte
+            self.now += link.compute_seconds(size_bytes)
         elif self.plan.actions[index] is Action.PACK:
             self.packed.add(index)
             self._convert(index, size_bytes, self.step.trace.values[index].packed_bytes)
@@ -180,7 +180,7 @@ class _Simulation:
             start, seconds = max(self.now, self.reader_free_at), link.read_seconds(size_bytes)
             self._log("read", index, start, seconds)
             self.arrives_at[index] = self.reader_free_at = start + seconds
-            self.now += size_bytes * link.compute_seconds_per_byte
+            self.now += link.compute_seconds(size_bytes)
 
     def _require(self, index: int) -> None:
         if index in self.dropped:

@@ -47,6 +47,7 @@ class Follower:
         """How the step has differed from its trace, if it has."""
         self._saved_bytes = 0
         self._scale: float | None = None  # of this step's tensors against the trace's
+        self._growth = 1.0  # the most by which an op's need may exceed the trace's
         self._op_offset = 0  # from an op's number in this step to its number in the trace
         self._stray_ops = 0
         self._is_in_backward = False
@@ -119,7 +120,8 @@ class Follower:
         tolerance = _SAME_SHAPES_TOLERANCE if scale == 1 else _OTHER_SHAPES_TOLERANCE
         spare_bytes = partial(self._spare_bytes, scale) if self._memory.pager.is_enabled else None
         self.schedule = self._known_steps.schedule(kind, self.room_bytes / scale, tolerance, spare_bytes)
-        self._scale = scale
+        # Attention's scores grow with the square of the length.
+        self._scale, self._growth = scale, max(scale, 1) ** 2
         self.moves.follow(self.schedule)
         if self.schedule and not ordinal:
             device, slack = self._memory.device, 1 if scale == 1 else 1 + _SLOT_SLACK
@@ -186,9 +188,9 @@ class Follower:
         number = len(self._recording.op_positions) + self._op_offset
         self._recording.add_skipped_op()
         traced = self._kind.ops if self._kind else ()
-        if not (0 <= number < len(traced) and traced[number].family == op.family):
-            self._stray_ops += 1
-            return None
-        cost = traced[number].cost
-        # Attention's scores grow with the square of the length.
-        return int(cost.peak_bytes * max(self._scale or 1, 1) ** 2) if cost else 0
+        if 0 <= number < len(traced):
+            family, cost = traced[number]
+            if family == op.family:
+                return int(cost.peak_bytes * self._growth) if cost else 0
+        self._stray_ops += 1
+        return None

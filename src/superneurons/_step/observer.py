@@ -20,7 +20,6 @@ from superneurons._ops.costs import CostTable, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 from superneurons._step.mode import Mode
 from superneurons._step.steps import Steps
-from superneurons._variants import convolutions as convolution_choice
 from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import split_call, splitting_groups
 
@@ -59,12 +58,12 @@ class Observer:
                 if op.is_harmless
                 else runner.run(op, args, kwargs, None)
             )
-        result = self._run(op, args, kwargs)
+        result = (self._run_variant if op.has_variants else self._observe)(op, args, kwargs)
         if device.is_on_side_stream():
             device.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
 
-    def _run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+    def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
             results = [
                 self._observe(op, *call) for call in split_call(op, args, kwargs, self._pager.group_bytes)
@@ -74,7 +73,7 @@ class Observer:
                 if len(results) == 1 or not results[0]
                 else [item for part in results for item in part]
             )
-        if self._convolutions and op.name in convolution_choice.NAMES and self._is_plain_call(args, kwargs):
+        if self._convolutions and op.is_convolution and self._is_plain_call(args, kwargs):
             return self._convolve(self._convolutions, op, args)
         return self._observe(op, args, kwargs)
 
@@ -197,14 +196,14 @@ class Observer:
         if version := self._tracker.find(storage):
             return version
         version = self._tracker.adopt(storage)
-        if isinstance(private.base_of(tensor), torch.nn.Parameter):
+        if private.is_of_parameter(tensor):
             # A loaded checkpoint's weights take memory only once read, and a kernel reads them too fast.
             for size_bytes in (
                 () if version.owns_memory or pages.is_out(storage) else self._device.fault_in(storage)
             ):
                 self._runner.make_room(size_bytes)
         elif recording := self._steps.recording:
-            recording.add_op("unseen code", [], [version], None, False)
+            recording.add_unseen_result(version)
         return version
 
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Version]:

@@ -37,6 +37,7 @@ class Recording:
         self.op_positions: list[int] = []
         """By an op's number, its position among the rows."""
         self.is_whole = True
+        """If not, it won't become a trace, and only has to keep positions."""
         self.sizes: list[int] = []
         self.origins: list[Origin] = []
         self.place = Place()
@@ -79,6 +80,11 @@ class Recording:
         self._made.update(made)
         self.rows.append(_Row(name, tuple(map(self._index, reads)), made, cost, replayable, self.place))
 
+    def add_unseen_result(self, version: Version) -> None:
+        # In a recording with gaps it is most likely a skipped op's, which has its row already.
+        if self.is_whole:
+            self.add_op("unseen code", [], [version], None, False)
+
     def count_op(self) -> None:
         """The next row is an op that PyTorch ran, unlike an unpack or unseen code."""
         self.op_positions.append(len(self.rows))
@@ -115,11 +121,15 @@ class Recording:
     def add_unpack(self, version: Version) -> None:
         if (ordinal := self.ordinal(version)) is not None:
             self.unpacked_at.setdefault(ordinal, len(self.rows))
-        self.add_op("unpack", [version], [], None, False)
+        if self.is_whole:
+            self.add_op("unpack", [version], [], None, False)
+        else:
+            self.rows.append(_SKIPPED)
 
     def add_release(self, version: Version) -> None:
         """The program no longer holds it."""
-        self._held_until.setdefault(self._index(version), len(self.rows) - 1)
+        if self.is_whole:
+            self._held_until.setdefault(self._index(version), len(self.rows) - 1)
 
     def add_entry_death(self, version: Version) -> None:
         if (ordinal := self.ordinal(version)) is not None:

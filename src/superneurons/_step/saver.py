@@ -4,7 +4,6 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from superneurons._base import torch_private as private
 from superneurons._base.places import current_place
@@ -29,7 +28,7 @@ class Saver:
         with private.no_torch_function():
             version = private.version_of(tensor)
             is_leaf = tensor.is_leaf
-            if (is_leaf and tensor.requires_grad) or isinstance(private.base_of(tensor), Parameter):
+            if (is_leaf and tensor.requires_grad) or private.is_of_parameter(tensor):
                 return Saved(tensor, version)
             is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
             if unwatched.count_save(tensor.nbytes if is_dense else 0):

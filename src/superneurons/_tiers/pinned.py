@@ -91,6 +91,7 @@ class PinnedTier(Tier):
         self._copier = copier
         self._slabs: list[_Slab] = []
         """Those that are pinned come first."""
+        self._last_used: list[_Slab] = []
 
     def describe(self) -> str:
         if all(slab.is_pinned for slab in self._slabs):
@@ -102,11 +103,13 @@ class PinnedTier(Tier):
 
     def store(self, storage: UntypedStorage) -> HostSpill | None:
         pieces, missing_bytes = [], storage.nbytes()
-        slabs = iter(self._slabs.copy())
+        # The slab that was used last most likely has more room, and looking at all of them takes a while.
+        slabs = iter([*self._last_used, *self._slabs])
         while slab := next(slabs, None) or self._grow(SLAB_BYTES):
             while piece := slab.take_some(missing_bytes):
                 pieces.append(piece)
                 if not (missing_bytes := missing_bytes - piece.lease.size_bytes):
+                    self._last_used = [slab] if slab.is_pinned else []
                     return self._spill(storage, pieces)
         return None
 

@@ -12,7 +12,6 @@ from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Op
 from superneurons._variants import convolution_algorithms as algorithms
 
-NAMES = ("convolution", "convolution_backward")
 _DEFAULT = "default"
 _HOPELESS = 2
 """An algorithm that is this many times slower than the best isn't timed again."""

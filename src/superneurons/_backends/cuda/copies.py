@@ -18,6 +18,8 @@ from superneurons._tiers.base import Speed, Transfer
 from superneurons._tiers.pinned import Piece
 
 _PORTABLE = 1
+_LATENCY_SECONDS = 30e-6
+_HOST_SECONDS_PER_COPY = 100e-6
 _ALWAYS_TIMED_COPIES = 32
 _TIMED_ONE_IN = 16
 """After the first ones. Timing a copy takes the host as long as starting it."""
@@ -72,7 +74,8 @@ class StreamCopier:
 
     def link(self) -> Link:
         self._stopwatch.collect()
-        return Link(self._out.speed.bytes_per_second, self._in.speed.bytes_per_second, latency_seconds=30e-6)
+        speeds = self._out.speed.bytes_per_second, self._in.speed.bytes_per_second
+        return Link(*speeds, _LATENCY_SECONDS, compute_seconds_per_copy=_HOST_SECONDS_PER_COPY)
 
     def pin(self, host: Tensor) -> bool:
         device, address = self._compute.device, private.address_of(host.untyped_storage())

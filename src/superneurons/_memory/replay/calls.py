@@ -76,7 +76,7 @@ class CallRecorder:
             fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
             if version.call.op.is_blank and not (fills_it and argument.nbytes == version.size_bytes):
                 raise _NotReplayableError  # something unseen may have filled it
-        elif isinstance(private.base_of(argument), torch.nn.Parameter):
+        elif private.is_of_parameter(argument):
             # Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
             if version.exposure is Exposure.RESIZED:
                 raise _NotReplayableError
