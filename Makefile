@@ -12,6 +12,8 @@ CUDA_VENV := .venv-$(CUDA_TORCH)
 CUDA_PYTHON := $(CUDA_VENV)/bin/python
 # Compiling every module of torch in advance takes longer than compiling those that are used.
 PIP_INSTALL := -m pip install --quiet --no-compile
+# Those must then be cached, or each of the tests' many processes would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
 # Two test processes share the cores, so their idle threads must not spin.
 PYTEST := -m pytest -n 2 --dist worksteal
 test: export OMP_WAIT_POLICY := passive
