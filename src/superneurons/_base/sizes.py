@@ -11,7 +11,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _PREFIXES = "kmgt"
 # A bare letter is binary, as in Docker and the JVM.
-_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
+UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate(_PREFIXES, start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
@@ -39,7 +39,7 @@ def parse_size(size: object, name: str, total_bytes: Callable[[], int], *, allow
             raise ValueError(f"{name} {shown} is more than all there is. Use at most '100%'.")
         size_bytes = number / 100 * total_bytes()
     elif unit:
-        size_bytes = number * _UNITS[unit]
+        size_bytes = number * UNITS[unit]
     elif 0 < number < MIB:
         guess = f"{number:.0%}" if number < 1 else f"{number:g}{'GiB' if number < 256 else 'MiB'}"
         raise ValueError(f"{name} {shown} has no unit, so it means {number:g} bytes. Did you mean {guess!r}?")
@@ -75,7 +75,7 @@ def _split(text: str, name: str) -> tuple[float, str]:
     if not (match := _SIZE.fullmatch(tidy)):
         raise unreadable
     digits, unit = match.groups()
-    if unit not in ("", "%", *_UNITS):
+    if unit not in ("", "%", *UNITS):
         raise ValueError(f"{name} {text!r} has the unknown unit {unit!r}. {_EXAMPLES}")
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
         whole, decimal = text.replace(",", ""), text.replace(",", ".")

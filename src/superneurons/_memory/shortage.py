@@ -30,44 +30,49 @@ def explain_shortage(
         return spill_error(*tiers.failure)
 
     frame = sys._getframe()
-    held_bytes = device.used_bytes()
-    needed_bytes = needed_budget_bytes(device, held_bytes + need_bytes)
-    needed = format_size(needed_bytes, round_up=True)
     state = "" if pages and not tiers.ran_out else "weights, gradients, optimizer state, "
-    need = f", which needs {format_size(need_bytes)}," if need_bytes else ","
-    return BudgetError(
-        f"This step needs about {needed} to go on; the budget is {format_size(device.budget_bytes)}.\n"
-        f"It stopped at {printable(doing + describe_place(frame))}{need} beside "
-        f"{format_size(held_bytes)} that can't be evicted ({state}tensors in use"
-        f"{', the interpreter' if device.torch_device.type == 'cpu' else ''}).\n"
-        f"{_first_remedy(device, needed)}{_other_remedies(tiers, pages, is_in_optimizer(frame))}.{hint}",
-        device.budget_bytes,
-        needed_bytes,
+    interpreter = ", the interpreter" if device.torch_device.type == "cpu" else ""
+    return _stopped_at(
+        device,
+        doing + describe_place(frame),
+        need_bytes,
+        held=f"that can't be evicted ({state}tensors in use{interpreter})",
+        other_remedies=f"{_other_remedies(tiers, pages, is_in_optimizer(frame))}.{hint}",
     )
 
 
 def explain_unwatched_refusal(device: Device, tiers: Tiers, need_bytes: int, frame: FrameType) -> Exception:
     if tiers.failure:
         return spill_error(*tiers.failure)
+    batch = "" if is_in_optimizer(frame) else " or use a smaller batch"
+    return _stopped_at(
+        device,
+        f"code that wasn't being watched{describe_place(frame)}",
+        need_bytes,
+        held="in use",
+        other_remedies=f"{batch}. Nothing can be evicted from within a compiled region, so compile a large "
+        "model block by block.",
+    )
+
+
+def _stopped_at(
+    device: Device, place: str, need_bytes: int, *, held: str, other_remedies: str
+) -> BudgetError:
+    """`held` describes the bytes that are in use, and `other_remedies` goes on from the first one."""
     used_bytes = device.used_bytes()
     needed_bytes = needed_budget_bytes(device, used_bytes + need_bytes)
     needed = format_size(needed_bytes, round_up=True)
     need = f", which needs {format_size(need_bytes)}," if need_bytes else ","
-    batch = "" if is_in_optimizer(frame) else " or use a smaller batch"
+    remedy = f"Raise the budget to {needed}"
+    if device.out_of_reach:
+        remedy = f"{device.out_of_reach} Free some of its memory"
     return BudgetError(
         f"This step needs about {needed} to go on; the budget is {format_size(device.budget_bytes)}.\n"
-        f"It stopped at code that wasn't being watched{printable(describe_place(frame))}{need} beside "
-        f"{format_size(used_bytes)} in use.\n{_first_remedy(device, needed)}{batch}. Nothing can be evicted "
-        "from within a compiled region, so compile a large model block by block.",
+        f"It stopped at {printable(place)}{need} beside {format_size(used_bytes)} {held}.\n"
+        f"{remedy}{other_remedies}",
         device.budget_bytes,
         needed_bytes,
     )
-
-
-def _first_remedy(device: Device, needed: str) -> str:
-    if device.out_of_reach:
-        return f"{device.out_of_reach} Free some of its memory"
-    return f"Raise the budget to {needed}"
 
 
 def _other_remedies(tiers: Tiers, pages: bool, is_update: bool) -> str:

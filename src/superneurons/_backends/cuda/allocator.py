@@ -13,6 +13,12 @@ import torch
 
 from superneurons._backends.cuda.blocks import Block
 from superneurons._base import torch_private as private
+from superneurons._base.sizes import MIB, UNITS
+
+ROUNDING_BYTES = 512
+"""Each request is rounded up to a multiple of this."""
+PAGE_BYTES = 20 * MIB
+"""It grows by this much at a time, and checks its cap before it rounds a request up to that."""
 
 _HINDERING_OPTIONS = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
 """Each of these keeps a request from taking a free range that it fits in."""
@@ -23,7 +29,6 @@ _FREE = "inactive"
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
-_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 class AllocatorStats(NamedTuple):
@@ -56,7 +61,7 @@ def read_stats(device: torch.device) -> AllocatorStats:
 def requested_bytes(refusal: RuntimeError) -> int:
     """Zero if the message doesn't say."""
     found = _REQUEST.search(str(refusal))
-    return int(float(found[1]) * _UNITS[found[2]]) if found else 0
+    return int(float(found[1]) * UNITS[found[2].lower()]) if found else 0
 
 
 def is_native() -> bool:

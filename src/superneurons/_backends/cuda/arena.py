@@ -19,7 +19,7 @@ from contextlib import contextmanager
 import torch
 from torch import UntypedStorage
 
-from superneurons._backends.cuda.allocator import Layout
+from superneurons._backends.cuda.allocator import PAGE_BYTES, ROUNDING_BYTES, Layout
 from superneurons._backends.cuda.blocks import Block, cheapest_range
 from superneurons._backends.placement import Placement, Places
 from superneurons._base import torch_private as private
@@ -28,9 +28,7 @@ from superneurons._plan.step import LARGE_SHARE
 
 _SMALL_BYTES = MIB
 """Requests up to this size come from a pool of their own."""
-_ROUNDING_BYTES = 512
-_FENCE_BYTES = _SMALL_BYTES + _ROUNDING_BYTES
-_PAGE_BYTES = 20 * MIB
+_FENCE_BYTES = _SMALL_BYTES + ROUNDING_BYTES
 _MAX_SLOTS = 12
 """With room for more of the largest request than this, it finds a hole without help."""
 _MAX_FENCES = 64
@@ -44,7 +42,7 @@ _LEAVING_COST = 4
 
 
 def _rounded(size_bytes: int) -> int:
-    return -(-size_bytes // _ROUNDING_BYTES) * _ROUNDING_BYTES
+    return -(-size_bytes // ROUNDING_BYTES) * ROUNDING_BYTES
 
 
 class Arena(Placement):
@@ -72,7 +70,7 @@ class Arena(Placement):
 
     def book(self, size_bytes: int) -> None:
         if size_bytes > _SMALL_BYTES:
-            self._booked_bytes += size_bytes + _ROUNDING_BYTES
+            self._booked_bytes += size_bytes + ROUNDING_BYTES
 
     def surely_fits(self, size_bytes: int) -> bool:
         """Wherever the booked requests went, they can't have spoiled every hole that was large enough."""
@@ -97,7 +95,7 @@ class Arena(Placement):
         layout = Layout(self._device, self._stream)
         self._is_expandable |= layout.is_expandable
         self._most_elsewhere_bytes = max(self._most_elsewhere_bytes, layout.elsewhere_bytes)
-        left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + _PAGE_BYTES
+        left_bytes = min(self._most_elsewhere_bytes // 4, self.limit_bytes // 64) + PAGE_BYTES
         self._growth_bytes = self.limit_bytes - layout.ours_bytes - self._most_elsewhere_bytes - left_bytes
         self._holes = heapq.nlargest(_COUNTED_HOLES, [*layout.holes, self._growth_bytes])
         self._booked_bytes = 0
@@ -137,16 +135,16 @@ class Arena(Placement):
             # An ordinary segment can't be given back in part, so one lasting tensor would pin it all.
             if self._is_expandable:
                 torch.cuda.empty_cache()
-                self.stranded_bytes = sum(size for size in self._survey().holes if size < 2 * _PAGE_BYTES)
-                if self._growth_bytes > _PAGE_BYTES:
-                    self._allocate(self._growth_bytes // _PAGE_BYTES * _PAGE_BYTES)
+                self.stranded_bytes = sum(size for size in self._survey().holes if size < 2 * PAGE_BYTES)
+                if self._growth_bytes > PAGE_BYTES:
+                    self._allocate(self._growth_bytes // PAGE_BYTES * PAGE_BYTES)
 
     def expect_largest(self, size_bytes: int, count: int) -> int:
         self.let_go()
         self._slot_bytes = _rounded(size_bytes)
         holes = [hole_bytes for hole_bytes in self._survey().holes if hole_bytes > _SMALL_BYTES]
         is_roomy = sum(holes) > _MAX_SLOTS * self._slot_bytes and not self._failed_steps
-        if self._is_expandable and self._slot_bytes > _PAGE_BYTES and not is_roomy:
+        if self._is_expandable and self._slot_bytes > PAGE_BYTES and not is_roomy:
             with self._rearranging():
                 slots = self._cut_slots(holes)
                 if self._failed_steps:

@@ -12,7 +12,12 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import host_memory
 from superneurons._backends.base import Device, Reclaim, SpillSettings
 from superneurons._backends.cuda import allocator as cuda_allocator
-from superneurons._backends.cuda.allocator import AllocatorStats, ExpandableSegments
+from superneurons._backends.cuda.allocator import (
+    PAGE_BYTES,
+    ROUNDING_BYTES,
+    AllocatorStats,
+    ExpandableSegments,
+)
 from superneurons._backends.cuda.arena import Arena
 from superneurons._backends.cuda.copies import DeviceWindow, Lane, StreamCopier
 from superneurons._backends.cuda.paging import PointerMover
@@ -27,11 +32,8 @@ from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
 from superneurons._tiers.pinned import PinnedTier
 
-_SEGMENT_BYTES = 20 * MIB
-"""The allocator checks its cap before rounding a request up to its segments."""
 _FRAGMENTED_SHARE = 0.03
 """Of the budget: the holes between tensors that a step may leave."""
-_ROUNDING_BYTES = 512
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
 _TIMED_RUNS = 3
@@ -132,8 +134,8 @@ class CudaDevice(Device):
         """The context and other processes may leave less than the budget. Windows wouldn't even refuse."""
         attainable_bytes = min(self.attainable_bytes(), self._users_cap_bytes)
         self._limit_bytes = min(self.budget_bytes, attainable_bytes)
-        cuda_allocator.set_cap(self.torch_device, self._limit_bytes - _SEGMENT_BYTES)
-        self.placement.limit_bytes = self._limit_bytes - _SEGMENT_BYTES
+        cuda_allocator.set_cap(self.torch_device, self._limit_bytes - PAGE_BYTES)
+        self.placement.limit_bytes = self._limit_bytes - PAGE_BYTES
         self.out_of_reach = ""
         if self._limit_bytes < (1 - _FRAGMENTED_SHARE) * self.budget_bytes:
             self.out_of_reach = (
@@ -153,7 +155,7 @@ class CudaDevice(Device):
                 self._impose_cap()
 
     def margin(self) -> tuple[int, float]:
-        return 2 * _SEGMENT_BYTES + self.placement.stranded_bytes, _FRAGMENTED_SHARE
+        return 2 * PAGE_BYTES + self.placement.stranded_bytes, _FRAGMENTED_SHARE
 
     def used_bytes(self) -> int:
         return self._stats().active_bytes
@@ -183,7 +185,7 @@ class CudaDevice(Device):
         return size_bytes - (self._free_at_least_bytes if is_sure else self.free_bytes())
 
     def book(self, size_bytes: int) -> None:
-        self._free_at_least_bytes -= size_bytes + _ROUNDING_BYTES
+        self._free_at_least_bytes -= size_bytes + ROUNDING_BYTES
         self.placement.book(size_bytes)
 
     def book_if_sure(self, size_bytes: int) -> bool:
