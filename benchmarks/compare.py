@@ -1,12 +1,14 @@
 """Time against peak memory, for us and the peers. Each has its own process, and they step in turn.
 
-A ratio is the median of the rounds' ratios, with its 95% confidence interval. For our own contenders alone:
+The peers and our budgets run in two heats, each beside plain PyTorch, since all at once would take 22 GB. A
+ratio is the median of the rounds' ratios, with its 95% confidence interval. For our own contenders alone:
 
-    compare.py --models llama --peers --shares 1/3 1/10 --entered-each-step ample --steps 40 --no-plot
+    compare.py --models llama --heats ours --shares 1/3 1/10 --entered-each-step ample --steps 40 --no-plot
 """
 
 import argparse
 import statistics
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -30,24 +32,43 @@ def techniques_for(share: str) -> list[str] | None:
     return WITHOUT_PAGING if share in ("ample", "floor") else None
 
 
-def compare(
-    model: str,
-    peers: list[str],
-    shares: list[str],
-    entered_each_step: list[str],
-    steps: int,
-    device: torch.device,
-    scale: int,
-):
+def run_heat(contenders: dict[str, Contender], steps: int, budgets: dict[str, int]) -> dict[str, dict]:
+    take_turns(contenders, WARM_UP + steps)
+    endings = {name: contender.finish() for name, contender in contenders.items()}
+    rows = {}
+    for name, contender in contenders.items():
+        digest, report = endings[name]
+        rows[name] = {
+            "budget_bytes": budgets.get(name),
+            "peak_bytes": contender.results[-1].peak_bytes,
+            "same_bits": digest == endings["plain"][0],
+            "first_step_seconds": contender.results[0].seconds,
+            "seconds": times(contender, WARM_UP),
+            "report": report and str(report),
+            "predicted_peak_bytes": report and report._prediction.peak_bytes,
+            "predicted_seconds": report and report._prediction.step_seconds,
+            "predicted_ample_seconds": report and report._prediction.forecasts[-1].step_seconds,
+        }
+    return rows
+
+
+def run_peers(build: Callable[[str], Trainee], peers: list[str], steps: int, device: torch.device) -> dict:
     with ExitStack() as stack:
+        contenders = {
+            peer: stack.enter_context(Contender(partial(build, peer), device)) for peer in ("plain", *peers)
+        }
+        return run_heat(contenders, steps, {})
 
-        def start(peer: str) -> Contender:
-            return stack.enter_context(Contender(partial(Trainee, model, peer, device, scale), device))
 
-        contenders = {peer: start(peer) for peer in ("plain", *peers)}
-        contenders |= {f"ours, {share}": start("plain") for share in ("ample", *shares)}
+def run_ours(
+    build: Callable[[], Trainee], shares: list[str], each_step: list[str], steps: int, device: torch.device
+) -> dict:
+    with ExitStack() as stack:
+        names = ("plain", AMPLE, *(f"ours, {share}" for share in shares))
+        contenders = {name: stack.enter_context(Contender(build, device)) for name in names}
         held = {name: contender.held_bytes() for name, contender in contenders.items()}
         step_bytes = contenders["plain"].step().peak_bytes - held["plain"]
+        print(f"It holds {held['plain'] // MIB} MiB, and its step memory is {step_bytes // MIB} MiB.")
         budgets = {AMPLE: held[AMPLE] + 2 * step_bytes}
         contenders[AMPLE].enter_budget(budgets[AMPLE], techniques=techniques_for("ample"))
         for share in shares:
@@ -62,49 +83,27 @@ def compare(
             try:
                 contenders[name].step()
             except superneurons.BudgetError:
-                print(f"{model}: {share} of the step memory is below our floor")
+                print(f"{share} of the step memory is below our floor.")
                 contenders.pop(name).close()
-        for share in entered_each_step:
+        for share in each_step:
             if (name := f"ours, {share}") in contenders:
                 budgets[name + EACH_STEP] = budgets[name]
-                build = partial(Trainee, model, "plain", device, scale)
                 options = {"device": device, "techniques": techniques_for(share)}
                 contenders[name + EACH_STEP] = stack.enter_context(
                     Contender(partial(EnteredEachStep, build, budgets[name], **options), device)
                 )
-        take_turns(contenders, WARM_UP + steps)
-
-        endings = {name: contender.finish() for name, contender in contenders.items()}
-        rows = {}
-        for name, contender in contenders.items():
-            digest, report = endings[name]
-            rows[name] = {
-                "budget_bytes": budgets.get(name),
-                "peak_bytes": contender.results[-1].peak_bytes,
-                "same_bits": digest == endings["plain"][0],
-                "first_step_seconds": contender.results[0].seconds,
-                "seconds": times(contender, WARM_UP),
-                "report": report and str(report),
-                "predicted_peak_bytes": report and report._prediction.peak_bytes,
-                "predicted_seconds": report and report._prediction.step_seconds,
-                "predicted_ample_seconds": report and report._prediction.forecasts[-1].step_seconds,
-            }
-    return {"held_bytes": held["plain"], "step_bytes": step_bytes, "contenders": rows}
+        return run_heat(contenders, steps, budgets)
 
 
-def show(model: str, result: dict) -> None:
-    rows = result["contenders"]
-    references = [name for name in ("plain", "checkpoint", AMPLE) if name in rows]
-    print(
-        f"\n{model}: holds {result['held_bytes'] // MIB} MiB, step memory {result['step_bytes'] // MIB} MiB"
-    )
+def show(rows: dict[str, dict]) -> None:
+    references = [name for name in ("plain", AMPLE) if name in rows]
     print("| | budget MiB | peak MiB | step s |", *(f"÷ {name} |" for name in references), "same bits |")
     for name, row in rows.items():
         ratios = (describe_ratio(row["seconds"], rows[other]["seconds"]) for other in references)
         budget = row["budget_bytes"] // MIB if row["budget_bytes"] else ""
         cells = (name, budget, row["peak_bytes"] // MIB, f"{statistics.median(row['seconds']):.2f}", *ratios)
-        print("|", *(f"{cell} |" for cell in cells), "yes |" if row["same_bits"] else "no |", flush=True)
-    print(f"The peaks add up to {sum(row['peak_bytes'] for row in rows.values()) // MIB} MiB.")
+        print("|", *(f"{cell} |" for cell in cells), "yes |" if row["same_bits"] else "no |")
+    print(f"The peaks add up to {sum(row['peak_bytes'] for row in rows.values()) // MIB} MiB.", flush=True)
     for name, row in rows.items():
         if name.endswith(EACH_STEP):
             inside = rows[name.removesuffix(EACH_STEP)]
@@ -121,20 +120,23 @@ def show(model: str, result: dict) -> None:
             )
 
 
+def points_of(rows: dict[str, dict]) -> dict[str, tuple[float, float]]:
+    return {
+        name: (row["peak_bytes"] / MIB, median_ratio(row["seconds"], rows["plain"]["seconds"]))
+        for name, row in rows.items()
+        if not name.endswith(EACH_STEP)
+    }
+
+
 def plot(results: dict) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3.4 * len(results), 3.4), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False, sharey=True)[0]
-    for panel, (model, result) in zip(panels, results.items(), strict=True):
-        rows = {name: row for name, row in result["contenders"].items() if not name.endswith(EACH_STEP)}
-        points = {
-            name: (row["peak_bytes"] / MIB, median_ratio(row["seconds"], rows["plain"]["seconds"]))
-            for name, row in rows.items()
-        }
-        ours = sorted(points.pop(name) for name in rows if name.startswith("ours"))
-        panel.plot(*zip(*ours, strict=True), "o-", label="superneurons")
-        for (name, point), marker in zip(points.items(), "s^vDP", strict=False):
+    for panel, (model, heats) in zip(panels, results.items(), strict=True):
+        ours = sorted(point for name, point in points_of(heats.get("ours", {})).items() if name != "plain")
+        panel.plot([peak for peak, _ in ours], [ratio for _, ratio in ours], "o-", label="superneurons")
+        for (name, point), marker in zip(points_of(heats.get("peers", {})).items(), "s^vDP", strict=False):
             panel.plot(*point, marker, label=name)
         panel.set(title=model, xlabel="peak, MiB")
         panel.grid(alpha=0.3)
@@ -147,6 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--heats", nargs="+", choices=("peers", "ours"), default=["peers", "ours"])
     parser.add_argument("--peers", nargs="*", default=["checkpoint", "selective", "compile"])
     parser.add_argument("--shares", nargs="*", default=["1/3", "1/5", "floor"], help="of the step memory")
     parser.add_argument(
@@ -159,21 +162,26 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=9, help=f"timed steps, after {WARM_UP} that aren't")
     parser.add_argument("--no-plot", action="store_true", help="the plot needs matplotlib")
     arguments = parser.parse_args()
-    peers, shares, scale = arguments.peers, arguments.shares, 1
+    peers, shares, device, scale = arguments.peers, arguments.shares, arguments.device, 1
     if unknown := set(arguments.entered_each_step) - {"ample", *shares}:
         parser.error(f"--entered-each-step has {', '.join(sorted(unknown))}, which --shares lacks")
-    if arguments.device.type == "cuda":
+    if device.type == "cuda":
         peers = [*peers, "save_on_cpu"]
-        # All the contenders share the card, and together take up to 24 GiB at scale 1.
-        scale = max(torch.cuda.mem_get_info(arguments.device)[0] // (24 << 30), 1)
+        # A heat's contenders share the card, and 24 GiB is plenty for them at scale 1.
+        scale = max(torch.cuda.mem_get_info(device)[0] // (24 << 30), 1)
 
-    results = load("compare", arguments.device)  # so that models can be measured one at a time
+    results = load("compare", device)  # so that heats can be measured one at a time
     for model in arguments.models:
-        results[model] = compare(
-            model, peers, shares, arguments.entered_each_step, arguments.steps, arguments.device, scale
-        )
-        show(model, results[model])
-        save("compare", results, arguments.device)
+        build = partial(Trainee, model, device=device, scale=scale)
+        heats = {
+            "peers": partial(run_peers, build, peers),
+            "ours": partial(run_ours, partial(build, "plain"), shares, arguments.entered_each_step),
+        }
+        for heat in arguments.heats:
+            print(f"\n{model}, {heat}:")
+            rows = results.setdefault(model, {})[heat] = heats[heat](arguments.steps, device)
+            show(rows)
+            save("compare", results, device)
     if not arguments.no_plot:
         plot(results)
 
