@@ -1,5 +1,6 @@
 """How a budget treats PyTorch's caching allocator: its ranges, its settings and its cap."""
 
+import contextlib
 import gc
 import platform
 import random
@@ -175,3 +176,37 @@ def test_lasting_tensors_are_kept_out_of_the_largest_requests_way():
 
     assert check_in_budget(program, 300, techniques=OFFLOAD).offloaded_bytes
     assert flushes[-1] == flushes[-4]
+
+
+@contextlib.contextmanager
+def _memory_with_holes(*holes_mib):
+    """A full budget whose large requests are each steered to a range. The last hole ends the segment."""
+    budget_bytes = start_afresh() + (sum(holes_mib) + 30 * len(holes_mib) + 30) * MIB
+    with superneurons.budget(budget_bytes, device="cuda") as run:
+        room, arena = run._engine.memory.room, run._engine.device.placement
+        arena.expect_shortage(lambda size_bytes: None)
+        pairs = [(block(22), block(mib)) for mib in holes_mib]
+        walls = [wall for wall, _ in pairs]
+        del pairs
+        arena.expect_largest(min(holes_mib) * MIB, 100, pages=True)
+        arena._fences.clear()
+        flushes = stat("num_alloc_retries")
+        yield room
+        assert stat("num_alloc_retries") == flushes
+        del walls
+
+
+@needs_cuda
+def test_steering_a_request_past_the_end_of_a_segment_does_not_flush():
+    with _memory_with_holes(60, 200, 60) as room:
+        room.make(60 * MIB)
+
+
+@needs_cuda
+def test_a_prefetch_can_use_the_holes_that_a_large_request_was_steered_past():
+    with _memory_with_holes(60, 200, 200) as room:
+        before_bytes = torch.cuda.memory_allocated()
+        room.make(60 * MIB)
+        assert torch.cuda.memory_allocated() > before_bytes
+        storages = torch.UntypedStorage(60 * MIB, device="cuda"), room.allocate_ahead(2 * MIB)
+        assert torch.cuda.memory_allocated() == before_bytes + sum(each.nbytes() for each in storages)

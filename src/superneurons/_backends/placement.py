@@ -26,6 +26,9 @@ class Placement:
     def expect_request(self, size_bytes: int) -> None:
         """Room is about to be made for this much."""
 
+    def end_request(self) -> None:
+        """The latest request has been served, so what steered it to its place can go."""
+
     def surely_fits(self, size_bytes: int) -> bool:
         """Whether a free range of this size is known of, without a look."""
         return True

@@ -106,7 +106,6 @@ class Arena(Placement):
     def has_range(self, size_bytes: int) -> bool:
         if private.current_cuda_stream_id(self._device.index) != self._stream:
             return True
-        self._plugs.clear()
         if self._lacks_slots and self._is_large(size_bytes):
             return False  # Any hole might be one that spoils the ranges for the next.
         if self.surely_fits(size_bytes):
@@ -202,9 +201,12 @@ class Arena(Placement):
 
     def expect_request(self, size_bytes: int) -> None:
         """Kept slots open one at a time, so that lesser requests share one and leave the others whole."""
-        self._plugs.clear()
+        self.end_request()
         if self._kept_slots and self._is_large(size_bytes) and not self.has_range(size_bytes):
             self._kept_slots.pop()
+
+    def end_request(self) -> None:
+        self._plugs.clear()
 
     def begin_backward(self) -> None:
         self._kept_slots.clear()
@@ -260,9 +262,11 @@ class Arena(Placement):
         for block in sorted(chain.from_iterable(self._survey().blocks()), key=lambda block: block.size_bytes):
             is_elsewhere = block.end < chosen[0].address or block.address > chosen[-1].end
             if block.is_free and is_elsewhere and block.size_bytes >= size_bytes:
-                plug = self._allocate(block.size_bytes)
-                if private.address_of(plug) == block.address:
-                    self._plugs.append(plug)
+                self._plugs.append(self._allocate(block.size_bytes))
+                # The allocator avoids the end of a segment that can grow. A plug that was meant for there
+                # must go at once, or the next would find its own hole taken, and flush.
+                if private.address_of(self._plugs[-1]) != block.address:
+                    self._plugs.pop()
 
     def _find_places(self, chosen: list[Block], movable: Mapping[int, int], holes: dict[int, int]) -> Places:
         """New memory outside the chosen blocks, for as many of their tensors as the other holes can take."""

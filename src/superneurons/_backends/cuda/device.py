@@ -159,6 +159,7 @@ class CudaDevice(Device):
         return usable_bytes - self.margin_bytes(self._limit_bytes)
 
     def shortfall_bytes(self, size_bytes: int) -> int:
+        self.placement.end_request()
         # Only here, ahead of a booking. Later, a fresh figure would leave out what is booked and not taken.
         if size_bytes > self._free_at_least_bytes:
             self._free_at_least_bytes = self.free_bytes()
