@@ -289,3 +289,10 @@ def test_the_report_is_readable_and_keeps_text_as_text(tmp_path):
     assert "\x1b" not in text
     assert "odd\\x1b[2Jname" in text
     assert re.search(r"sin +\d+ MiB +offload", text)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_function_with_numbers_in_it_runs():
+    traced = torch.jit.trace(lambda hidden: (hidden * 2).tanh() + 1, inputs := batch(), check_trace=False)
+    with squeezed_run("cpu", BOTH):
+        assert torch.equal(traced(inputs), (inputs * 2).tanh() + 1)

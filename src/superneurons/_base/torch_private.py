@@ -33,6 +33,8 @@ _KEY = _C._parse_dispatch_key(_KEY_NAME)
 _OUR_KEY = _key_set(_KEY_NAME)
 _PYTHON_KEYS = _key_set(_KEY_NAME, "Python", "PythonTLSSnapshot")
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+_READERS_OF_CONSTANTS = ("aten::equal", "aten::_local_scalar_dense")
+"""TorchScript runs these on the numbers in a traced graph."""
 
 Kernel = Callable[..., Any]
 _Guard = Callable[[], AbstractContextManager[None]]
@@ -67,7 +69,17 @@ def describe_op(full_name: str) -> Schema:
         bool(written) and all(argument.is_out for argument in written),
         len(op._schema.returns),
         tuple(op.tags),
-        op._op,
+        partial(_with_numbers_as_tensors, op._op) if qualified in _READERS_OF_CONSTANTS else op._op,
+    )
+
+
+def _with_numbers_as_tensors(kernel: Kernel, *args: Any) -> Any:
+    """A tensor that wraps a number reaches Python as that number, which only arithmetic ops take back."""
+    return kernel(
+        *(
+            each if isinstance(each, Tensor) else torch.tensor(each, dtype=type(each), device="cpu")
+            for each in args
+        )
     )
 
 

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
@@ -57,8 +57,9 @@ def attach_pool() -> bool:
         _pool.stop()
 
 
-def _give_pages_back(_: object) -> None:
-    _pool.stop()
+def _give_pages_back(_: object, stop: Callable[[], None] = _pool.stop) -> None:
+    """It may run at exit, when this module's names have been cleared."""
+    stop()
 
 
 class PooledCpuDevice(CpuDevice):
