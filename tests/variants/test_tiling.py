@@ -156,6 +156,10 @@ READS = {
     "written after a read": lambda tensor: (tensor + 1, tensor.mul_(3), tensor - 1),
     "a long chain": lambda tensor: sum([tensor] * 40),
     "a custom function": Doubled.apply,
+    "compared": lambda tensor: torch.equal(tensor, tensor),
+    "mixed by a weight": lambda tensor: torch.lerp(tensor, -tensor, torch.rand(BATCH, LENGTH, 1)),
+    "shared": lambda tensor: tensor.share_memory_(),
+    "as labels": lambda tensor: cross_entropy(tensor[:1, :9], (tensor > -5).long()[0, 0, :9]),
 }
 
 
@@ -183,6 +187,107 @@ def test_a_later_write_to_its_source_leaves_a_deferred_tensor_alone(name, backen
         return result
 
     check_sliced(program, backend)
+
+
+def lent_by_numpy():
+    array = torch.randn(LENGTH, VOCABULARY).numpy().copy()
+    result = torch.from_numpy(array) * 2
+    array[:] = 0
+    return result
+
+
+def a_weight_lent_to_numpy():
+    weight = torch.nn.Parameter(torch.randn(LENGTH, VOCABULARY))
+    array = weight.detach().numpy()
+    result = weight * 2
+    array[:] = 0
+    return result
+
+
+def changed_by_a_callback():
+    result = (source := torch.randn(LENGTH, VOCABULARY)) * 2
+    source.apply_(abs)
+    return result
+
+
+def part_of_a_sparse_tensor():
+    source = torch.randn(LENGTH, VOCABULARY).to_sparse()
+    result = source.values() * 2
+    source.div_(3)
+    return result
+
+
+def under_another_default_type():
+    result = torch.randint(9, (LENGTH, VOCABULARY)) / 7
+    torch.set_default_dtype(torch.float64)
+    try:
+        return result.sum()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def gelu_of_some_rows():
+    return functional.gelu((torch.randn(4, 64, 128) * 2)[:, :-1])
+
+
+def one_channel_last():
+    images = (torch.randn(8, 32, 32, 1) * 2).permute(0, 3, 1, 2)
+    result = torch.nn.Conv2d(1, 16, 3)(images - 0.5)
+    return result, result.stride()
+
+
+class ReadsItsGradientNatively(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch._C.TensorBase.data_ptr(gradient)  # as compiled code does
+        return gradient
+
+
+def a_native_backward():
+    return language_model(
+        lambda logits, labels: cross_entropy(ReadsItsGradientNatively.apply(logits), labels)
+    )()
+
+
+@needs_paging
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(lent_by_numpy, a_weight_lent_to_numpy, changed_by_a_callback, part_of_a_sparse_tensor),
+        *(under_another_default_type, gelu_of_some_rows, one_channel_last, a_native_backward),
+    ],
+)
+def test_what_an_ops_arguments_dont_show_is_respected(program):
+    check_sliced(program, "pool")
+
+
+@needs_paging
+def test_a_chain_that_mixes_distant_rows_is_cut_before_its_work_explodes(made_whole):
+    def program():
+        pair = torch.randn(2, 32, VOCABULARY)
+        for _ in range(14):
+            pair = torch.stack([pair[0] + pair[1], pair[0] - pair[1]])
+        return pair[0, 0].clone()
+
+    check_sliced(program, "pool")
+    assert 4 * 32 * VOCABULARY in made_whole
+
+
+@needs_paging
+def test_a_late_error_leaves_other_deferred_tensors_readable():
+    kept = []
+
+    def program():
+        source = torch.ones(LENGTH, VOCABULARY)
+        kept.extend([source.gather(-1, torch.full(source.shape, 999)), source * 2])
+
+    with slicing(run := squeezed_run("pool", ALL, 1 << 30)), pytest.raises(RuntimeError, match="999"), run:
+        program()
+    assert kept[1].sum() == 2 * LENGTH * VOCABULARY
 
 
 @needs_paging

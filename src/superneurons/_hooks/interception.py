@@ -28,9 +28,10 @@ _EXPOSING = {
     Attribute(torch, "to_dlpack"): Exposure.POINTER,
     Attribute(UntypedStorage, "data_ptr"): Exposure.ADDRESS,
     Attribute(UntypedStorage, "resize_"): Exposure.RESIZED,
+    **{Attribute(Tensor, name): Exposure.NONE for name in ("apply_", "map_", "map2_")},
 }
 
-_READING = Attribute(Tensor, "tolist"), Attribute(UntypedStorage, "copy_")
+_READING = Attribute(Tensor, "tolist"), Attribute(Tensor, "share_memory_"), Attribute(UntypedStorage, "copy_")
 """These reach a tensor's bytes with no op, or before one."""
 
 _ARRAY_INTERFACE = Attribute(Tensor, "__cuda_array_interface__")
@@ -65,7 +66,7 @@ def _make_kernel(full_name: str) -> Kernel:
 private.never_compile(_make_kernel(""))
 for _method in (
     *(Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function),
-    *(Updates.before_step, Updates.after_step),
+    *(Observer.on_custom_backward, Updates.before_step, Updates.after_step),
 ):
     private.never_compile(_method)
 
@@ -159,10 +160,11 @@ def _on_new_context(observer: Observer, regions: Regions, context: Any) -> None:
     function.forward = staticmethod(reporting_forward)
 
 
-def _as_region(original: Kernel, regions: Regions) -> Kernel:
+def _as_region(original: Kernel, observer: Observer, regions: Regions) -> Kernel:
     def run_custom_backward(context: Any, *gradients: Any) -> Any:
         if not _is_watched(function := private.function_of(context)):
             return original(context, *gradients)
+        observer.on_custom_backward(gradients)
         with regions.running(function, gradients, is_backward=True):
             return original(context, *gradients)
 
@@ -256,7 +258,7 @@ def observing(
     interface = _reporting_exposure(getattr(*_ARRAY_INTERFACE).fget, Exposure.POINTER)
     replacements[_ARRAY_INTERFACE] = property(interface)
     for attribute in private.RUN_CUSTOM_BACKWARD:
-        replacements[attribute] = _as_region(getattr(*attribute), regions)
+        replacements[attribute] = _as_region(getattr(*attribute), observer, regions)
     for attribute in _READING:
         replacements[attribute] = _reporting_read(getattr(*attribute))
     for attribute, exposure in _EXPOSING.items():

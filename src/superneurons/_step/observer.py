@@ -383,6 +383,10 @@ class Observer:
             if not isinstance(tensor, torch.nn.Parameter):
                 self.on_unseen_write(tensor, Exposure.NONE)
 
+    def on_custom_backward(self, gradients: Arguments) -> None:
+        for gradient in tensors_in(gradients) if self.tiling.is_active else ():
+            self.tiling.before_unseen_use(gradient, is_write=True)
+
 
 def _update_sizes(written: list[Version]) -> None:
     """An op may resize what it writes."""

@@ -12,17 +12,19 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends import hollow
 from superneurons._base import torch_private as private
-from superneurons._base.storages import as_bytes, unobserved
+from superneurons._base.storages import Exposure, as_bytes, unobserved
 from superneurons._memory.memory import Memory
 from superneurons._variants.tiling.jobs import Job
 from superneurons._variants.tiling.recipes import Doubt, Operand, Recipe, Result, Role, Source
 
 _EXPLANATION = (
     "This tensor is too large for the memory budget, so superneurons makes it slice by slice, and it was "
-    "read out of its sight: on another thread, in compiled code, or after a BudgetError had ended the "
-    "budget. Call its data_ptr() first, on the thread that made it, or raise the budget."
+    "read out of its sight: on another thread, in compiled code, as in torch.tensor([tensor[0, 0]]), or "
+    "after a BudgetError had ended the budget. Call its data_ptr() first, on the thread that made it, or "
+    "raise the budget."
 )
 _COPIED_GRAIN_BYTES = 4096
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Deferred:
@@ -63,7 +65,7 @@ class Deferred:
                     and not is_partial
                 ):
                     operand.base = maker
-                    recipe.depth = max(recipe.depth, maker.depth + 1)
+                    recipe.follow(maker, operand.role)
                     continue
                 self.fill(storage, may_be_away=operand.role is not Role.WHOLE)
             operand.base = self._sources.setdefault(private.identity_of(storage), operand.base)
@@ -84,8 +86,12 @@ class Deferred:
         return tensor
 
     def _may_change_unseen(self, storage: UntypedStorage) -> bool:
-        version = self._memory.store.tracker.find(storage)
-        return bool(version and version.exposure and not version.is_weight)
+        tracker = self._memory.store.tracker
+        version = tracker.find(storage) or tracker.adopt(storage)
+        if version.is_weight:
+            # A weight that lies in a mapped checkpoint looks just like one that NumPy has lent.
+            return version.exposure > Exposure.ADDRESS and version.owns_memory
+        return bool(version.exposure)
 
     def make_now(self, recipe: Recipe) -> list[Tensor | None]:
         tensors = [] if recipe.written else [each and _hollow_tensor(each) for each in recipe.results]
@@ -101,6 +107,9 @@ class Deferred:
 
     def before_write(self, target: Tensor | UntypedStorage) -> None:
         """Recipes that read its bytes get a copy of them."""
+        if isinstance(target, Tensor) and target.layout in _SPARSE_LAYOUTS:
+            with unobserved():
+                target = target._values() if target.is_sparse else target.values()
         identity = _identity_of(target) if isinstance(target, Tensor) else private.identity_of(target)
         if source := self._sources.get(identity):
             size_bytes = source.storage.nbytes()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -14,11 +15,22 @@ from superneurons._ops.op import Arguments, Keywords
 
 GRAIN_ROWS = 16
 """Slices start at a multiple of this, so that each row is aligned as it would be in the whole tensor."""
+_MAX_DEPTH, _MAX_PATHS = 32, 512
 
 
 def map_item(function: Callable[[Any], Any], item: Any) -> Any:
     """An op's argument may be a list of tensors."""
     return list(map(function, item)) if type(item) is list else function(item)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    present = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(present)
 
 
 class Role(Enum):
@@ -101,7 +113,20 @@ class Recipe:
     finish: Callable[..., Any] | None = None
     """If there is one, it makes the op's results from the kernel's, and from the op's own arguments."""
     results: list[Result | None] = field(default_factory=list)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    """When the op was called. It decides what whole numbers are promoted to."""
     depth: int = 1
+    paths: int = 0
+    """From a row back through other recipes. A slice may have to take each of them."""
+
+    def follow(self, maker: "Recipe", role: Role) -> None:
+        """Notes that one of its operands is made by that."""
+        self.depth, paths = max(self.depth, maker.depth + 1), max(maker.paths, 1)
+        self.paths = max(self.paths, paths) if role is Role.ANY_ROWS else self.paths + paths
+
+    @property
+    def must_end_chain(self) -> bool:
+        return self.depth >= _MAX_DEPTH or self.paths >= _MAX_PATHS
 
     @property
     def rows(self) -> int:
@@ -132,7 +157,8 @@ class Recipe:
         args = [map_item(thaw, item) for item in self.args]
         kwargs = {name: map_item(thaw, item) for name, item in self.kwargs.items()}
         places = (start, stop) if any(each.role is Role.ANY_ROWS for each in self.operands) else ()
-        result = self.kernel(*places, *args, **kwargs)
+        with _default_dtype(self.default_dtype):
+            result = self.kernel(*places, *args, **kwargs)
         return written or ([result] if isinstance(result, Tensor) else list(result))
 
     def ancestry(self) -> Iterator["Recipe"]:

@@ -17,6 +17,7 @@ from superneurons._variants.tiling.recipes import Doubt, Operand, Recipe, Role, 
 
 _LONG_ROW_ITEMS = 1 << 18
 _FLAT_GRAIN_ITEMS = 64
+_IMAGE_DIMS = (4, 5)
 _MOVES = frozenset({"_to_copy", "clone", "copy", "fill", "zero", "masked_fill", "where"})
 _LISTWISE_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "_amp_foreach")
 
@@ -27,7 +28,9 @@ _ROW_WISE = {
     **dict.fromkeys(("gather", "scatter", "scatter_add"), Doubt.NONE),
 }
 _NORMS = ("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward")
-_SHARED_BY_ROWS = ("weight", "bias", "state_steps")
+_NORMS_WEIGHTS = ("weight", "bias")
+_CHOOSING_BY_STRIDES = ("gelu", "gelu_backward")
+"""A CPU gives contiguous tensors to another library, and a slice may be contiguous when the whole isn't."""
 
 RowsOf = Callable[[int, int], Tensor]
 
@@ -42,11 +45,12 @@ class _Call:
 
     def recipe(self, leading: Any, doubt: Doubt, view: Callable[[Tensor], Tensor], **changes: Any) -> Recipe:
         """With the op's own kernel. `view` gives each sliced operand the leading dimensions and a row."""
+        shared = _NORMS_WEIGHTS if self.op.name in _NORMS else ("state_steps",)
 
         def freeze(name: str, item: Any) -> Any:
             if not isinstance(item, Tensor):
                 return item
-            if not item.dim() or name in _SHARED_BY_ROWS:
+            if not item.dim() or name in shared:
                 return Operand.of(item, Role.WHOLE)
             is_written = any(item is each for each in self.written)
             return Operand.of(view(item), Role.WRITTEN if is_written else Role.ROWS)
@@ -78,7 +82,8 @@ def find_recipe(op: Op, args: Arguments, kwargs: Keywords) -> Recipe | None:
 
 
 def _rule_for(op: Op) -> Callable[[_Call], Recipe | None] | None:
-    if op.is_random or op.fills_its_results:
+    # PyTorch tags `equal` as element-wise, but it gives one truth value.
+    if op.is_random or op.fills_its_results or op.name == "equal":
         return None
     if op.is_listwise:
         return None if op.name.startswith(_LISTWISE_REDUCTIONS) else _element_wise
@@ -89,6 +94,9 @@ def _rule_for(op: Op) -> Callable[[_Call], Recipe | None] | None:
 
 def _is_row_major(tensor: Tensor) -> bool:
     """If every operand is, then the result is contiguous, and a few rows lie close together."""
+    # The stride of a single channel still tells a convolution that its input is channels-last.
+    if tensor.dim() in _IMAGE_DIMS and any(a < b for a, b in pairwise(filter(None, tensor.stride()))):
+        return False
     strides = [
         stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and stride
     ]
@@ -131,7 +139,7 @@ def _element_wise(call: _Call) -> Recipe | None:
         recipe = call.recipe([shape.numel()], doubt, lambda tensor: tensor.view(-1, 1))
         recipe.shape, recipe.grain_rows = tuple(shape), _FLAT_GRAIN_ITEMS
         return recipe
-    if len(shape) == 1 or is_fused:
+    if len(shape) == 1 or is_fused or (op.family in _CHOOSING_BY_STRIDES and not is_uniform):
         return None
     return call.recipe(shape[:-1], doubt, lambda tensor: tensor.expand(shape))
 
@@ -180,7 +188,7 @@ def _row_wise(call: _Call) -> Recipe | None:
 def _norm(call: _Call) -> Recipe | None:
     """The gradients of its weights are sums across rows."""
     sliced = [
-        item for name, item in call.named.items() if isinstance(item, Tensor) and name not in _SHARED_BY_ROWS
+        item for name, item in call.named.items() if isinstance(item, Tensor) and name not in _NORMS_WEIGHTS
     ]
     if (
         len(call.named["normalized_shape"]) != 1
@@ -234,10 +242,12 @@ def _product(call: _Call) -> Recipe | None:
     *bias, left, right = call.tensors
     if call.named.get("out_dtype") or left.dim() != 2 or left.shape[1] != len(right):
         return None
+    if any(each.dtype is not right.dtype for each in call.tensors):
+        return None
     rows, shared, columns = *left.shape, right.shape[1]
     name, kernel = call.op.name, call.op.kernel
     if (
-        not bias
+        name == "mm"
         and shared > min(rows, columns)
         and _same_rows([left.t(), right])
         and not left.is_contiguous()

@@ -36,7 +36,6 @@ _MOST_WHOLE_SHARE = 0.25
 """Of the budget."""
 _LEAST_SLICES = 4
 """An op whose tensors are smaller than this many slices isn't what fills the memory."""
-_MAX_DEPTH = 32
 _INEXACT_REMEDY = "Or pass exact=False, which lets this op run slice by slice and round differently."
 _PRODUCTS = frozenset({"mm", "addmm"})
 _SURE_OPS = allowlist.SOFTMAXES | {
@@ -185,13 +184,15 @@ class Tiling:
         if op.may_write:
             if not isinstance(recipe.written[0].base, Source):
                 storage = deferred.defer(recipe, tensors_in(args)[0]).untyped_storage()
-                if recipe.depth >= _MAX_DEPTH:
+                if recipe.must_end_chain:
                     deferred.fill(storage, may_be_away=True)
             else:
                 deferred.make_now(recipe)
             return None if op.is_listwise else args[0]
         tensors = [deferred.defer(recipe)] if self._should_defer(recipe) else deferred.make_now(recipe)
         if finish := recipe.finish:
+            for tensor in tensors_in(args[1:]):
+                self.before_unseen_use(tensor, is_write=False)
             with unobserved():
                 return self._memory.runner.attempt(partial(finish, *tensors, *args))
         return tensors if op.is_listwise else tensors[0] if len(results) == 1 else tuple(tensors)
@@ -203,7 +204,7 @@ class Tiling:
             and result.size_bytes >= self.least_deferred_bytes
             and result.device == self._device.torch_device
             and not (others or recipe.is_summed or recipe.finish or recipe.doubt is Doubt.ROW_COUNT)
-            and recipe.depth < _MAX_DEPTH
+            and not recipe.must_end_chain
             and not is_in_optimizer(sys._getframe())
         )
 
@@ -219,9 +220,10 @@ class Tiling:
                 deferred.fill(storage, may_be_away=True)
 
     def make_all_whole(self) -> None:
-        """As far as there is room for them."""
-        with contextlib.suppress(SpillError):
-            self._fill(self._deferred.storages(), may_be_away=True)
+        """As far as there is room for them. One whose op raises doesn't keep the others from it."""
+        with contextlib.suppress(SpillError), contextlib.ExitStack() as stack:
+            for storage in reversed(self._deferred.storages()):
+                stack.callback(self._fill, [storage], may_be_away=True)
 
     def forget(self) -> None:
         """What is still deferred can't be read from now on."""
