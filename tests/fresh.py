@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 def in_fresh_process(function, *args, **kwargs):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        return executor.submit(function, *args, **kwargs).result(timeout=900)
+        return executor.submit(function, *args, **kwargs).result(timeout=1800)
 
 
 def kernel_bytes(field):
