@@ -75,12 +75,8 @@ def describe_op(full_name: str) -> Schema:
 
 def _with_numbers_as_tensors(kernel: Kernel, *args: Any) -> Any:
     """A tensor that wraps a number reaches Python as that number, which only arithmetic ops take back."""
-    return kernel(
-        *(
-            each if isinstance(each, Tensor) else torch.tensor(each, dtype=type(each), device="cpu")
-            for each in args
-        )
-    )
+    make: Kernel = partial(torch.tensor, device="cpu")  # It takes Python's types of number as dtypes.
+    return kernel(*(each if isinstance(each, Tensor) else make(each, dtype=type(each)) for each in args))
 
 
 def _touches_bytes(full_name: str) -> bool:
