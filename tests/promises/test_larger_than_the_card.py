@@ -1,10 +1,12 @@
 """With the default techniques, a GPU trains a model whose state is several times its budget."""
 
+import os
+
 import pytest
 import torch
 from gpu_budgets import MIB, start_afresh
 from harness import needs_cuda
-from large_loops import LOOPS, Job, cast_midway, from_pretrained, saved, scaled_and_clipped
+from large_loops import LOOPS, Job, cast_midway, digest_of, from_pretrained, saved, scaled_and_clipped
 
 import model_gpu
 import superneurons
@@ -32,6 +34,19 @@ def test_a_small_model(loop):
     """Its weights take 52 MiB, and all of its state four times that."""
     report = _run(loop, Job(512, 3, torch.float32), 140)
     assert report.planned_steps >= 3
+
+
+def test_from_pretrained_loads_weights_that_are_twice_the_budget(tmp_path):
+    model = Job(1024, 4, torch.float32).model("cpu")
+    model.save_pretrained(tmp_path)
+    budget_bytes, environment = start_afresh() + 128 * MIB, dict(os.environ)
+    with superneurons.budget(budget_bytes) as run:
+        loaded = type(model).from_pretrained(tmp_path, device_map="cuda", use_kernels=False)
+        assert loaded.device.type == "cuda"
+        assert digest_of(loaded.state_dict()) == digest_of(model.state_dict())
+    assert torch.cuda.max_memory_reserved() <= budget_bytes
+    assert run.report().page_written_bytes > 128 * MIB
+    assert os.environ == environment
 
 
 @pytest.mark.full_size

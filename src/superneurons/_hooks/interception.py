@@ -1,6 +1,7 @@
 """Connects PyTorch to an observer, and leaves it as it was afterwards."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from superneurons._base import torch_private as private
+from superneurons._base.errors import BudgetError
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
+from superneurons._hooks.loaders import is_warming_up
 from superneurons._ops.op import Op
 from superneurons._step.observer import Observer
 from superneurons._step.regions import Regions
@@ -58,6 +61,10 @@ def _make_kernel(full_name: str) -> Kernel:
             except KeyboardInterrupt:
                 if observer:
                     observer.on_interrupt()
+                raise
+            except BudgetError:
+                if op.name == "empty" and is_warming_up(sys._getframe(1)):
+                    return op.kernel([0], **kwargs)
                 raise
 
     return kernel
