@@ -1,8 +1,10 @@
 """Ops and chains that are larger than their budget, judged by the kernel's or the allocator's own peak."""
 
 import contextlib
+import gc
 import hashlib
 import tempfile
+import weakref
 from functools import partial
 
 import pytest
@@ -94,6 +96,21 @@ def plainly(program):
 def test_the_budget_holds_with_the_same_bits(program, spare_mib):
     actual = in_fresh_process(_measured, program, spare_mib * MIB)
     assert differences(plainly(program), actual) == []
+
+
+def _is_freed_after_slicing():
+    def slice_an_op():
+        bystander = torch.ones(1)
+        larger_than_the_budget()
+        return weakref.ref(bystander)
+
+    gc.disable()
+    return slice_an_op()() is None
+
+
+@needs_paging
+def test_the_op_that_starts_slicing_leaves_its_callers_tensors_to_be_freed_at_once():
+    assert in_fresh_process(_measured, _is_freed_after_slicing, 160 * MIB)
 
 
 def _first_exactly(program, spare_bytes):

@@ -29,7 +29,8 @@ def explain_shortage(
     if tiers.failure:
         return spill_error(*tiers.failure)
 
-    frame = sys._getframe()
+    # A frame that held itself would keep every caller's tensors alive, after slicing has got past the error.
+    frame = sys._getframe(1)
     state = "" if pages and not tiers.ran_out else "weights, gradients, optimizer state, "
     interpreter = ", the interpreter" if device.torch_device.type == "cpu" else ""
     return _stopped_at(
