@@ -210,3 +210,11 @@ def test_a_prefetch_can_use_the_holes_that_a_large_request_was_steered_past():
         assert torch.cuda.memory_allocated() > before_bytes
         storages = torch.UntypedStorage(60 * MIB, device="cuda"), room.allocate_ahead(2 * MIB)
         assert torch.cuda.memory_allocated() == before_bytes + sum(each.nbytes() for each in storages)
+
+
+@needs_cuda
+def test_a_large_prefetch_waits_only_until_the_steps_large_values_are_gone():
+    with _memory_with_holes(60, 200, 200) as room:
+        assert room.allocate_ahead(60 * MIB) is None
+        room._device.placement.end_large_requests()
+        assert room.allocate_ahead(60 * MIB) is not None

@@ -67,5 +67,8 @@ class Placement:
     def begin_backward(self) -> None:
         pass
 
+    def end_large_requests(self) -> None:
+        """The step's large values are gone, so a large fetch needn't leave ranges for them."""
+
     def let_go(self) -> None:
         """Of all that it has set aside, at the end of a step or after a refusal."""

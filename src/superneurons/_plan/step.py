@@ -1,5 +1,6 @@
 """A trace with everything that planning derives from it, worked out once."""
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
@@ -35,6 +36,16 @@ class Recipe(NamedTuple):
     seconds: float
     exposed_until: int
     """Through this op the program could write a source, so ops have to be watched."""
+
+
+class LargeValues(NamedTuple):
+    """Of those that a step makes."""
+
+    largest_bytes: int
+    at_once: int
+    """How many of the largest would hold all the large ones that are in use at one time."""
+    until: int
+    """The last op during which any of them exists."""
 
 
 class Step:
@@ -114,8 +125,7 @@ class Step:
             for size_bytes, lifetime in zip(self.sizes, self.lifetimes, strict=True)
         )
 
-    def large_values(self) -> tuple[int, int]:
-        """The size of the largest value made, and the most bytes of large ones that are in use at once."""
+    def large_values(self) -> LargeValues:
         made = [index for op in self.trace.ops for index in op.makes]
         largest_bytes = max((self.sizes[index] for index in made), default=0)
         changes: Counter[int] = Counter()
@@ -127,7 +137,9 @@ class Step:
                 for gap in life.gaps:
                     changes.subtract({gap.after + 1: size_bytes})
                     changes.update({gap.until: size_bytes})
-        return largest_bytes, max(accumulate(changes[at] for at in sorted(changes)), default=0)
+        most_bytes = max(accumulate(changes[at] for at in sorted(changes)), default=0)
+        at_once = math.ceil(most_bytes / max(largest_bytes, 1))
+        return LargeValues(largest_bytes, at_once, max(changes, default=0) - 1)
 
     @cached_property
     def recipes(self) -> dict[int, Recipe]:

@@ -111,10 +111,10 @@ class Follower:
             self.moves = Moves(self._memory, planned, kind, self._saved, self._weights)
         if planned.plan.instructions and is_first:
             device, slack = self._memory.device, 1 if scale == 1 else 1 + _SLOT_SLACK
-            largest_bytes = int(planned.largest_bytes * scale / planned.scale * slack)
+            largest_bytes = int(planned.large.largest_bytes * scale / planned.scale * slack)
             device.book(
                 device.placement.expect_largest(
-                    largest_bytes, planned.largest_at_once, pages=planned.plan.pages
+                    largest_bytes, planned.large.at_once, pages=planned.plan.pages
                 )
             )
 

@@ -16,7 +16,7 @@ from superneurons._memory.records import Name
 from superneurons._plan.plan import Plan
 from superneurons._plan.planner import Means, Settings, make_plan
 from superneurons._plan.simulator import Outcome
-from superneurons._plan.step import Step
+from superneurons._plan.step import LargeValues, Step
 from superneurons._plan.stretches import complete
 from superneurons._plan.trace import Event, Host
 from superneurons._step.recorder import Recording
@@ -57,9 +57,7 @@ class Planned:
     scale: float
     names: dict[int, Name]
     """Of the state, if the plan pages."""
-    largest_bytes: int
-    """Of the values that the step makes."""
-    largest_at_once: int
+    large: LargeValues
 
     @cached_property
     def ticks(self) -> dict[Event, dict[int, int]]:
@@ -280,7 +278,6 @@ class KnownSteps:
         hint = self._hint_for(step, room_bytes)
         plan, outcome, _, settings = make_plan(step, room_bytes, means, effort, hint)
         plan = complete(step, plan, means.link, room_bytes)
-        largest_bytes, large_bytes = step.large_values()
         planned = Planned(
             plan,
             outcome,
@@ -288,8 +285,7 @@ class KnownSteps:
             room_bytes if plan.instructions else min(room_bytes, step.peak_bytes),
             scale,
             traced.names if plan.pages else {},
-            largest_bytes,
-            math.ceil(large_bytes / max(largest_bytes, 1)),
+            step.large_values(),
         )
         if settings and not hint and not kind.is_due_for_recording:
             self._searched, self._searched_ops = planned, len(step.profile)

@@ -62,6 +62,8 @@ class Moves:
             else:
                 self._fetches.pop(value, None)
                 self._evict(verb, value)
+        if self._fetches and self.planned.plan.ticks[self.tick].position > self.planned.large.until:
+            self._memory.device.placement.end_large_requests()
         while self._fetches:
             value = next(iter(self._fetches))
             if (item := self._find(value)) and not self._store.fetch(item, self._memory.room.allocate_ahead):

@@ -56,7 +56,7 @@ class Watch:
                 and not memory.tally.sliced_ops
                 and memory.device.has_one_stream()
                 and memory.room.has_reserve(
-                    room.total_bytes if room else 0, max(reserve_bytes, planned.largest_bytes)
+                    room.total_bytes if room else 0, max(reserve_bytes, planned.large.largest_bytes)
                 )
                 and stop_trusting(memory)
             )

@@ -211,6 +211,9 @@ class Arena(Placement):
     def begin_backward(self) -> None:
         self._kept_slots.clear()
 
+    def end_large_requests(self) -> None:
+        self._lacks_slots = False
+
     def let_go(self) -> None:
         self._fences.clear()
         self._plugs.clear()
