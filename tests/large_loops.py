@@ -11,14 +11,13 @@ from torch import nn
 
 import model_gpu
 
-STEPS = 6
-
 
 @dataclass
 class Job:
     width: int
     layers: int
     dtype: torch.dtype
+    steps: int = 6
     flushes: list[int] = field(default_factory=list)
     """After each step, in all."""
 
@@ -39,10 +38,10 @@ class Job:
         tokens = torch.randint(1000, (1, 8), device="cuda")
         return model(input_ids=tokens, labels=tokens).loss
 
-    def train(self, model, step=None, steps=STEPS):
+    def train(self, model, step=None, steps=None):
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         self.flushes.clear()
-        for _ in range(steps):
+        for _ in range(steps or self.steps):
             (step or self.plain_step)(model, optimizer)
             optimizer.zero_grad()
             self.flushes.append(torch.cuda.memory_stats()["num_alloc_retries"])

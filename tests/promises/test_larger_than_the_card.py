@@ -54,7 +54,9 @@ def test_from_pretrained_loads_weights_that_are_twice_the_budget(tmp_path):
 def test_half_a_billion_parameters(loop):
     """Its weights alone take 1 GiB."""
     in_place_before = model_gpu.counts().bytes_in_place if model_gpu.is_active() else 0
-    job = Job(2048, 8, torch.bfloat16)
+    # A scaler may skip the first updates, and a plan that lasts can only be made after one.
+    job = Job(2048, 8, torch.bfloat16, steps=10 if loop is scaled_and_clipped else 6)
     _run(loop, job, 900)
+    print("Flushes so far, after each step:", job.flushes)
     assert job.flushes[-1] == job.flushes[-3]
     assert not model_gpu.is_active() or model_gpu.counts().bytes_in_place == in_place_before
