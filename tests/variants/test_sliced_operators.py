@@ -43,6 +43,12 @@ def outcome(function, operands):
     return [result, *torch.autograd.grad(result, leaves, seed, materialize_grads=True)]
 
 
+def bits_of_numbers(tensor):
+    """A NaN has many encodings, and any will do."""
+    tensor = tensor.detach()
+    return bits((torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).nan_to_num())
+
+
 def check(function, count, backend, shapes):
     """Returns how many ops were sliced beside the copies that defer the operands."""
     sliced_ops = 0
@@ -60,7 +66,7 @@ def check(function, count, backend, shapes):
                 with slicing(run := squeezed_run(backend, RECOMPUTE, 1 << 30), slice_bytes=size_bytes), run:
                     actual = outcome(function, operands)
                 for left, right in zip(expected, actual, strict=True):
-                    assert bits(left.nan_to_num()) == bits(right.nan_to_num()), (
+                    assert bits_of_numbers(left) == bits_of_numbers(right), (
                         function,
                         shape,
                         dtype,
@@ -77,6 +83,8 @@ def test_element_wise_operators(request):
     sliced = set()
     for infos, count in ((unary_ufuncs, 1), (binary_ufuncs, 2)):
         for info in infos:
+            if info.name.startswith("jiterator"):
+                continue  # These compile CUDA kernels.
             is_common = info.name in COMMON and info.variant_test_name in ("", "no_rounding_mode")
             if (is_common or request.config.getoption("all_operators")) and check(
                 info.op, count, "cpu", SHAPES
