@@ -149,13 +149,15 @@ def _build(name):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def _pretrained_with_lora():
+def _pretrained_with_lora(*, checkpointed=False):
     import peft
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "HuggingFaceTB/SmolLM2-135M", dtype=torch.float32
     )
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
 
 
@@ -238,5 +240,7 @@ def test_a_gibibyte_of_logits(name, prepare):
 @needs_paging
 def test_lora_on_a_pretrained_model_with_long_sequences():
     train = partial(in_fresh_process, _train, _pretrained_with_lora)
-    assert train((1, 4096), _loop, 3 * GIB // 2)[0] == train((1, 4096), _loop)[0]
+    # Checkpointing gives this model plain PyTorch's bits, without the 16 GiB that plain PyTorch takes.
+    weights, _ = in_fresh_process(_train, partial(_pretrained_with_lora, checkpointed=True), (1, 4096), _loop)
+    assert train((1, 4096), _loop, 3 * GIB // 2)[0] == weights
     train((1, 8192), _loop, 5 * GIB // 4, exact=False)
