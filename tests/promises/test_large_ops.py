@@ -64,6 +64,16 @@ def larger_than_the_budget():
     return torch.randn(4096, 1) * torch.randn(16384)
 
 
+def chunked_by_hand():
+    """Its buffer takes 192 MiB."""
+    hidden, weight = torch.randn(3072, 16), torch.randn(16384, 16)
+    buffer, gradient = torch.ones(3072, 1) * torch.ones(16384), torch.zeros_like(weight)
+    for _ in range(2):
+        torch.mm(hidden, weight.t(), out=buffer)
+        gradient.addmm_(buffer.t(), hidden, alpha=1 / 3072)
+    return gradient[::64].tolist()
+
+
 def _measured(program, spare_bytes, **options):
     warm_math_library()
     if program is one_large_weight:
@@ -113,10 +123,10 @@ def test_the_op_that_starts_slicing_leaves_its_callers_tensors_to_be_freed_at_on
     assert in_fresh_process(_measured, _is_freed_after_slicing, 160 * MIB)
 
 
-def _first_exactly(program, spare_bytes):
+def _first_exactly(program, spare_bytes, stops_at):
     torch.manual_seed(0)
     with (
-        pytest.raises(superneurons.BudgetError, match=r"addmm in Linear(.|\n)*exact=False"),
+        pytest.raises(superneurons.BudgetError, match=rf"at {stops_at}(.|\n)*exact=False"),
         superneurons.budget(held_bytes() + spare_bytes, device="cpu"),
     ):
         program()
@@ -125,8 +135,14 @@ def _first_exactly(program, spare_bytes):
 
 @needs_paging
 def test_logits_that_can_never_be_whole_need_exact_false_and_the_error_says_so():
-    actual = in_fresh_process(_first_exactly, big_vocabulary, 120 * MIB)
+    actual = in_fresh_process(_first_exactly, big_vocabulary, 120 * MIB, "addmm in Linear")
     torch.testing.assert_close(actual, plainly(big_vocabulary), rtol=1e-3, atol=1e-6)
+
+
+@needs_paging
+def test_a_buffer_of_logits_that_never_fits_needs_exact_false_and_the_error_says_so():
+    actual = in_fresh_process(_first_exactly, chunked_by_hand, 120 * MIB, "mm")
+    torch.testing.assert_close(actual, plainly(chunked_by_hand), rtol=1e-3, atol=1e-4)
 
 
 @needs_cuda

@@ -124,6 +124,34 @@ def test_inexact_slices_never_make_the_logits_whole(name, backend, made_whole):
     assert {"addmm", "mm", "sum"} <= {text.split(": ")[1].split()[0] for text in run.report().substitutions}
 
 
+WRITTEN_PRODUCTS = {
+    "into a buffer": lambda buffer, left, right: torch.mm(left, right, out=buffer),
+    "with a bias": lambda buffer, left, right: torch.addmm(right[0], left, right, beta=2, out=buffer),
+    "added": lambda buffer, left, right: buffer.addmm_(left, right, alpha=3),
+    "added with out": lambda buffer, left, right: torch.addmm(buffer, left, right, out=buffer),
+    "decayed": lambda buffer, left, right: buffer.addmm_(left, right, beta=0.5),
+    "over NaNs": lambda buffer, left, right: buffer.fill_(torch.nan).addmm_(left, right, beta=0),
+    "summed over rows": lambda buffer, left, right: right.addmm_(left.t(), buffer),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", WRITTEN_PRODUCTS)
+def test_a_product_that_writes_into_a_buffer_is_sliced_only_if_it_may_round_differently(name, backend):
+    def program():
+        left, right = torch.randn(BATCH * LENGTH, WIDTH), torch.randn(WIDTH, VOCABULARY)
+        buffer = torch.randn(BATCH * LENGTH, VOCABULARY) * 2
+        before = buffer + 1
+        return WRITTEN_PRODUCTS[name](buffer, left, right), buffer, right, before
+
+    check_sliced(program, backend)
+    device = device_of(backend)
+    with slicing(run := squeezed_run(backend, ALL, 1 << 30, exact=False)):
+        actual = observe(program, run, device)[0]
+    torch.testing.assert_close(actual, observe(program, device=device)[0], rtol=1e-3, atol=1e-4)
+    assert any("mm" in text for text in run.report().substitutions)
+
+
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))

@@ -25,7 +25,7 @@ from superneurons._memory.memory import Memory
 from superneurons._ops import allowlist
 from superneurons._ops.costs import guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
-from superneurons._variants.tiling import proofs, rules
+from superneurons._variants.tiling import products, proofs, rules
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import Job, slice_bytes
 from superneurons._variants.tiling.recipes import Doubt, Recipe, Source
@@ -49,9 +49,11 @@ _may_cover = cache(rules.may_cover)
 
 
 class Tiling:
-    def __init__(self, memory: Memory, run: Callable[[Job], None], *, is_wanted: bool) -> None:
-        self._memory, self._device = memory, memory.device
-        self._deferred = Deferred(memory, run)
+    def __init__(
+        self, memory: Memory, run_job: Callable[[Job], None], run_op: products.RunOp, *, is_wanted: bool
+    ) -> None:
+        self._memory, self._device, self._run_op = memory, memory.device, run_op
+        self._deferred = Deferred(memory, run_job)
         self._is_wanted = is_wanted
         self.is_active = False
         """Whether ops have to pass through `intercept`."""
@@ -68,9 +70,10 @@ class Tiling:
         """For an op that didn't fit, and has changed nothing. Raises `error` unless it can be sliced."""
         memory, tensors = self._memory, operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
+        buffer = products.buffer_of(op, args, kwargs)
         if (
             not self._is_wanted
-            or not _may_cover(op)
+            or (buffer is None and not _may_cover(op))
             or not hollow.is_possible()
             or not self._are_ours(tensors)
         ):
@@ -78,6 +81,11 @@ class Tiling:
         largest_bytes = _largest_bytes(result_bytes, tensors)
         if largest_bytes < _LEAST_SLICES * slice_bytes(memory):
             raise error
+        if buffer is not None:
+            if memory.runner.is_exact:
+                raise with_remedy(error, _INEXACT_REMEDY) from None
+            self._least_failed_bytes[op] = largest_bytes
+            return self._write_product(buffer, op, args, kwargs)
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
@@ -102,12 +110,14 @@ class Tiling:
             self.before_unseen_use(args[1], is_write=False)
         read = () if op.reads_only_shape or not hollow.identities else map(deferred.storage_of, tensors)
         storages = [storage for storage in read if storage is not None]
-        recipe = None
+        recipe, buffer = None, products.buffer_of(op, args, kwargs)
         if (
-            _may_cover(op)
+            (buffer is not None or _may_cover(op))
             and (storages or self._is_large(op, args, kwargs, tensors))
             and self._are_ours(tensors)
         ):
+            if buffer is not None and not self._memory.runner.is_exact:
+                return self._write_product(buffer, op, args, kwargs)
             with unobserved():
                 recipe = self._find_recipe(op, args, kwargs)
             if recipe and self._is_allowed(recipe):
@@ -115,7 +125,8 @@ class Tiling:
         if not self._fill(storages, may_be_away=False):
             size_bytes = sum(map(UntypedStorage.nbytes, storages)) + _LEAST_SLICES * slice_bytes(self._memory)
             size_bytes += guess_output_bytes(op, args, kwargs, tensors)
-            raise self._memory.runner.explain(op.name, size_bytes, f" {_INEXACT_REMEDY}" if recipe else "")
+            hint = f" {_INEXACT_REMEDY}" if recipe or buffer is not None else ""
+            raise self._memory.runner.explain(op.name, size_bytes, hint)
         return NotImplemented
 
     def _fill(self, storages: list[UntypedStorage], *, may_be_away: bool) -> bool:
@@ -167,16 +178,17 @@ class Tiling:
             if memory.runner.attempt(partial(proofs.keeps_bits, recipe, slice_bytes(memory))):
                 return True
         if not memory.runner.is_exact:
-            shape = " × ".join(
-                map(
-                    str,
-                    (*recipe.leading, max(each.row_items for each in recipe.operands if each.layout.shape)),
-                )
-            )
-            memory.tally.substitutions[
-                Substitution(current_place().module, recipe.name, shape, "slices")
-            ] += 1
+            row_items = max(each.row_items for each in recipe.operands if each.layout.shape)
+            self._count_substitution(recipe.name, (*recipe.leading, row_items))
         return not memory.runner.is_exact
+
+    def _count_substitution(self, name: str, shape: tuple[int, ...]) -> None:
+        substitution = Substitution(current_place().module, name, " × ".join(map(str, shape)), "slices")
+        self._memory.tally.substitutions[substitution] += 1
+
+    def _write_product(self, buffer: Tensor, op: Op, args: Arguments, kwargs: Keywords) -> Tensor:
+        self._count_substitution(op.name, tuple(buffer.shape))
+        return products.write_product(buffer, op, args, kwargs, self._run_op)
 
     def _carry_out(self, op: Op, args: Arguments, recipe: Recipe) -> Any:
         deferred, results = self._deferred, recipe.results
