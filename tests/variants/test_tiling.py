@@ -1,8 +1,10 @@
 """Chains of sliced ops on small tensors, against plain PyTorch. test_large_ops.py has real budgets."""
 
 import copy
+import gc
 import io
 import threading
+import weakref
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from harness import (
 )
 from torch.nn import functional
 
+import superneurons
 from superneurons._backends import hollow
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 3, 43, 8, 203
@@ -150,6 +153,17 @@ def test_a_product_that_writes_into_a_buffer_is_sliced_only_if_it_may_round_diff
         actual = observe(program, run, device)[0]
     torch.testing.assert_close(actual, observe(program, device=device)[0], rtol=1e-3, atol=1e-4)
     assert any("mm" in text for text in run.report().substitutions)
+
+
+def test_a_finished_budget_is_freed_without_a_collection():
+    gc.disable()
+    try:
+        with superneurons.budget("auto", device="cpu") as run:
+            tiling = weakref.ref(run._engine.tiling)
+        del run
+        assert tiling() is None
+    finally:
+        gc.enable()
 
 
 def saved_and_loaded(tensor):

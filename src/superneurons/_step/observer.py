@@ -46,7 +46,9 @@ class Observer:
         self._costs = CostTable(device.guess_bytes_per_second)
         self._calls = CallRecorder(device, store.tracker.find) if may_recompute else None
         self._calls_between_steps = 0
-        self.tiling = Tiling(memory, partial(run_job, memory, steps), self.on_op, is_wanted=may_recompute)
+        # A bound method would make a cycle, and keep a finished budget alive until the next collection.
+        run_op = partial(Observer.on_op, weakref.proxy(self))
+        self.tiling = Tiling(memory, partial(run_job, memory, steps), run_op, is_wanted=may_recompute)
         self._convolutions = None if memory.runner.is_exact else Convolutions(device, memory.tally, store)
 
     def in_groups(self, group: Callable[..., Any]) -> Callable[..., Any] | None:
