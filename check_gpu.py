@@ -1,4 +1,4 @@
-"""Checks a GPU from a bare checkout, with no network: builds the pool, then runs tests and benchmarks.
+"""Checks a GPU from a bare checkout, with no network: measures it, and runs the tests and the benchmarks.
 
 It installs nothing, does what matters most first, writes its results as it goes, and stops in time.
 """
@@ -29,11 +29,11 @@ NEEDED = (
     "peft",
     "setuptools",
 )
-FIRST_TESTS = ("cuda_pool", "cuda_arena", "cuda_plain_path", "cuda_refusals", "cuda_copies", "cuda_ops")
-FIRST_TESTS += ("hard_cases", "random_programs")
+FIRST_TESTS = ("real_card", "cuda_pool", "cuda_arena", "cuda_plain_path", "cuda_refusals", "cuda_copies")
+FIRST_TESTS += ("cuda_ops", "operator_sweep", "hard_cases", "random_programs")
 TESTS_SHARE = 0.55
 """Of the time. What the tests leave goes to the benchmarks."""
-MAX_TEST_PROCESSES = 6
+MAX_TEST_PROCESSES = 14
 SAY_ALLOCATOR = """
 import sys, superneurons
 report = superneurons.budget(device="cuda:0").report()
@@ -56,11 +56,20 @@ def build_pool(on_model: bool) -> bool:
     return subprocess.run([sys.executable, "-c", SAY_ALLOCATOR], env=environment, check=False).returncode == 0
 
 
+def measure_constants(on_model: bool, file: Path) -> None:
+    environment = model_gpu.environment(computing=False) if on_model else None
+    with file.open("w") as output:
+        command = [sys.executable, "-m", "benchmarks.gpu_constants"]
+        subprocess.run(command, cwd=ROOT, env=environment, stdout=output, check=False)
+    print(f"The card's constants are in {file}.", flush=True)
+
+
 def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
     command = [sys.executable, "-m", "pytest", "-v", "-m", "cuda", "--require-cuda", "--tb=short"]
     if find_spec("xdist"):
-        command += ["-n", str(min(os.cpu_count() or 1, MAX_TEST_PROCESSES))]
-    environment = model_gpu.environment(computing=True) if on_model else None
+        command += ["-n", str(min(os.cpu_count() or 1, MAX_TEST_PROCESSES)), "--dist", "worksteal"]
+    environment = model_gpu.environment(computing=True) if on_model else dict(os.environ)
+    environment["OMP_WAIT_POLICY"] = "passive"  # The test processes share the cores.
     with log.open("w") as output:
         tests = psutil.Popen(
             [*command, *test_files()], cwd=ROOT, env=environment, stdout=output, stderr=output
@@ -87,9 +96,10 @@ def main() -> None:
     if arguments.on_model and (reason := model_gpu.why_unavailable()):
         sys.exit(f"The model GPU can't run here: {reason}.")
     deadline = time.monotonic() + 60 * arguments.minutes
-    os.environ["PYTHONPATH"] = str(ROOT / "src")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.getenv("PYTHONPATH")]))
     arguments.out.mkdir(parents=True, exist_ok=True)
     has_pool = build_pool(arguments.on_model)
+    measure_constants(arguments.on_model, arguments.out / "gpu-constants.json")
     passed = run_tests(
         arguments.on_model, arguments.out / "gpu-tests.txt", 60 * arguments.minutes * TESTS_SHARE
     )

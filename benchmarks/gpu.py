@@ -121,12 +121,13 @@ def compare(
     results = []
     try:
         for loop in loops:
+            left = loops[loops.index(loop) :]
             for result in measure(loop, contenders, rounds, environment, deadline):
                 results.append(result)
                 (folder / "gpu.json").write_text(json.dumps({"is_simulated": on_model, "results": results}))
                 print(as_row(result), flush=True)
     except subprocess.TimeoutExpired:
-        print("Out of time: the remaining loops were left out.")
+        print(f"Out of time, so these are unfinished: {', '.join(left)}.")
     ours = [(trial, each["budget_gib"]) for each in results if each["budget_gib"] for trial in each["trials"]]
     return bool(ours) and all(trial.get("peak_bytes", math.inf) <= gib * GIB for trial, gib in ours)
 

@@ -65,11 +65,14 @@ def unseen_memory() -> Figures:
         torch.cuda.synchronize()  # It gives a new thread its context.
         values @ values
 
-    with_context, values = unseen_mib(), random(1024, 1024)
-    names = "sin cos exp log tanh sigmoid erf abs neg sqrt rsqrt relu floor ceil atan sum".split()
-    first = unseen_mib()
-    for name in names:
-        getattr(torch, name)(values)
+    def launch(names: str) -> int:
+        operands = [values.to(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+        return len([getattr(torch, name)(operand) for name in names.split() for operand in operands])
+
+    unused, values = unseen_mib(), random(1024, 1024)
+    launch("sin cos exp log tanh sigmoid erf abs neg sqrt rsqrt relu floor ceil atan sum")
+    with_context = unseen_mib()
+    count = launch("asin acos sinh cosh log1p expm1 round sign reciprocal mean std amax argmax sort any tril")
     with_kernels = unseen_mib()
     multiply()
     with_library = unseen_mib()
@@ -79,8 +82,8 @@ def unseen_memory() -> Figures:
     return {
         "GIB": torch.cuda.mem_get_info()[1] / GIB,
         "CONTEXT_MIB": with_context,
-        "first kernel, MiB": first - with_context,
-        "KERNEL_MIB": (with_kernels - first) / len(names),
+        "a context before its first kernels, MiB": unused,
+        "KERNEL_MIB": (with_kernels - with_context) / count,
         "LIBRARY_MIB": with_library - with_kernels - handle_mib,
         "HANDLE_MIB": handle_mib,
     }

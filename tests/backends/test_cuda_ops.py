@@ -14,7 +14,6 @@ from harness import (
     assert_evicted,
     assert_same_bits,
     device_of,
-    differences,
     needs_cuda,
     observe,
     squeezed_run,
@@ -61,7 +60,7 @@ def _flag_that_spares_the_rnn_seed():
     sharing = torch.cuda.default_generators[0].graphsafe_get_state()
     other = torch.Generator("cuda")
     same, different = ((ctypes.c_size_t * 16).from_address(each._cdata) for each in (sharing, other))
-    state_at = next(at for at in range(16) if words[at] == same[at] != different[at] and words[at] > 1 << 32)
+    state_at = next(at for at in range(16) if words[at] == same[at] != different[at] and words[at] > 1 << 20)
     return ctypes.c_bool.from_address(ctypes.addressof(words) + 8 * (state_at + 1))
 
 
@@ -99,16 +98,16 @@ def test_gradients_are_summed_in_place_once_a_step_is_known(backend):
 
 
 @needs_cuda
-@pytest.mark.skipif(model_gpu.is_active(), reason="the model GPU can't capture graphs")
-def test_graph_capture_passes_through():
+def test_graph_capture_passes_through_on_the_plain_path():
     def program():
         inputs, graph = batch(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = inputs.sin() * 2
+        torch.cuda.synchronize()
         graph.replay()
         return outputs.clone()
 
-    assert differences(observe(program, device="cuda"), observe(program, squeezed_run("cuda"), "cuda")) == []
+    assert_same_bits(program, squeezed_run("plain-cuda"), "cuda")
 
 
 @needs_cuda

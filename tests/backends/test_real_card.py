@@ -134,10 +134,11 @@ def test_fused_attention_with_dropout_keeps_its_bits(kernel):
     """Its sequences fit in one tile, since backward adds the tiles of longer ones in any order."""
 
     def program():
+        model = nn.Sequential(*(_Attention() for _ in range(12))).bfloat16()
         with sdpa_kernel(getattr(SDPBackend, kernel)):
-            return _train(nn.Sequential(*(_Attention() for _ in range(12))).bfloat16(), (64, 64, WIDTH))
+            return _train(model, (128, 64, WIDTH), lambda inputs: model(inputs.bfloat16()))
 
-    assert _evicted_bytes(check_in_budget(program, 400))
+    assert _evicted_bytes(check_in_budget(program, 500))
 
 
 def _train_on_one_rank(wrapper, store):

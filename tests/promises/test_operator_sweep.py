@@ -9,9 +9,10 @@ import warnings
 
 import pytest
 import torch
-from harness import OFFLOAD, RECOMPUTE, differences, observe, squeezed_run
+from harness import OFFLOAD, RECOMPUTE, differences, needs_cuda, observe, squeezed_run
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import model_gpu
 from superneurons._hooks import interception
 
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
@@ -19,6 +20,9 @@ op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations"
 DTYPES = [torch.float32, torch.bfloat16, torch.complex64, torch.int64]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SLICE_STRIDE, SLICE_SAMPLES = 11, 3
+
+# The model GPU lacks many of these kernels.
+pytestmark = [needs_cuda] if DEVICE == "cuda" and not model_gpu.is_active() else []
 
 
 def pytest_generate_tests(metafunc):

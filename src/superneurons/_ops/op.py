@@ -19,6 +19,7 @@ _UNDECLARED_STATISTICS_WRITERS = allowlist.BATCH_NORMS | {
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
 }
+_UNDECLARED_WRITES = {"_cudnn_rnn": ("dropout_state",), "miopen_rnn": ("dropout_state",)}
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -61,7 +62,9 @@ class Op:
         updates_statistics = self.name in _UNDECLARED_STATISTICS_WRITERS and _STATISTICS[0] in self.positions
         self._statistics = _STATISTICS if updates_statistics else ()
         # Collectives write into their arguments without saying so.
-        declared = schema.arguments if self.is_collective else schema.written
+        declared = (
+            schema.arguments if self.is_collective else _UNDECLARED_WRITES.get(self.name, schema.written)
+        )
         self._written = tuple(name for name in declared if name not in self._statistics)
         self.may_write = bool(self._written or self._statistics)
         self.is_in_place = self._written == ("self",) and self.positions["self"] == 0

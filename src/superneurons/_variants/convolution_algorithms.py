@@ -30,9 +30,19 @@ def channels_last(name: str, kernel: Kernel, *args: Any) -> Any:
     count = _batched_count(name) + 1
     layout = CHANNELS_LAST[args[0].dim()]
     result = kernel(*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:])
-    if isinstance(result, Tensor):
-        return result.contiguous()
-    return tuple(gradient if gradient is None else gradient.contiguous() for gradient in result)
+    return _laid_out(result, torch.contiguous_format)
+
+
+def _laid_out(result: Any, layout: torch.memory_format) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_laid_out(gradient, layout) for gradient in result)
+    return result if result is None or result.dim() == 1 else result.contiguous(memory_format=layout)
+
+
+def _layout_of(*tensors: Tensor) -> torch.memory_format:
+    """Returns the layout that the libraries give to a result of these."""
+    is_channels_last = any(tensor.stride(1) == 1 and not tensor.is_contiguous() for tensor in tensors)
+    return (is_channels_last and CHANNELS_LAST.get(tensors[0].dim())) or torch.contiguous_format
 
 
 def without_library(name: str, kernel: Kernel, *args: Any) -> Any:
@@ -40,7 +50,7 @@ def without_library(name: str, kernel: Kernel, *args: Any) -> Any:
     was_enabled = library.get()
     library.set(False)
     try:
-        return kernel(*args)
+        return _laid_out(kernel(*args), _layout_of(input_of(name, args), weight_of(name, args)))
     finally:
         library.set(was_enabled)
 
@@ -55,8 +65,7 @@ def in_slices(slices: int, name: str, kernel: Kernel, *args: Any) -> Any:
         piece, *shared = (result,) if isinstance(result, Tensor) else result
         if piece is not None:
             if whole is None:
-                layout = CHANNELS_LAST.get(piece.dim()) if piece.stride(1) == 1 < piece.shape[1] else None
-                shape = (batch, *piece.shape[1:])
+                shape, layout = (batch, *piece.shape[1:]), _layout_of(piece)
                 whole = torch.empty(shape, dtype=piece.dtype, device=piece.device, memory_format=layout)
             whole[part] = piece
         for position, gradient in enumerate(shared):

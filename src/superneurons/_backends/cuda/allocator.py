@@ -67,7 +67,7 @@ def is_on_windows() -> bool:
 @contextmanager
 def capped(device: torch.device) -> Iterator[None]:
     """Clears the way for `set_cap`, and puts the user's own cap and options back afterwards."""
-    fraction = torch.cuda.get_per_process_memory_fraction(device)
+    fraction = _fraction(device)
     settings = private.cuda_allocator_settings()
     options = _COMMA_OUTSIDE_BRACKETS.split(settings)
     kept = ",".join(option for option in options if not option.strip().startswith(_HINDERING_OPTIONS))
@@ -85,8 +85,13 @@ def total_bytes(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).total_memory)
 
 
+def _fraction(device: torch.device) -> float:
+    """Under cudaMallocAsync, having no cap reads as a huge fraction, which couldn't be set again."""
+    return min(torch.cuda.get_per_process_memory_fraction(device), 1.0)
+
+
 def cap_bytes(device: torch.device) -> int:
-    return int(torch.cuda.get_per_process_memory_fraction(device) * total_bytes(device))
+    return int(_fraction(device) * total_bytes(device))
 
 
 def set_cap(device: torch.device, size_bytes: int) -> None:

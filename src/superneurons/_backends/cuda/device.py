@@ -189,8 +189,9 @@ class CudaDevice(Device):
         if self.passes_through():
             return
         self._stopwatch.collect()
-        # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm.
-        if (refusals := self._stats().refusals) > self._known_refusals:
+        # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm. When it
+        # searches it asks for too much on purpose, and its choice rests on timings with or without us.
+        if (refusals := self._stats().refusals) > self._known_refusals and not self.tunes_convolutions():
             self.note(_FALLBACK_NOTE, is_problem=True)
         self._known_refusals = refusals
 
