@@ -34,7 +34,7 @@ class AlwaysShort(CpuDevice):
     def free_bytes(self) -> int:
         return 0
 
-    def shortfall_bytes(self, size_bytes: int) -> int:
+    def trim_to_fit(self, size_bytes: int) -> int:
         return size_bytes
 
 

@@ -70,7 +70,7 @@ class Squeezed:
         sizes = {private.storage_identity(tensor): tensor.nbytes for tensor in tensors}
         return self.entries_bytes - held_bytes - sum(sizes.values())
 
-    def shortfall_bytes(self, size_bytes):
+    def trim_to_fit(self, size_bytes):
         return size_bytes - self.free_bytes()
 
 

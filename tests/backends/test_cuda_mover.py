@@ -41,14 +41,14 @@ def page_out(mover, tensor):
     assert mover.can_page(storage)
     paged = mover.start_copy(storage)
     paged.spill.written.wait()
-    assert paged.stand_in(storage)
+    assert paged.page_out(storage)
     return paged
 
 
 def page_in(paged, tensor):
     loaded = torch.UntypedStorage(paged.size_bytes, device="cuda")
     paged.spill.load(loaded).wait()
-    return paged.step_down(tensor.untyped_storage(), loaded)
+    return paged.page_in(tensor.untyped_storage(), loaded)
 
 
 @pytest.mark.parametrize("is_layout_known", [True, False])
@@ -98,7 +98,7 @@ def test_a_copy_on_write_storage_is_left_alone():
     paged = mover.start_copy(tensor.untyped_storage())
     paged.spill.written.wait()
     twin = torch._lazy_clone(tensor)
-    assert not paged.stand_in(tensor.untyped_storage())
+    assert not paged.page_out(tensor.untyped_storage())
     assert not mover.can_page(twin.untyped_storage())
     assert torch._C._is_cow_tensor(tensor)
 
@@ -127,7 +127,7 @@ def test_a_fetch_waits_for_a_side_stream_that_writes_in_place():
     with torch.cuda.stream(side):
         torch.cuda._sleep(2_000_000)
         tensor.neg_()
-        mover._compute.note_use([tensor.untyped_storage()])
+        mover._compute.note_side_use([tensor])
     assert page_in(paged, tensor)
     assert torch.equal(tensor, -counting())
 
@@ -140,7 +140,7 @@ def test_the_place_of_a_dead_storage_is_not_reused_under_a_side_stream():
     with torch.cuda.stream(side):
         torch.cuda._sleep(2_000_000)
         negated = tensor.neg()
-        mover._compute.note_use([tensor.untyped_storage()])
+        mover._compute.note_side_use([tensor])
     tensor.record_stream(side)
     del tensor
     page_out(mover, other)

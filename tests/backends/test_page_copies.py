@@ -1,4 +1,4 @@
-"""Copies that stand in for a CPU storage's pages, without the pager that decides on them."""
+"""Copies of a CPU storage's pages, without the pager that decides on them."""
 
 import errno
 import os
@@ -52,10 +52,10 @@ def test_bytes_go_out_and_come_back(mover, size_bytes, is_direct, monkeypatch):
         monkeypatch.setattr(spill_file, "_bypass_page_cache", lambda descriptor: False)
     tensor = random_bytes(size_bytes)
     expected, storage, copy = tensor.clone(), tensor.untyped_storage(), written_copy(mover, tensor)
-    assert copy.stand_in(storage)
+    assert copy.page_out(storage)
     assert torch.equal(read_back(copy, offset=64)[:size_bytes], expected)
-    assert copy.step_down(storage, read_back(copy).untyped_storage())
-    assert not copy.is_standing_in()
+    assert copy.page_in(storage, read_back(copy).untyped_storage())
+    assert not copy.is_mapped()
     assert torch.equal(tensor.add_(1), expected + 1)
 
 
@@ -64,9 +64,9 @@ def test_an_outdated_copy_is_turned_down_and_the_storage_stays_writable(mover):
     copy = written_copy(mover, tensor)
     for position in (0, 3 * MIB + 1, 5 * MIB - 1):
         tensor[position] = 1
-        assert not copy.stand_in(tensor.untyped_storage())
+        assert not copy.page_out(tensor.untyped_storage())
         tensor[position] = 0
-    assert copy.stand_in(tensor.untyped_storage())
+    assert copy.page_out(tensor.untyped_storage())
 
 
 def test_a_write_that_is_undone_during_the_copy_never_comes_back(mover):
@@ -82,7 +82,7 @@ def test_a_write_that_is_undone_during_the_copy_never_comes_back(mover):
         copy = written_copy(mover, tensor)
         stop.set()
         writer.join()
-        assert copy.stand_in(tensor.untyped_storage()) == (not read_back(copy).any())
+        assert copy.page_out(tensor.untyped_storage()) == (not read_back(copy).any())
         assert not tensor.any()
 
 
@@ -101,14 +101,14 @@ def test_damage_is_noticed(mover, damage, cause):
         read_back(copy)
 
 
-def test_a_copy_that_was_cut_short_never_stands_in(mover):
+def test_a_copy_that_was_cut_short_is_never_paged_out_to(mover):
     tensor = random_bytes(6 * MIB)
     with files_limited_to(3 * MIB):
         copy = mover.start_copy(tensor.untyped_storage())
         with pytest.raises(superneurons.SpillError) as caught:
             copy.spill.written.wait()
     assert caught.value.errno == errno.EFBIG
-    assert not copy.stand_in(tensor.untyped_storage())
+    assert not copy.page_out(tensor.untyped_storage())
 
 
 def test_a_read_holds_its_storage_until_it_is_over_and_a_write_never_does(mover):

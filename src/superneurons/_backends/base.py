@@ -22,6 +22,27 @@ from superneurons._tiers.base import Tier
 Result = TypeVar("Result")
 
 
+class Streams:
+    """Keeps track of the streams that compute runs on. As it stands, it serves a CPU, which has none."""
+
+    def is_capturing(self) -> bool:
+        """Returns whether a CUDA graph is being captured, so that ops must run untouched."""
+        return False
+
+    def is_on_main(self) -> bool:
+        """Returns whether ops run on the first stream that was seen, with no capture. It is quick to ask."""
+        return True
+
+    def note_side_use(self, tensors: list[Tensor]) -> None:
+        """Notes that these have been used on the current stream, which isn't the main one."""
+
+    def note_unseen_use(self, storage: UntypedStorage) -> None:
+        """Notes that it may have been used on any stream."""
+
+    def share(self, storage: UntypedStorage) -> None:
+        """Makes a storage safe to use or free on the current stream, wherever compute last used it."""
+
+
 class Device(ABC):
     """Every device keeps one contract: `run` and `attempt` ask the evictor for room, and then succeed."""
 
@@ -34,6 +55,7 @@ class Device(ABC):
     guess_bytes_per_second: float
     """How fast an elementwise op runs, for ops that haven't been timed."""
     host = Host(25e-6)
+    streams = Streams()
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
@@ -116,13 +138,13 @@ class Device(ABC):
     def free_bytes(self) -> int:
         return self.room_bytes() - self.used_bytes()
 
-    def shortfall_bytes(self, size_bytes: int) -> int:
+    def trim_to_fit(self, size_bytes: int) -> int:
         """How much must be evicted before allocating this much. Positive unless it fits."""
         return size_bytes - self.free_bytes()
 
     def make_room(self, size_bytes: int) -> None:
         """Evicts until this much is free, or until nothing is left to evict."""
-        while (shortfall := self.shortfall_bytes(size_bytes)) > 0 and self.evictor.evict(shortfall):
+        while (shortfall := self.trim_to_fit(size_bytes)) > 0 and self.evictor.evict(shortfall):
             pass
 
     @contextmanager
@@ -219,27 +241,10 @@ class Device(ABC):
         """Returns whether their algorithms are picked by timing, on each thread anew."""
         return False
 
-    def passes_through(self) -> bool:
-        """Whether ops must run untouched just now."""
-        return False
-
-    def is_at_home(self) -> bool:
-        """Whether ops run on the usual stream, and untouched by a capture. It is quick to ask."""
-        return True
-
-    def note_side_use(self, tensors: list[Tensor]) -> None:  # noqa: B027
-        """These have been used on a side stream."""
-
-    def note_unseen_use(self, storage: UntypedStorage) -> None:  # noqa: B027
-        """It may have been used on any stream."""
-
     def lend_address(self, storage: UntypedStorage) -> None:  # noqa: B027
         """Notes that a graph or another library holds its address for good."""
 
-    def share(self, storage: UntypedStorage) -> None:  # noqa: B027
-        """Makes a storage safe to use or free here, wherever compute last used it."""
-
-    def follow(self, tensor: Tensor) -> None:  # noqa: B027
+    def move_to_gpu_of(self, tensor: Tensor) -> None:  # noqa: B027
         """Autograd has saved this tensor, which shows where training happens."""
 
     def begin_step(self) -> None:  # noqa: B027

@@ -21,28 +21,28 @@ class Copy(Protocol):
     def size_bytes(self) -> int:
         """The memory that it frees, and that bringing it back takes."""
 
-    def stand_in(self, storage: UntypedStorage) -> bool:
+    def page_out(self, storage: UntypedStorage) -> bool:
         """Once `spill` is written. False, with nothing changed, if the storage has changed since."""
 
-    def step_down(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+    def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
         """Gives the storage the memory that `spill` was loaded into. False if the copy is outdated now."""
 
-    def is_standing_in(self) -> bool:
+    def is_mapped(self) -> bool:
         """Memory can outlive a storage that borrowed it."""
 
-    def stray_bytes(self) -> int:
+    def dirty_bytes(self) -> int:
         """Memory taken up again by writes that no op announced."""
 
-    def pass_to(self, storage: UntypedStorage) -> None:
+    def rebind(self, storage: UntypedStorage) -> None:
         """This storage has taken over the address of the one that it stood in for."""
 
-    def settle(self, start: int, stop: int, *, is_written: bool) -> None:
+    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         """Gives back any memory that a kernel took by using these bytes while this stood in."""
 
 
 class Mover(ABC):
     notices_writes: bool
-    """Whether `stand_in` can tell that a copy is outdated. If not, the store has to see every write."""
+    """Whether `page_out` can tell that a copy is outdated. If not, the store has to see every write."""
 
     @abstractmethod
     def can_page(self, storage: UntypedStorage) -> bool: ...

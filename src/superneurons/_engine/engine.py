@@ -124,7 +124,7 @@ class Engine:
         """Before the run's peak is first taken."""
         with self.device.limit(budget_bytes, self.memory.room), self.memory.lock:
             self.tiers.recover()
-            while (shortfall := self.device.shortfall_bytes(0)) > 0 and self.memory.victims.evict(shortfall):
+            while (shortfall := self.device.trim_to_fit(0)) > 0 and self.memory.victims.evict(shortfall):
                 pass
             if self.tiers.failure and shortfall > 0:
                 raise explain_shortage(self.device, self.tiers, "entering the budget", 0, pages=True)

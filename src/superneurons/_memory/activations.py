@@ -151,9 +151,9 @@ class Activations:
         """Only for an idle entry. It allocates, so it can't be used to make room."""
         storage = entry.storage
         if storage is not None and (codec := packing_of(entry.version)):
-            self._device.share(storage)
+            self._device.streams.share(storage)
             packed = codec.encode(storage, allocate)
-            self._device.share(packed)
+            self._device.streams.share(packed)
             entry.packed = Packed(codec, packed)
             entry.storage = None
             self._packed.add(entry)
@@ -163,7 +163,7 @@ class Activations:
         if entry.storage is None and entry.packed:
             codec, packed = entry.packed
             self._packed.discard(entry)
-            self._device.share(packed)
+            self._device.streams.share(packed)
             self.install(entry, codec.decode(packed, entry.version.size_bytes, allocate))
         entry.packed = None
 
@@ -181,11 +181,11 @@ class Activations:
         storage, exact, reference = entry.storage, entry.version, entry.version.entry
         assert storage is not None
         assert reference
-        self._device.share(storage)
+        self._device.streams.share(storage)
         size_bytes, code = storage.nbytes(), codec.encode(storage, allocate)
         if entry.dropped_dependents():
             return 0  # Making room for the code has dropped something that is rebuilt from this.
-        self._device.share(code)
+        self._device.streams.share(code)
         rounded = replace(exact, size_bytes=code.nbytes(), call=None, name=None, fingerprint=None)
         self._tracker.bind(rounded, code)
         encoded, tally = Encoded(codec, size_bytes), self._tally
@@ -205,7 +205,7 @@ class Activations:
         assert entry.encoded
         codec, size_bytes = entry.encoded
         storage = codec.decode(code, size_bytes, allocate)
-        self._device.share(storage)
+        self._device.streams.share(storage)
         self.forget_spill(entry)
         self._tracker.bind(entry.version, storage)
         entry.storage, entry.encoded, entry.version.size_bytes = storage, None, size_bytes
@@ -222,7 +222,7 @@ class Activations:
         for source in sources:
             source.dependents = [reference for reference in source.dependents or () if reference()]
             source.dependents.append(weakref.ref(entry))
-        self._device.share(entry.storage)
+        self._device.streams.share(entry.storage)
         entry.sample = self._device.sample(entry.storage)
         entry.replay_seconds = recipe.seconds
         entry.sources = sources
@@ -231,7 +231,7 @@ class Activations:
 
     def install(self, entry: Entry, storage: UntypedStorage) -> None:
         """Makes a dropped or packed entry resident, with what was rebuilt."""
-        self._device.share(storage)
+        self._device.streams.share(storage)
         self._give_storage(entry, storage)
         entry.sources = None
 
@@ -241,7 +241,7 @@ class Activations:
         """Saved tensors follow the storage, as in plain PyTorch. Recipes keep the bytes that they read."""
         if old.was_replayed_from:
             # The program orders this write after its own reads, but doesn't know of ours.
-            self._device.share(storage)
+            self._device.streams.share(storage)
         entry = old.live_entry()
         copy = self._copy(storage, allocate) if entry and entry.dropped_dependents() else None
         new = self._succeed(old, storage, op_name)
@@ -280,5 +280,5 @@ class Activations:
         copy = allocate(storage.nbytes())
         with unobserved():
             as_bytes(copy).copy_(as_bytes(storage))
-        self._device.share(copy)
+        self._device.streams.share(copy)
         return copy

@@ -73,7 +73,7 @@ class Room:
     def allocate_ahead(self, size_bytes: int) -> UntypedStorage | None:
         """Allocates for a prefetch, which only takes from what is leaving, and can be left for later."""
         device = self._device
-        while (shortfall := device.shortfall_bytes(size_bytes)) > 0:
+        while (shortfall := device.trim_to_fit(size_bytes)) > 0:
             if not self._store.free_leaving(shortfall):
                 return None
         return device.allocate_if_free(size_bytes)

@@ -65,8 +65,8 @@ class Observer:
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         device = self._device
         self._store.clock += 1
-        is_at_home = device.is_at_home()
-        if not is_at_home and device.passes_through():
+        is_on_main = device.streams.is_on_main()
+        if not is_on_main and device.streams.is_capturing():
             # A captured graph holds its operands' addresses for good.
             for tensor in filter(device.is_plain, operands_of(args, kwargs)):
                 self._state.fix(tensor.untyped_storage(), lambda size_bytes: None)
@@ -79,7 +79,7 @@ class Observer:
             and (result := self.tiling.intercept(op, args, kwargs)) is not NotImplemented
         ):
             return result
-        replayed, is_simple = self._watch.replayed, op.is_harmless and is_at_home and not op.has_variants
+        replayed, is_simple = self._watch.replayed, op.is_harmless and is_on_main and not op.has_variants
         is_passed = is_simple and replayed is not None and op.name not in replayed
         try:
             # Most ops that a settled step sees end here.
@@ -95,9 +95,9 @@ class Observer:
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
                 self._state.fix(tensor.untyped_storage(), self._runner.allocate)
-        if not is_at_home:
+        if not is_on_main:
             self.tiling.note_stream(operands_of(args, kwargs))
-            device.note_side_use(tensors_in((*args, *kwargs.values(), result)))
+            device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
@@ -365,7 +365,7 @@ class Observer:
         """Surrounds the forward or the backward of a custom function."""
         is_compiled = private.is_compiled(function)
         self._watch.has_met_compiled_code |= is_compiled
-        needs_room = is_compiled and self._memory.room.is_limiting and not self._device.passes_through()
+        needs_room = is_compiled and self._memory.room.is_limiting and not self._device.streams.is_capturing()
         with self._device.room_for_compiled_code() if needs_room else nullcontext(), self._state.region():
             yield
 

@@ -42,9 +42,9 @@ class Saver:
                 self._store.listed.append(weakref.ref(saved))
                 return saved
             device = self._device
-            if not (device.is_plain(tensor) and is_sparse and device.is_at_home()) and not self._is_managed(
-                tensor
-            ):
+            if not (
+                device.is_plain(tensor) and is_sparse and device.streams.is_on_main()
+            ) and not self._is_managed(tensor):
                 return Saved(tensor if is_leaf else tensor.detach(), version)
             saved = Saved(tensor, version)
             with self._lock:
@@ -59,11 +59,11 @@ class Saver:
 
     def _is_managed(self, tensor: Tensor) -> bool:
         device = self._device
-        if not self._memory.room.is_limiting or device.passes_through():
+        if not self._memory.room.is_limiting or device.streams.is_capturing():
             return False
-        device.follow(tensor)
-        if (is_plain := device.is_plain(tensor)) and not device.is_at_home():
-            device.note_side_use([tensor])
+        device.move_to_gpu_of(tensor)
+        if (is_plain := device.is_plain(tensor)) and not device.streams.is_on_main():
+            device.streams.note_side_use([tensor])
         return is_plain
 
     def unpack(self, saved: Saved) -> Tensor:

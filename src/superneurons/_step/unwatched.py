@@ -84,7 +84,7 @@ class Unwatched:
     def _hold_listed(self) -> None:
         for entry in self._memory.store.hold_listed():
             if entry.storage is not None:
-                self._device.note_unseen_use(entry.storage)
+                self._device.streams.note_unseen_use(entry.storage)
 
     def after_step(self, peak_bytes: int | None) -> None:
         """For a watched step. No `peak_bytes` if it was short of room."""

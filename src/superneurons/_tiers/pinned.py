@@ -36,7 +36,7 @@ class Copier(Protocol):
 
     def copy_in(self, pieces: Sequence[Piece], storage: UntypedStorage) -> Transfer: ...
 
-    def expect_stragglers(self) -> None:
+    def note_pending_uses(self) -> None:
         """A piece is being given up that kernels on any stream may still use. A finalizer may call this."""
 
     def link(self) -> Link: ...

@@ -115,11 +115,11 @@ class CpuDevice(Device):
         kernel_peak = host_memory.lifetime_peak_bytes()
         return max(kernel_peak if kernel_peak > self._earlier_peak_bytes else 0, self._sampled_peak_bytes)
 
-    def shortfall_bytes(self, size_bytes: int) -> int:
-        if (shortfall := super().shortfall_bytes(size_bytes)) <= 0:
+    def trim_to_fit(self, size_bytes: int) -> int:
+        if (shortfall := super().trim_to_fit(size_bytes)) <= 0:
             return shortfall
         host_memory.trim_heap()
-        return super().shortfall_bytes(size_bytes)
+        return super().trim_to_fit(size_bytes)
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> Any:
         if (cost := cost or self.cost_of(op, args, kwargs)) is None:

@@ -110,7 +110,7 @@ class _FileCopy:
     def size_bytes(self) -> int:
         return self.pages.size_bytes
 
-    def stand_in(self, storage: UntypedStorage) -> bool:
+    def page_out(self, storage: UntypedStorage) -> bool:
         pages, extent = self.pages, self.spill.extent
         if extent.checksum is None or not pages.is_of(storage):
             return False
@@ -122,10 +122,10 @@ class _FileCopy:
             _overlays.add(pages, self.token, extent.file, extent.lease.offset)
         return is_mapped
 
-    def step_down(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+    def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
         return _pool.restore(self.pages.owner, self.token, private.address_of(loaded)) == 0
 
-    def is_standing_in(self) -> bool:
+    def is_mapped(self) -> bool:
         if self.pages.is_borrowed and self._is_known_to_pool() and not self._looks_mapped():
             with contextlib.suppress(OSError):
                 _overlays.forget_unmapped()
@@ -142,13 +142,13 @@ class _FileCopy:
         except OSError:
             return False
 
-    def stray_bytes(self) -> int:
+    def dirty_bytes(self) -> int:
         return max(_pool.written_bytes(self.pages.owner, self.token), 0)
 
-    def pass_to(self, storage: UntypedStorage) -> None:
+    def rebind(self, storage: UntypedStorage) -> None:
         pass
 
-    def settle(self, start: int, stop: int, *, is_written: bool) -> None:
+    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         pages, extent = self.pages, self.spill.extent
         first = max(pages.owner + start - pages.start, 0) // ALIGNMENT * ALIGNMENT
         size_bytes = min(aligned(pages.owner + stop) - pages.start, pages.size_bytes) - first
@@ -197,7 +197,7 @@ class FileMover(Mover):
         storage = UntypedStorage(size_bytes, device="cpu")
         if copy := self.start_copy(storage):
             copy.spill.written.wait()
-        return (storage, copy) if copy and copy.stand_in(storage) else None
+        return (storage, copy) if copy and copy.page_out(storage) else None
 
 
 def _is_in_private_file(storage: UntypedStorage) -> bool:

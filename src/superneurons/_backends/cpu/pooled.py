@@ -128,7 +128,7 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def room_bytes(self) -> int:
         return self.budget_bytes - self._margin_bytes
 
-    def shortfall_bytes(self, size_bytes: int) -> int:
+    def trim_to_fit(self, size_bytes: int) -> int:
         return size_bytes - self.free_bytes()
 
     def peak_bytes(self) -> int:

@@ -165,7 +165,7 @@ class StreamCopier:
         self._routes: tuple[_Route, _Route] | None = None
         self._stopwatch = Stopwatch()
         self._stalls = _Stalls()
-        self._may_have_stragglers = False
+        self._has_pending_uses = False
 
     def link(self) -> Link:
         self._stopwatch.collect()
@@ -175,13 +175,13 @@ class StreamCopier:
     def take_stalled_seconds(self) -> float:
         return self._stalls.take_seconds()
 
-    def expect_stragglers(self) -> None:
-        self._may_have_stragglers = True
+    def note_pending_uses(self) -> None:
+        self._has_pending_uses = True
 
     def copy_out(self, storage: UntypedStorage, pieces: Sequence[Piece]) -> Transfer:
         route = self._current_routes()[0]
-        if self._may_have_stragglers:
-            self._may_have_stragglers = False
+        if self._has_pending_uses:
+            self._has_pending_uses = False
             self.compute.hold_back_for_all(route.stream)
         return self._copy(storage, pieces, route)
 

@@ -66,6 +66,7 @@ class CudaDevice(Device):
     runs_on_host = False
     guess_bytes_per_second = 500e9
     host = Host(25e-6, runs_ahead=True)
+    streams: ComputeStreams
 
     def __init__(self, device: torch.device, *, may_move: bool = False, why_no_pool: str = "") -> None:
         """With `may_move`, the budget goes to whichever GPU autograd first saves a tensor on."""
@@ -76,9 +77,8 @@ class CudaDevice(Device):
                 f"The native pool is off: {why_no_pool}. Steps are slower, and less of the budget is used."
             )
         self._may_move = may_move
-        self._has_side_streams = False
         self._index = device.index
-        self._compute = ComputeStreams(device)
+        self.streams = ComputeStreams(device)
         self._stopwatch = Stopwatch()
         self._segments: ExpandableSegments | None = None
         self._holding = ExitStack()
@@ -100,7 +100,7 @@ class CudaDevice(Device):
         return reserves.attainable_on_gpu(reserved_bytes, free_bytes, has_trained=self._steps_begun > 1)
 
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
-        return cuda_tiers.make_tiers(settings, self._compute)
+        return cuda_tiers.make_tiers(settings, self.streams)
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
         return cuda_tiers.make_mover(tiers)
@@ -124,7 +124,7 @@ class CudaDevice(Device):
         self._sampled_peak_bytes = 0
         stats = self._stats()
         self._earlier_peak_bytes, self._known_refusals = stats.peak_reserved_bytes, stats.refusals
-        self._compute.current()
+        self.streams.current()
 
     @contextmanager
     def _holding_to_limit(self) -> Iterator[None]:
@@ -147,14 +147,14 @@ class CudaDevice(Device):
                 "is less than the budget, so steps are planned for that."
             )
 
-    def follow(self, tensor: Tensor) -> None:
+    def move_to_gpu_of(self, tensor: Tensor) -> None:
         if self._may_move and tensor.is_cuda:
             self._may_move = False
             if tensor.device != self.torch_device:
                 self._holding.close()
                 self.torch_device, self._index = tensor.device, tensor.device.index
                 self.is_plain = private.plain_tensor_test(tensor.device, hollow.identities)
-                self._compute.move_to(tensor.device)
+                self.streams.move_to(tensor.device)
                 self._impose_limit()
 
     def margin(self) -> reserves.Margin:
@@ -179,14 +179,14 @@ class CudaDevice(Device):
     # Steps and refusals
 
     def begin_step(self) -> None:
-        if not self.passes_through():
+        if not self.streams.is_capturing():
             self._steps_begun += 1
             # Libraries take their share in the first steps, and other processes come and go.
             if self._steps_begun.bit_count() == 1 and self._evictor:
                 self._update_limit()
 
     def finish_step(self) -> None:
-        if self.passes_through():
+        if self.streams.is_capturing():
             return
         self._stopwatch.collect()
         # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm. When it
@@ -243,7 +243,7 @@ class CudaDevice(Device):
         is_timed = is_timed and cost.timed_runs < _TIMED_RUNS
         if cost.runs >= _MEASURED_RUNS and not is_timed:
             return kernel(*args, **kwargs)
-        stream, meter = self._compute.current(), self._start_meter()
+        stream, meter = self.streams.current(), self._start_meter()
         start = record(stream, timed=True) if is_timed else None
         started = time.perf_counter()
         result = kernel(*args, **kwargs)
@@ -295,23 +295,3 @@ class CudaDevice(Device):
 
     def tunes_convolutions(self) -> bool:
         return bool(torch.backends.cudnn.benchmark)
-
-    def passes_through(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
-
-    def is_at_home(self) -> bool:
-        stream = private.current_cuda_stream_id(self._index)
-        # The default stream, whose number is zero, can't be captured.
-        return stream == self._compute.home_id and not (stream and self.passes_through())
-
-    def note_side_use(self, tensors: list[Tensor]) -> None:
-        self._has_side_streams = True
-        self._compute.note_use(tensor.untyped_storage() for tensor in tensors if self.is_plain(tensor))
-
-    def note_unseen_use(self, storage: UntypedStorage) -> None:
-        self._compute.note_use_anywhere(storage)
-
-    def share(self, storage: UntypedStorage) -> None:
-        if self._has_side_streams or private.current_cuda_stream_id(self._index) != self._compute.home_id:
-            self._has_side_streams = True
-            self._compute.share(storage)

@@ -22,7 +22,7 @@ _standing_in: "dict[weakref.ref[UntypedStorage], _AddressableCopy]" = {}
 
 def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
     if copy := _standing_in.pop(storage, None):
-        copy.expect_stragglers()
+        copy.note_pending_uses()
 
 
 class _AddressableCopy:
@@ -49,14 +49,14 @@ class _AddressableCopy:
             self._compute.pass_on_uses(storage, into)
         return self._spill.load(into)
 
-    def stand_in(self, storage: UntypedStorage) -> bool:
+    def page_out(self, storage: UntypedStorage) -> bool:
         if storage.nbytes() != self.size_bytes or not data_pointers.owns_alone(storage):
             return False
-        self.pass_to(storage)
+        self.rebind(storage)
         data_pointers.exchange(storage, private.storage_at(self._address, self.size_bytes, storage.device))
         return True
 
-    def step_down(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+    def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
         # A storage that was resized meanwhile has memory of its own again.
         if is_ours := private.address_of(storage) == self._address:
             data_pointers.exchange(storage, loaded)
@@ -64,22 +64,22 @@ class _AddressableCopy:
             del _standing_in[key]
         return is_ours
 
-    def is_standing_in(self) -> bool:
+    def is_mapped(self) -> bool:
         return False
 
-    def stray_bytes(self) -> int:
+    def dirty_bytes(self) -> int:
         return 0
 
-    def pass_to(self, storage: UntypedStorage) -> None:
+    def rebind(self, storage: UntypedStorage) -> None:
         self._storage = weakref.ref(storage)
         _standing_in[weakref.ref(storage, _on_death)] = self
 
-    def settle(self, start: int, stop: int, *, is_written: bool) -> None:
+    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         pass
 
-    def expect_stragglers(self) -> None:
+    def note_pending_uses(self) -> None:
         """`record_stream` does nothing for memory that isn't the allocator's."""
-        self._spill.copier.expect_stragglers()
+        self._spill.copier.note_pending_uses()
 
 
 class PointerMover(Mover):

@@ -154,7 +154,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         return self._counts().mapped_bytes < mapped_bytes
 
     def _move(self, storage: UntypedStorage, begin: int, end: int) -> bool:
-        self.share(storage)
+        self.streams.share(storage)
         return _pool.move(self._index, data_pointers.place_of(storage), begin, end)
 
     def _flush_for(self, size_bytes: int, spare_bytes: int) -> bool:
@@ -179,7 +179,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def begin_step(self) -> None:
         super().begin_step()
-        if self._evictor and not self.passes_through():
+        if self._evictor and not self.streams.is_capturing():
             if self._has_flushed:
                 self._close_gaps()
             self._adviser.begin_step(self._compact)

@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 from torch.cuda import Event, Stream
 
+from superneurons._backends import hollow
+from superneurons._backends.base import Streams
 from superneurons._base import torch_private as private
 from superneurons._base.storages import as_bytes, unobserved
 
@@ -18,16 +20,18 @@ def record(stream: Stream, *, timed: bool = False) -> Event:
     return event
 
 
-class ComputeStreams:
+class ComputeStreams(Streams):
     """Knows which streams have used each storage, so that no other stream has to wait on its account.
 
-    Every storage counts as used by the home stream, the first that was seen. Only uses elsewhere are noted,
+    Every storage counts as used by the main stream, the first that was seen. Only uses elsewhere are noted,
     so a program with one stream pays nothing.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.home_id: int | None = None
+        self._is_plain = private.plain_tensor_test(device, hollow.identities)
+        self._main_id: int | None = None
+        self._has_side_streams = False
         self._streams: dict[int, Stream] = {}
         self._markers: dict[int, Event] = {}
         """One event for each stream. A wait takes what an event holds just then, so events can be reused."""
@@ -35,7 +39,8 @@ class ComputeStreams:
 
     def move_to(self, device: torch.device) -> None:
         """Only before any storage has been copied."""
-        self.device, self.home_id = device, None
+        self.device, self._main_id = device, None
+        self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._streams.clear()
         self._markers.clear()
 
@@ -44,19 +49,31 @@ class ComputeStreams:
         if identity not in self._streams:
             self._markers[identity] = Event()
             self._streams[identity] = torch.cuda.current_stream(self.device)
-            if self.home_id is None:
-                self.home_id = identity
+            if self._main_id is None:
+                self._main_id = identity
         return identity
 
     def current(self) -> Stream:
         return self._streams[self._current_id()]
 
-    def note_use(self, storages: Iterable[UntypedStorage]) -> None:
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def is_on_main(self) -> bool:
+        stream = private.current_cuda_stream_id(self.device.index)
+        # The default stream, whose number is zero, can't be captured.
+        return stream == self._main_id and not (stream and self.is_capturing())
+
+    def note_side_use(self, tensors: list[Tensor]) -> None:
+        self._has_side_streams = True
+        self._note_use(tensor.untyped_storage() for tensor in tensors if self._is_plain(tensor))
+
+    def _note_use(self, storages: Iterable[UntypedStorage]) -> None:
         identity = self._current_id()
         for storage in storages:
             self._side_uses.setdefault(storage, set()).add(identity)
 
-    def note_use_anywhere(self, storage: UntypedStorage) -> None:
+    def note_unseen_use(self, storage: UntypedStorage) -> None:
         self._current_id()
         if len(self._streams) > 1:
             self._side_uses[storage] = set(self._streams)
@@ -66,13 +83,13 @@ class ComputeStreams:
         identity = self._current_id()
         if len(self._streams) == 1:
             return [self._streams[identity]]
-        identities = {self.home_id, identity, *self._side_uses.get(storage, ())}
+        identities = {self._main_id, identity, *self._side_uses.get(storage, ())}
         return [stream for each, stream in self._streams.items() if each in identities]
 
     def mark(self, storage: UntypedStorage) -> list[Event]:
         """Events that follow all the compute issued so far that may touch a storage's memory."""
-        if self._current_id() != self.home_id:
-            self.note_use([storage])
+        if self._current_id() != self._main_id:
+            self._note_use([storage])
         return [record(stream) for stream in self.users(storage)]
 
     def hold_back(self, stream: Stream, storage: UntypedStorage) -> list[Stream]:
@@ -90,7 +107,7 @@ class ComputeStreams:
     def hold_back_for_all(self, stream: Stream) -> None:
         """Makes `stream` wait for every side stream too, for memory whose users are no longer known."""
         for identity, each in self._streams.items():
-            if identity != self.home_id:
+            if identity != self._main_id:
                 record(each).wait(stream)
 
     def pass_on_uses(self, storage: UntypedStorage, heir: UntypedStorage) -> None:
@@ -99,11 +116,13 @@ class ComputeStreams:
             self._side_uses.setdefault(heir, set()).update(uses)
 
     def share(self, storage: UntypedStorage) -> None:
-        """The current stream may use it from here on, and its memory isn't reused while any stream does."""
+        if not self._has_side_streams and private.current_cuda_stream_id(self.device.index) == self._main_id:
+            return
+        self._has_side_streams = True
         if len(users := self.users(storage)) == 1:
             return
         current = self.current()
-        self.note_use([storage])
+        self._note_use([storage])
         with unobserved():
             for stream in users:
                 as_bytes(storage).record_stream(stream)

@@ -127,7 +127,7 @@ class Encoder:
         need_bytes = cost.peak_bytes
         if not self._has_plan:
             need_bytes += self._reserve_bytes + (0 if cost.runs else cost.peak_bytes)
-        if (shortfall := self._device.shortfall_bytes(need_bytes)) > 0:
+        if (shortfall := self._device.trim_to_fit(need_bytes)) > 0:
             self.evict(shortfall - self._store.free_leaving(shortfall))
 
     def evict(self, wanted_bytes: int) -> int:

@@ -68,7 +68,7 @@ class PageMoves:
         """After a kernel has used these of its bytes where they lie."""
         if copy := page.stand_in:
             # A forked child reads the copy as it was at the fork.
-            copy.settle(start, stop, is_written=is_written and not pages.is_lent(copy))
+            copy.release_pages(start, stop, is_written=is_written and not pages.is_lent(copy))
             self.count += 1
             self._tally.page_read_bytes += stop - start
             self._count_written((stop - start) * is_written)
@@ -87,7 +87,7 @@ class PageMoves:
             previous = page.stand_in
             # Set first: if Ctrl-C strikes in between, the copy must not be freed from under the storage.
             page.stand_in = copy
-            if is_written and page.version == page.copied_version and copy.stand_in(storage):
+            if is_written and page.version == page.copied_version and copy.page_out(storage):
                 self.count += 1
                 self._tally.paged_out_bytes[page.origin] += copy.size_bytes
                 page.paged_out_bytes += copy.size_bytes
@@ -100,10 +100,10 @@ class PageMoves:
 
     def rewrite(self, page: Page) -> int:
         """For a page that is out. Returns the bytes freed."""
-        if not page.stand_in or page.arrival or not (stray_bytes := page.stand_in.stray_bytes()):
+        if not page.stand_in or page.arrival or not (dirty_bytes := page.stand_in.dirty_bytes()):
             return 0
         page.copy = None
-        return stray_bytes if self.start_leaving(page) and self.finish_leaving(page) else 0
+        return dirty_bytes if self.start_leaving(page) and self.finish_leaving(page) else 0
 
     def start_return(self, page: Page, allocate: Callable[[int], UntypedStorage | None]) -> None:
         if page.arrival and page.version != page.copied_version:
@@ -128,8 +128,8 @@ class PageMoves:
         page.arrival = None
         with self._tally.waiting():
             transfer.wait()
-        is_current = copy.step_down(storage, loaded)
-        if not copy.is_standing_in():
+        is_current = copy.page_in(storage, loaded)
+        if not copy.is_mapped():
             page.stand_in, page.copy = None, copy if is_current else None
 
     def abandon_return(self, page: Page) -> int:

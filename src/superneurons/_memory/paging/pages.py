@@ -115,7 +115,7 @@ def add(storage: UntypedStorage, origin: Origin) -> Page:
 
 def release_unused_copies() -> None:
     count = len(_new_orphans)  # A storage can die meanwhile.
-    _orphans[:] = [copy for copy in _orphans + _new_orphans[:count] if copy.is_standing_in()]
+    _orphans[:] = [copy for copy in _orphans + _new_orphans[:count] if copy.is_mapped()]
     del _new_orphans[:count]
     _loans.end_finished()
 

@@ -41,7 +41,7 @@ class Restorer:
             if storage is not None:
                 if entry.arrival:
                     self.activations.finish_fetch(entry)
-                self.device.share(storage)
+                self.device.streams.share(storage)
                 return self._decode(entry) if entry.encoded else storage
             rebuild = _Rebuild(self, entry)
         # The lock is free while kernels run, since their worker threads may need to evict.

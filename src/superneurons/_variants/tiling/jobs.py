@@ -158,6 +158,6 @@ class Job:
 def _hand_down(place: UntypedStorage, heir: UntypedStorage) -> UntypedStorage:
     if (page := pages.find(place)) and (copy := page.stand_in):
         pages.add(heir, page.origin).stand_in, page.stand_in = copy, None
-        copy.pass_to(heir)
+        copy.rebind(heir)
     hollow.give_memory(heir, place)
     return heir

@@ -98,7 +98,7 @@ class Reader:
         if isinstance(base, Recipe):
             return self._made_span(base, start, stop)
         memory = self._memory
-        memory.device.share(base.storage)
+        memory.device.streams.share(base.storage)
         page = pages.find(base.storage)
         if not page or not page.stand_in or operand.role is Role.WRITTEN:
             return span_of(base.storage, dtype, start, stop)

@@ -65,7 +65,7 @@ class Tiling:
         self._unsliced = Streak()
         self._has_sliced_in_step = False
         self._sees_every_node = True
-        self._nodes_at_home: set[bool] = set()
+        self._nodes_on_main: set[bool] = set()
         """It has both values once autograd has had nodes on the usual stream and on another."""
         self._thread = 0
 
@@ -98,7 +98,7 @@ class Tiling:
     def note_stream(self, operands: list[Tensor]) -> None:
         """Notes where an op's node will run in backward, if it has one."""
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-            self._nodes_at_home.add(self._device.is_at_home())
+            self._nodes_on_main.add(self._device.streams.is_on_main())
 
     def end_step(self) -> None:
         if not self.is_active or threading.get_ident() != self._thread:
@@ -276,7 +276,7 @@ class Tiling:
             and not (others or recipe.is_summed or recipe.finish or recipe.doubt is Doubt.ROW_COUNT)
             and self._sees_every_node
             # Autograd takes the address of a gradient that passes from one stream to another.
-            and not (len(self._nodes_at_home) > 1 and private.running_backward_node())
+            and not (len(self._nodes_on_main) > 1 and private.running_backward_node())
             and not self._deferred.must_end_chain(recipe)
             and not is_in_optimizer(sys._getframe())
             # Without paging there may be no room for it, and a spoiled profile is better than an error.
