@@ -1,7 +1,7 @@
 """Synthetic steps, for judging the planner."""
 
 from superneurons._plan.step import Step
-from superneurons._plan.trace import Event, Op, Tick, Trace, Value
+from superneurons._plan.trace import Event, Tick, Trace, TracedOp, Value
 
 MB = 10**6
 
@@ -10,12 +10,12 @@ def network(layers):
     """Each layer is (inputs, size, seconds, replayable), and saves its output. Value 0 is the batch."""
     ops, values = [], [Value(MB, held_until=10**9)]
     for inputs, size_bytes, seconds, replayable in layers:
-        ops.append(Op("forward", inputs, (len(values),), seconds, 0, replayable))
+        ops.append(TracedOp("forward", inputs, (len(values),), seconds, 0, replayable))
         values.append(Value(size_bytes, saved=True))
     gradient = ()
     for index in range(len(layers), 0, -1):
-        ops.append(Op("unpack", (index,)))
-        ops.append(Op("backward", (index, *gradient), (len(values),), 2 * layers[index - 1][2]))
+        ops.append(TracedOp("unpack", (index,)))
+        ops.append(TracedOp("backward", (index, *gradient), (len(values),), 2 * layers[index - 1][2]))
         gradient = (len(values),)
         values.append(Value(values[index].size_bytes))
     return Step(Trace(tuple(ops), tuple(values)))
@@ -53,7 +53,7 @@ def training_step(layers, weight_bytes=MB, activation_bytes=4 * MB):
     def tick(event, index):
         ticks.append(Tick(len(ops), event, index))
         if event is Event.LOAD:
-            ops.append(Op("unpack", (index,)))
+            ops.append(TracedOp("unpack", (index,)))
 
     hidden, made = value(activation_bytes, saved=True, held_until=end), []
     for _ in range(layers):
@@ -64,19 +64,21 @@ def training_step(layers, weight_bytes=MB, activation_bytes=4 * MB):
         )
         made.append((hidden, weight, product))
         tick(Event.SAVE, hidden)
-        ops.append(Op("mm", (hidden, weight), (product,), 5e-3, replayable=True))
+        ops.append(TracedOp("mm", (hidden, weight), (product,), 5e-3, replayable=True))
         tick(Event.SAVE, product)
-        ops.append(Op("gelu", (product,), (hidden := result,), 1e-4, replayable=True))
+        ops.append(TracedOp("gelu", (product,), (hidden := result,), 1e-4, replayable=True))
     gradients = []
     for inputs, weight, product in reversed(made):
         tick(Event.LOAD, product)
-        ops.append(Op("gelu_backward", (hidden, product), (inner := value(activation_bytes),), 1e-4))
+        ops.append(TracedOp("gelu_backward", (hidden, product), (inner := value(activation_bytes),), 1e-4))
         tick(Event.LOAD, inputs)
         gradients.append((weight, state(held_until=len(ops))))
         ops.append(
-            Op("mm", (inner, inputs, weight), (hidden := value(activation_bytes), gradients[-1][1]), 1e-2)
+            TracedOp(
+                "mm", (inner, inputs, weight), (hidden := value(activation_bytes), gradients[-1][1]), 1e-2
+            )
         )
     for weight, gradient in reversed(gradients):
         moment = state()
-        ops.append(Op("sgd", (weight, gradient, moment), seconds=1e-4, writes=(weight, moment)))
+        ops.append(TracedOp("sgd", (weight, gradient, moment), seconds=1e-4, writes=(weight, moment)))
     return Step(Trace(tuple(ops), tuple(values), tuple(ticks), update_ops=layers))

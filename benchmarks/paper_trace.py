@@ -11,7 +11,7 @@ from superneurons._plan.plan import Instruction, Plan, Verb
 from superneurons._plan.planner import Means, make_plan
 from superneurons._plan.simulator import simulate
 from superneurons._plan.step import Step
-from superneurons._plan.trace import Op, Trace, Value
+from superneurons._plan.trace import Trace, TracedOp, Value
 
 MIB = 1 << 20
 BATCH = 200
@@ -40,7 +40,9 @@ def alexnet() -> Step:
         moved_bytes = sum(values[each].size_bytes for each in (*inputs, index))
         flops = 2 * BATCH * math.prod(shape) * details[1] if kind in _WEIGHTED else 0
         ops.append(
-            Op(kind, inputs, (index,), max(flops / _FLOPS, moved_bytes / _BYTES_PER_SECOND), replayable=True)
+            TracedOp(
+                kind, inputs, (index,), max(flops / _FLOPS, moved_bytes / _BYTES_PER_SECOND), replayable=True
+            )
         )
     gradient = ()
     for index, forward in reversed(list(enumerate(ops))):
@@ -51,7 +53,7 @@ def alexnet() -> Step:
         )
         overwrites = index if kind == "softmax" else gradient[0] if kind in ("relu", "lrn") else None
         size_bytes = values[index - 1].size_bytes if index else 4 * BATCH * math.prod(_INPUT)
-        ops.append(Op(f"{kind} backward", (*reads, *gradient), (len(values),), 2 * forward.seconds))
+        ops.append(TracedOp(f"{kind} backward", (*reads, *gradient), (len(values),), 2 * forward.seconds))
         gradient = (len(values),)
         values.append(Value(size_bytes, overwrites=overwrites))
     return Step(Trace(tuple(ops), tuple(values)))

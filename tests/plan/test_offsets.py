@@ -3,20 +3,18 @@ from itertools import combinations
 
 import pytest
 
-from superneurons._plan.offsets import NEVER, Request, place
+from superneurons._plan.offsets import NEVER, Block, place
 
 SPANS = [range(1000, 1400), range(2000, 2600)]
 
 
 def _random_step(choices):
     """Returns the blocks of a step that leaves for the next what it found itself."""
-    found = [
-        Request(size, 1000 + 30 * at, at - 9, choices.randrange(20)) for at, size in enumerate((8, 8, 20))
-    ]
-    weights = [Request(50, 2100, -20, NEVER)]
+    found = [Block(size, 1000 + 30 * at, at - 9, choices.randrange(20)) for at, size in enumerate((8, 8, 20))]
+    weights = [Block(50, 2100, -20, NEVER)]
     births = (choices.randrange(100) for _ in range(60))
-    made = [Request(choices.randint(1, 30), 0, born, born + choices.randint(1, 20)) for born in births]
-    left = [Request(each.size_bytes, 0, 100 + at, NEVER) for at, each in enumerate(found)]
+    made = [Block(choices.randint(1, 30), 0, born, born + choices.randint(1, 20)) for born in births]
+    left = [Block(each.size_bytes, 0, 100 + at, NEVER) for at, each in enumerate(found)]
     return [*weights, *found], [*made, *left]
 
 
@@ -39,7 +37,7 @@ def test_blocks_that_live_together_never_overlap_and_a_step_leaves_what_it_found
 
 
 def test_a_stack_of_activations_is_packed_without_a_hole():
-    stack = [Request(10 + at, 0, at, 100 - at) for at in range(20)]
+    stack = [Block(10 + at, 0, at, 100 - at) for at in range(20)]
     span = range(64, 64 + sum(each.size_bytes for each in stack))
     assert place(stack, [], [span])
     assert place(stack, [], [span[1:]]) is None

@@ -12,7 +12,7 @@ from superneurons._plan.plan import DROPS, Instruction, Plan, Verb
 from superneurons._plan.planner import Means, make_plan
 from superneurons._plan.simulator import simulate
 from superneurons._plan.step import Step
-from superneurons._plan.trace import Event, Op, Tick, Trace, Value
+from superneurons._plan.trace import Event, Tick, Trace, TracedOp, Value
 
 LINK = Link(1000 * MB, 1000 * MB)
 
@@ -31,13 +31,13 @@ def test_liveness_of_a_fan_a_join_and_an_op_in_place():
         Value(7),
     )
     ops = (
-        Op("stem", (), (0,)),
-        Op("left", (0,), (1,)),
-        Op("right", (0, 5), (2,), workspace_bytes=50),
-        Op("add_", (1, 2), (3,)),
-        Op("head", (3,), (4,)),
-        Op("wait"),
-        Op("backward", (0,)),
+        TracedOp("stem", (), (0,)),
+        TracedOp("left", (0,), (1,)),
+        TracedOp("right", (0, 5), (2,), workspace_bytes=50),
+        TracedOp("add_", (1, 2), (3,)),
+        TracedOp("head", (3,), (4,)),
+        TracedOp("wait"),
+        TracedOp("backward", (0,)),
     )
     trace = Trace(ops, values)
     lifetimes = analyze(trace)
@@ -90,7 +90,7 @@ def test_a_chain_is_memory_centric_only_where_it_has_to_be():
 def test_workspaces_are_reserved():
     trace = chain([0.01] * 20).trace
     ops = list(trace.ops)
-    ops[15] = Op("forward", ops[15].reads, ops[15].makes, 0.01, workspace_bytes=15 * MB)
+    ops[15] = TracedOp("forward", ops[15].reads, ops[15].makes, 0.01, workspace_bytes=15 * MB)
     proposal = make_plan(Step(Trace(tuple(ops), trace.values)), 22 * MB, Means(LINK, may_recompute=False))
     assert len(proposal.choices) >= 9
     assert proposal.outcome.peak_bytes <= 22 * MB

@@ -13,7 +13,7 @@ from programs import mlp, train
 from surroundings import SETTINGS, changed, halve_unseen, new_halving_op, new_op_name
 
 from superneurons._base import torch_private as private
-from superneurons._ops.settings import current_settings
+from superneurons._ops.recording import RecordedCall, current_settings
 
 _libraries = []
 _AN_EXTENSION = np.linalg._umath_linalg
@@ -159,7 +159,7 @@ def test_a_gpus_settings_are_put_in_force_and_taken_back():
     usual, backend = current_settings("cuda", is_tuned=True), torch.backends.cuda.preferred_blas_library
     with changed(backend, "cublaslt", backend()), SETTINGS["precision"]():
         other = current_settings("cuda", is_tuned=True)
-        with usual.in_force():
+        with RecordedCall((), {}, settings=usual).restored(None):
             assert current_settings("cuda", is_tuned=True) == usual != other
         assert current_settings("cuda", is_tuned=True) == other
     assert current_settings("cuda", is_tuned=True) == usual

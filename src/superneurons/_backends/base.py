@@ -200,19 +200,6 @@ class Device(ABC):
     @abstractmethod
     def default_generator(self) -> torch.Generator: ...
 
-    @contextmanager
-    def generator_at(self, generator: torch.Generator, state: torch.Generator) -> Iterator[None]:
-        """Winds a generator back to a cloned state, and forward again afterwards."""
-        present = generator.clone_state()
-        try:
-            self.rewind(generator, state)
-            yield
-        finally:
-            self.rewind(generator, present)
-
-    def rewind(self, generator: torch.Generator, state: torch.Generator) -> None:
-        generator.set_state(state.get_state())
-
     def allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self.torch_device)
 

@@ -7,17 +7,16 @@ counting alone frees memory, disk space and bookkeeping when autograd lets go, w
 import weakref
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import UntypedStorage
 
-from superneurons._base.storages import Exposure, Layout
+from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin
 from superneurons._memory.codecs.base import Codec
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Op
-from superneurons._ops.settings import Settings
+from superneurons._ops.recording import RecordedCall, RecordedTensor
 from superneurons._tiers.base import Spill, Transfer
 
 if TYPE_CHECKING:
@@ -84,28 +83,22 @@ class Version:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Operand:
+class Operand(RecordedTensor):
     """A tensor argument of a recorded call. Without a version, only its layout matters."""
 
     version: Version | None
-    layout: Layout
     requires_grad: bool = False
     keep_alive: UntypedStorage | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Call:
+class Call(RecordedCall):
     """An op as it ran, with enough to run it again."""
 
     order: int
     op: Op
     cost: OpCost
-    args: list[Any]
-    kwargs: dict[str, Any]
     inputs: list[Version]
-    settings: Settings
-    generator: torch.Generator | None = None
-    generator_state: torch.Generator | None = None
     outputs: "list[weakref.ref[Version]]" = field(default_factory=list)
 
 

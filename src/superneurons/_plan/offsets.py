@@ -10,7 +10,7 @@ NEVER = 1 << 62
 """The death of a block that outlives the step."""
 
 
-class Request(NamedTuple):
+class Block(NamedTuple):
     """A block of memory. Its times count requests and frees from the step's start, and may be negative."""
 
     size_bytes: int
@@ -19,9 +19,7 @@ class Request(NamedTuple):
     died: int
 
 
-def place(
-    earlier: Sequence[Request], present: Sequence[Request], spans: Sequence[range]
-) -> list[Request] | None:
+def place(earlier: Sequence[Block], present: Sequence[Block], spans: Sequence[range]) -> list[Block] | None:
     """Returns the requests that a step makes, in order, each with its address, or None if they don't all fit.
 
     `earlier` are the blocks of an earlier step like it, and `present` those that it finds. `spans` are the
@@ -31,10 +29,10 @@ def place(
     timetable = _Timetable(len(earlier) + len(present) + len(spans) + 1)
     edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), NEVER]
     for begin, end in zip(edges[::2], edges[1::2], strict=True):
-        timetable.add(Request(end - begin, begin, 0, NEVER))
+        timetable.add(Block(end - begin, begin, 0, NEVER))
 
     found_before = _oldest_first(each for each in earlier if each.born < 0)
-    freed: dict[int, deque[Request]] = defaultdict(deque)
+    freed: dict[int, deque[Block]] = defaultdict(deque)
     for size_bytes, blocks in _oldest_first(present).items():
         for block in blocks:
             died = found_before[size_bytes].popleft().died if found_before[size_bytes] else NEVER
@@ -61,9 +59,9 @@ def place(
     return sorted(placed, key=lambda each: each.born)
 
 
-def _oldest_first(blocks: Iterable[Request]) -> dict[int, deque[Request]]:
+def _oldest_first(blocks: Iterable[Block]) -> dict[int, deque[Block]]:
     """Groups blocks by their size."""
-    by_size: dict[int, deque[Request]] = defaultdict(deque)
+    by_size: dict[int, deque[Block]] = defaultdict(deque)
     for block in sorted(blocks, key=lambda block: block.born):
         by_size[block.size_bytes].append(block)
     return by_size
@@ -73,14 +71,14 @@ class _Timetable:
     """The blocks that have their addresses."""
 
     def __init__(self, capacity: int) -> None:
-        self._columns = np.empty((len(Request._fields), capacity), dtype=np.int64)
+        self._columns = np.empty((len(Block._fields), capacity), dtype=np.int64)
         self._count = 0
 
-    def add(self, block: Request) -> None:
+    def add(self, block: Block) -> None:
         self._columns[:, self._count] = block
         self._count += 1
 
-    def lowest_gap(self, request: Request) -> int:
+    def lowest_gap(self, request: Block) -> int:
         """Returns the lowest address at which nothing is in a request's way while it lives, or 0."""
         sizes, addresses, births, deaths = self._columns[:, : self._count]
         clashing = np.flatnonzero((births <= request.died) & (request.born <= deaths))

@@ -46,7 +46,7 @@ class Means:
     may_page: bool = False
 
 
-class Settings(NamedTuple):
+class DraftSettings(NamedTuple):
     """All that decides a draft."""
 
     pages: bool
@@ -68,11 +68,11 @@ class Proposal(NamedTuple):
     plan: Plan
     outcome: Outcome
     choices: dict[Gap, Verb]
-    settings: Settings | None = None
+    settings: DraftSettings | None = None
 
 
 def make_plan(
-    step: Step, room_bytes: int, means: Means, effort: float = 1, hint: Settings | None = None
+    step: Step, room_bytes: int, means: Means, effort: float = 1, hint: DraftSettings | None = None
 ) -> Proposal:
     """The fastest plan found that fits, or else the one with the lowest peak.
 
@@ -127,7 +127,7 @@ class _Search:
         self.pages = pages
         self.memory_bytes = max(room_bytes + pages * sum(step.sizes[index] for index in step.state), 0)
         self.drafts_left = max(3, int(effort * _SEARCH_OPS) // len(step.profile))
-        self.tried: dict[Settings, Proposal] = {}
+        self.tried: dict[DraftSettings, Proposal] = {}
 
         self.options: dict[Gap, list[Verb | None]] = {gap: [None] for gap in step.gaps.values()}
         copyable = list(self.options) if self.link and means.may_offload else []
@@ -171,7 +171,7 @@ class _Search:
         return is_worthwhile, idle_seconds * (2 if is_frozen else 1)
 
     def run(self, bits: int) -> Proposal:
-        first = Settings(self.pages, 0, 1 / 4, 1 / 8 if self.pages else 0, bits)
+        first = DraftSettings(self.pages, 0, 1 / 4, 1 / 8 if self.pages else 0, bits)
         self._consider(first)
         if bits:
             self._try_encodings(first)
@@ -187,11 +187,11 @@ class _Search:
             self._nudge(distance)
         return self._refine(self._best())
 
-    def run_near(self, hint: Settings) -> Proposal:
+    def run_near(self, hint: DraftSettings) -> Proposal:
         self._consider(hint)
         return self._best()
 
-    def _try_encodings(self, first: Settings) -> None:
+    def _try_encodings(self, first: DraftSettings) -> None:
         for gap in self.encodable:
             self.options[gap] += ENCODINGS if gap in self.merit else [Verb.ENCODE]
         if self.cheapest_first:
@@ -269,15 +269,15 @@ class _Search:
     def _best(self) -> Proposal:
         return min(self.tried.values(), key=self._rank)
 
-    def _consider(self, settings: Settings) -> None:
+    def _consider(self, settings: DraftSettings) -> None:
         if settings not in self.tried and self.drafts_left > 0:
             self.tried[settings] = self._propose(settings)
 
-    def _judge(self, plan: Plan, choices: dict[Gap, Verb], settings: Settings | None) -> Proposal:
+    def _judge(self, plan: Plan, choices: dict[Gap, Verb], settings: DraftSettings | None) -> Proposal:
         self.drafts_left -= 1
         return Proposal(plan, simulate(self.step, plan, self.link, self.room_bytes), choices, settings)
 
-    def _propose(self, settings: Settings) -> Proposal:
+    def _propose(self, settings: DraftSettings) -> Proposal:
         """Drafts don't count a replay's temporaries, so one that overshoots is drafted again, tighter."""
         transit_bytes = int(settings.transit_share * self.memory_bytes)
         target_bytes = self.room_bytes - transit_bytes
@@ -295,7 +295,7 @@ class _Search:
         proposals.append(self._turn_memory_centric(draft, proposals[-1]))
         return min(proposals, key=self._rank)
 
-    def _draft(self, settings: Settings, target_bytes: int) -> Draft:
+    def _draft(self, settings: DraftSettings, target_bytes: int) -> Draft:
         draft = Draft(self.step, target_bytes, pages=self.pages, bits=settings.bits)
         in_place, freeable_bytes = self._ways_in_place(settings)
         excess_bytes = draft.excess_bytes
@@ -318,7 +318,7 @@ class _Search:
             draft.keep_if_room(gap)
         return draft
 
-    def _ways_in_place(self, settings: Settings) -> tuple[list[tuple[Gap, Verb]], int]:
+    def _ways_in_place(self, settings: DraftSettings) -> tuple[list[tuple[Gap, Verb]], int]:
         """Those that need no copy, cheapest first, and the size of the values that they apply to."""
         if not settings.bits or math.isinf(settings.encoding_weight):
             return [(gap, self.replay_cost[gap][1]) for gap in self.cheapest_first], self.replayable_bytes

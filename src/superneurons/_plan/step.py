@@ -24,7 +24,7 @@ _WATCHES_PER_RECORD, _WATCHES_PER_REPLAY, _WATCHES_PER_LAUNCH, _WATCHES_PER_TICK
 _TINY_STATE = 32
 
 
-class Recipe(NamedTuple):
+class Recomputation(NamedTuple):
     """How to rebuild a value from its nearest saved or unreplayable ancestors."""
 
     ops: tuple[int, ...]
@@ -112,7 +112,7 @@ class Step:
         )
 
     @cached_property
-    def recipes(self) -> dict[int, Recipe]:
+    def recipes(self) -> dict[int, Recomputation]:
         """For each value with a gap that can be rebuilt at the end of it."""
         found = ((index, self._find_recipe(gap)) for index, gap in self.gaps.items())
         return {index: recipe for index, recipe in found if recipe}
@@ -122,7 +122,7 @@ class Step:
         is_state = self.trace.values[index].is_state
         return born != BEFORE_STEP and self.trace.ops[born].replayable and not is_state
 
-    def _find_recipe(self, gap: Gap) -> Recipe | None:
+    def _find_recipe(self, gap: Gap) -> Recomputation | None:
         target = gap.value
         if not self._is_replayable(target):
             return None
@@ -148,7 +148,7 @@ class Step:
         host_seconds = self.record_seconds + self.replay_seconds
         seconds = sum(self.trace.ops[position].seconds + host_seconds for position in ops)
         exposed_until = min(max([gap.after, *map(self._exposed_until, sources)]), gap.until)
-        return Recipe(tuple(sorted(ops)), tuple(sorted(sources)), seconds, exposed_until)
+        return Recomputation(tuple(sorted(ops)), tuple(sorted(sources)), seconds, exposed_until)
 
     def _exposed_until(self, source: int) -> int:
         if self.sizes[source] <= SMALL_SOURCE_BYTES:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 
-class Op(NamedTuple):
+class TracedOp(NamedTuple):
     name: str
     reads: tuple[int, ...] = ()
     makes: tuple[int, ...] = ()
@@ -90,7 +90,7 @@ _IDEAL_HOST = Host()
 
 @dataclass(frozen=True)
 class Trace:
-    ops: tuple[Op, ...]
+    ops: tuple[TracedOp, ...]
     values: tuple[Value, ...]
     ticks: tuple[Tick, ...] = ()
     """Saves and loads. In a trace that has none, every op is a tick."""

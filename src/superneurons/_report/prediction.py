@@ -11,7 +11,7 @@ from superneurons._plan.plan import Plan, Verb
 from superneurons._plan.planner import Means, Proposal, make_plan
 from superneurons._plan.simulator import Span, simulate
 from superneurons._plan.step import MIN_PAGE_BYTES, Step
-from superneurons._plan.trace import Op
+from superneurons._plan.trace import TracedOp
 from superneurons._report.findings import Event, Floor, Forecast, Prediction, Sample
 
 _SAMPLES = 400
@@ -166,7 +166,7 @@ def _floor(facts: StepFacts) -> Floor:
     return Floor(budget_bytes, ops[position].name, place.module, place.source, op_bytes[position])
 
 
-def _sliced_bytes(facts: StepFacts, op: Op, whole_bytes: int) -> int:
+def _sliced_bytes(facts: StepFacts, op: TracedOp, whole_bytes: int) -> int:
     """What an op still needs at once. A product keeps its weight, and may sum a gradient of that size."""
     name = op.name.removesuffix(" in slices")
     if name not in facts.sliced_ops:

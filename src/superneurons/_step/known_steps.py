@@ -15,7 +15,7 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Name
 from superneurons._plan.plan import Plan
-from superneurons._plan.planner import Means, Settings, make_plan
+from superneurons._plan.planner import DraftSettings, Means, make_plan
 from superneurons._plan.simulator import Outcome
 from superneurons._plan.step import Step
 from superneurons._plan.stretches import complete
@@ -51,7 +51,7 @@ class Planned:
 
     plan: Plan
     outcome: Outcome
-    settings: Settings | None
+    settings: DraftSettings | None
     room_bytes: int
     scale: float
     names: dict[int, Name]
@@ -264,7 +264,7 @@ class KnownSteps:
             self._put_off = None
             self._make_plan(*put_off)
 
-    def _hint_for(self, step: Step, room_bytes: int) -> Settings | None:
+    def _hint_for(self, step: Step, room_bytes: int) -> DraftSettings | None:
         searched = self._searched
         if not searched or abs(len(step.profile) - self._searched_ops) > self._searched_ops // 50:
             return None

@@ -7,10 +7,10 @@ from superneurons._base.places import current_place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._step.steps import Steps
-from superneurons._variants.tiling.jobs import Job
+from superneurons._variants.tiling.jobs import SlicedJob
 
 
-def run_job(memory: Memory, steps: Steps, job: Job) -> None:
+def run_job(memory: Memory, steps: Steps, job: SlicedJob) -> None:
     store, tracker, device = memory.store, memory.store.tracker, memory.device
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:

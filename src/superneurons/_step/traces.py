@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from superneurons._base.tally import Origin, Place
 from superneurons._memory.records import Name
-from superneurons._plan.trace import Event, Host, Op, Trace, Value
+from superneurons._plan.trace import Event, Host, Trace, TracedOp, Value
 from superneurons._step.recorder import Recording
 
 
@@ -26,7 +26,7 @@ def make_trace(
     """The step's values keep their indices. Of state's versions, the first stands for all."""
     parts = [step, update] if update else [step]
     end = sum(len(part.rows) for part in parts)
-    ops: list[Op] = []
+    ops: list[TracedOp] = []
     values: list[Value] = []
     state: dict[Name, int] = {}
     for part in parts:
@@ -51,7 +51,7 @@ def make_trace(
             made = (first_value + index for index in makes if index not in state_of or index in born)
             seconds, workspace_bytes = (cost.seconds, cost.workspace_bytes) if cost else (0, 0)
             all_read = tuple(dict.fromkeys((*read, *writes)))
-            ops.append(Op(op_name, all_read, tuple(made), seconds, workspace_bytes, replayable, writes))
+            ops.append(TracedOp(op_name, all_read, tuple(made), seconds, workspace_bytes, replayable, writes))
     _hold_new_gradients(step, ops, values)
 
     trace = Trace(tuple(ops), tuple(values), step.final_ticks(), end - len(step.rows), host)
@@ -60,7 +60,7 @@ def make_trace(
     return Traced(trace, {index: name for name, index in state.items()}, origins, places)
 
 
-def _hold_new_gradients(step: Recording, ops: list[Op], values: list[Value]) -> None:
+def _hold_new_gradients(step: Recording, ops: list[TracedOp], values: list[Value]) -> None:
     """A gradient is found through its weight, which has it only once backward has gone on to other nodes."""
     loads = [*(tick.position for tick in step.ticks if tick.event is Event.LOAD), len(step.rows)]
     for position, op in enumerate(ops[: len(step.rows)]):

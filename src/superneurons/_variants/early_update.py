@@ -45,7 +45,7 @@ class _Phase(Enum):
 
 
 @dataclass
-class _Step:
+class _PendingUpdate:
     """What has happened since a step's first gradient was complete. The optimizer's step ends it."""
 
     groups: list[optimizers.Group]
@@ -81,7 +81,7 @@ class EarlyUpdate:
         self._phase = _Phase.WAITING if is_wanted else _Phase.OFF
         self._optimizer: Callable[[], Optimizer | None] = lambda: None
         self._handles: list[RemovableHandle] = []
-        self._step: _Step | None = None
+        self._step: _PendingUpdate | None = None
         self._failure = ""
         """Why the bits are lost. It lasts, because a loop that skips bad batches may swallow the error."""
         self._signals = Signals()
@@ -132,8 +132,8 @@ class EarlyUpdate:
             if self._phase is _Phase.REHEARSING or 4 * step.waiting_bytes >= step.group_bytes:
                 self._update_waiting(step, optimizer)
 
-    def _begin_step(self, optimizer: Optimizer) -> _Step:
-        return _Step(
+    def _begin_step(self, optimizer: Optimizer) -> _PendingUpdate:
+        return _PendingUpdate(
             [{**group, "params": list(group["params"])} for group in optimizer.param_groups],
             optimizers.settings_of(optimizer, self._memory.device.torch_device),
             group_bytes(self._memory),
@@ -145,7 +145,7 @@ class EarlyUpdate:
             self._update_waiting(step, optimizer)
             step.versions += map(private.version_of, step.counted[len(step.versions) :])
 
-    def _update_waiting(self, step: _Step, optimizer: Optimizer) -> None:
+    def _update_waiting(self, step: _PendingUpdate, optimizer: Optimizer) -> None:
         # A hook of the script's may have removed or replaced a gradient while it waited.
         is_plain = self._memory.device.is_plain
         ready = [(each, each.grad) for each in step.waiting if each.grad is not None and is_plain(each.grad)]

@@ -83,7 +83,7 @@ class Adviser:
         spans: list[range] = []
         for begin, end, _ in sorted_extents(_pool.layout(self._index)).tolist():
             spans.append(range(spans.pop().start if spans and spans[-1].stop == begin else begin, end))
-        earlier, present = ([*map(offsets.Request._make, rows.tolist())] for rows in (log, self._read_log()))
+        earlier, present = ([*map(offsets.Block._make, rows.tolist())] for rows in (log, self._read_log()))
         # A request without an address would take another's, and that one the next's, so it is all or none.
         placed = offsets.place(earlier, present, spans) or []
         logger.debug("Addresses were planned for %d of the step's requests", len(placed))

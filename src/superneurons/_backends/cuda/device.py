@@ -287,11 +287,5 @@ class CudaDevice(Device):
     def default_generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.torch_device.index]
 
-    def rewind(self, generator: torch.Generator, state: torch.Generator) -> None:
-        # Setting a generator's state or offset makes it reseed cuDNN's RNN dropout. So the state is set
-        # through another generator that shares it.
-        is_cuda = generator.device.type == "cuda"
-        super().rewind(generator.graphsafe_get_state() if is_cuda else generator, state)
-
     def tunes_convolutions(self) -> bool:
         return bool(torch.backends.cudnn.benchmark)

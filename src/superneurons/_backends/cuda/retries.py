@@ -12,6 +12,7 @@ from superneurons._base.sizes import MIB
 from superneurons._base.storages import unobserved
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
+from superneurons._ops.recording import RandomState
 
 Undo = list[Callable[[], object]]
 
@@ -29,7 +30,7 @@ def prepare_undo(
     undo: Undo = []
     if op.is_random:
         generator = op.argument("generator", args, kwargs) or device.default_generator()
-        undo.append(partial(device.rewind, generator, generator.clone_state()))
+        undo.append(RandomState(generator).restore)
     if op.is_repeatable:
         return undo
     written = op.written_tensors(args, kwargs)

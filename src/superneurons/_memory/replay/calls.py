@@ -1,8 +1,7 @@
-"""Records ops as calls that can be replayed, and replays one."""
+"""Records the calls of ops that can be replayed, and rebuilds their operands for a replay."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from superneurons._memory.records import Call, Operand, Version
 from superneurons._ops import allowlist
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
-from superneurons._ops.settings import current_settings
+from superneurons._ops.recording import RandomState, current_settings
 from superneurons._plan.step import SMALL_SOURCE_BYTES
 
 
@@ -31,9 +30,9 @@ class CallRecorder:
         self._orders = itertools.count()
 
     def record(self, op: Op, cost: OpCost, args: Arguments, kwargs: Keywords) -> Call | None:
-        """To be called before the op runs, and before its writes are tracked."""
+        """Records a call if it can be replayed. The op mustn't have run, nor its writes been tracked."""
         settings = current_settings(self._device_type, is_tuned=op.is_tuned)
-        call = Call(next(self._orders), op, cost, [], {}, [], settings)
+        call = Call((), {}, next(self._orders), op, cost, [], settings=settings)
         if op.is_blank:
             return call
         # Autotuned plans are cached per thread, and backward runs on another one.
@@ -43,18 +42,21 @@ class CallRecorder:
         if op.reads_only_shape:
             unread.append(0)
         try:
-            call.args = [
+            call.args = tuple(
                 _layout_only(argument, op) if position in unread else self._freeze(argument, call, position)
                 for position, argument in enumerate(args)
-            ]
+            )
             call.kwargs = {name: self._freeze(argument, call, -1) for name, argument in kwargs.items()}
         except _NotReplayableError:
             return None
         if op.is_in_place and not (isinstance(call.args[0], Operand) and call.inputs[0].call):
             return None  # the bytes that it starts from are about to be lost
         if op.is_random:
-            call.generator = op.argument("generator", args, kwargs) or self._device.default_generator()
-            call.generator_state = call.generator.clone_state()
+            state = RandomState(op.argument("generator", args, kwargs) or self._device.default_generator())
+            if op.positions.get("generator", -1) >= len(args):
+                call.kwargs["generator"] = state  # A replay then leaves the real generator alone.
+            else:
+                call.random_state = state
         return call
 
     def _freeze(self, argument: Any, call: Call, position: int) -> Any:
@@ -71,7 +73,7 @@ class CallRecorder:
         version = self._version_of(storage)
         assert version
         is_small = version.size_bytes <= SMALL_SOURCE_BYTES
-        operand = Operand(version, Layout.of(argument), argument.requires_grad)
+        operand = Operand(Layout.of(argument), version, argument.requires_grad)
         if version.call:
             fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
             if version.call.op.is_blank and not (fills_it and argument.nbytes == version.size_bytes):
@@ -95,33 +97,14 @@ def _layout_only(argument: Tensor | None, op: Op) -> Operand | None:
     if argument is None:
         return None
     if op.name.startswith("new_"):
-        return Operand(None, Layout(argument.dtype, (0,), (1,), 0, False, False))
-    return Operand(None, Layout.of(argument))
+        return Operand(Layout(argument.dtype, (0,), (1,), 0, False, False), None)
+    return Operand(Layout.of(argument), None)
 
 
-def _thaw(argument: Any, device: torch.device, storages: dict[Version, UntypedStorage]) -> Any:
-    if type(argument) is list:
-        return [_thaw(item, device, storages) for item in argument]
-    if not isinstance(argument, Operand):
-        return argument
-    layout = argument.layout
-    if argument.version is None:
+def tensor_for(device: torch.device, storages: dict[Version, UntypedStorage], operand: Operand) -> Tensor:
+    """Makes the tensor that a replay passes in an operand's place."""
+    layout = operand.layout
+    if operand.version is None:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     # Some kernels choose their algorithm by whether a gradient will be needed.
-    return layout.over(storages[argument.version]).requires_grad_(argument.requires_grad)
-
-
-@contextmanager
-def replay_arguments(
-    call: Call, device: Device, storages: dict[Version, UntypedStorage]
-) -> Iterator[tuple[Arguments, Keywords]]:
-    """A call's arguments, with its random state and settings in force."""
-    args = tuple(_thaw(call.args, device.torch_device, storages))
-    kwargs = {name: _thaw(argument, device.torch_device, storages) for name, argument in call.kwargs.items()}
-    with call.settings.in_force(), ExitStack() as stack:
-        if call.generator and call.generator_state:
-            if call.op.positions.get("generator", -1) >= len(args):
-                kwargs["generator"] = call.generator_state.clone_state()
-            else:
-                stack.enter_context(device.generator_at(call.generator, call.generator_state))
-        yield args, kwargs
+    return layout.over(storages[operand.version]).requires_grad_(operand.requires_grad)

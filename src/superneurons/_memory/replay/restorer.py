@@ -13,7 +13,7 @@ from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory.activations import Activations
 from superneurons._memory.records import IN_PLACE, UNREADABLE, Call, Entry, Version
-from superneurons._memory.replay.calls import replay_arguments
+from superneurons._memory.replay.calls import tensor_for
 from superneurons._memory.runner import Runner
 from superneurons._ops.op import tensors_in
 
@@ -129,7 +129,10 @@ class _Rebuild:
                 original, storages[first] = storages[first], runner.allocate(first.size_bytes)
                 as_bytes(storages[first]).copy_(as_bytes(original))
                 del original
-        with replay_arguments(call, self._restorer.device, storages) as (args, kwargs):
+        with call.restored(partial(tensor_for, self._restorer.device.torch_device, storages)) as (
+            args,
+            kwargs,
+        ):
             results = tensors_in([runner.run(call.op, args, kwargs, call.cost)])
         self._restorer.tally.replayed_ops += 1
         self._restorer.tally.replay_seconds += call.cost.seconds

@@ -19,8 +19,8 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.storages import Exposure, as_bytes, unobserved
 from superneurons._memory.memory import Memory
-from superneurons._variants.tiling.jobs import Job
-from superneurons._variants.tiling.recipes import Doubt, Operand, Recipe, Result, Role, Source
+from superneurons._variants.tiling.calls import Doubt, Role, SlicedCall, SlicedOperand, SlicedResult, Source
+from superneurons._variants.tiling.jobs import SlicedJob
 
 _EXPLANATION = (
     "This tensor is too large for the memory budget, so superneurons makes it slice by slice, and it was "
@@ -37,9 +37,9 @@ _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.s
 
 
 class Deferred:
-    def __init__(self, memory: Memory, run: Callable[[Job], None]) -> None:
+    def __init__(self, memory: Memory, run: Callable[[SlicedJob], None]) -> None:
         self._memory, self._run = memory, run
-        self._recipes: weakref.WeakKeyDictionary[UntypedStorage, Recipe] = weakref.WeakKeyDictionary()
+        self._recipes: weakref.WeakKeyDictionary[UntypedStorage, SlicedCall] = weakref.WeakKeyDictionary()
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._step = 0
 
@@ -63,14 +63,14 @@ class Deferred:
             if _held_bytes(self._recipes[storage].sources()) > _KEPT_SOURCES_SHARE * storage.nbytes():
                 self._fill_if_there_is_room([storage])
 
-    def must_end_chain(self, recipe: Recipe) -> bool:
+    def must_end_chain(self, recipe: SlicedCall) -> bool:
         """Says whether deferring its result would take too much work for a slice, or too much memory."""
         sources = recipe.sources()
         sizes = [each.size_bytes for each in recipe.results if each]
         largest_bytes = max([*sizes, *(each.storage.nbytes() for each in sources)])
         return recipe.is_too_long or _held_bytes(sources) > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
 
-    def bind(self, recipe: Recipe) -> None:
+    def bind(self, recipe: SlicedCall) -> None:
         """Points its operands at the recipes of those that are deferred."""
         state = self._memory.store.state
         for operand in recipe.operands:
@@ -99,7 +99,7 @@ class Deferred:
                 for page in state.pages_of([operand.layout.over(storage)]):
                     page.last_used = self._memory.store.clock
 
-    def defer(self, recipe: Recipe, tensor: Tensor | None = None) -> Tensor:
+    def defer(self, recipe: SlicedCall, tensor: Tensor | None = None) -> Tensor:
         """Gives its result, or makes that the new content of a deferred `tensor`."""
         (result,) = recipe.results
         assert result
@@ -118,16 +118,16 @@ class Deferred:
             return version.exposure > Exposure.ADDRESS and version.owns_memory
         return bool(version.exposure)
 
-    def make_now(self, recipe: Recipe) -> list[Tensor | None]:
+    def make_now(self, recipe: SlicedCall) -> list[Tensor | None]:
         tensors = [] if recipe.written else [each and _hollow_tensor(each) for each in recipe.results]
         heirs = [None if tensor is None else tensor.untyped_storage() for tensor in tensors]
-        self._run(Job(self._memory, recipe, heirs, may_be_away=True))
+        self._run(SlicedJob(self._memory, recipe, heirs, may_be_away=True))
         return tensors
 
     def fill(self, storage: UntypedStorage, *, may_be_away: bool) -> None:
         """Makes it whole, if it is deferred."""
         if recipe := self._recipes.get(storage):
-            self._run(Job(self._memory, recipe, [storage], may_be_away=may_be_away))
+            self._run(SlicedJob(self._memory, recipe, [storage], may_be_away=may_be_away))
             del self._recipes[storage]
 
     def _fill_if_there_is_room(self, storages: list[UntypedStorage]) -> None:
@@ -154,9 +154,11 @@ class Deferred:
     def _copy_of(self, storage: UntypedStorage) -> UntypedStorage:
         shape = (storage.nbytes(),)
         with unobserved():
-            operand = Operand.of(as_bytes(storage).view(-1, 1))
-        recipe = Recipe("clone", _as_it_is, (operand,), {}, shape, Doubt.NONE, grain_rows=_COPIED_GRAIN_BYTES)
-        recipe.results = [Result(shape, torch.uint8, operand.device)]
+            operand = SlicedOperand.of(as_bytes(storage).view(-1, 1))
+        recipe = SlicedCall(
+            (operand,), {}, "clone", _as_it_is, shape, Doubt.NONE, grain_rows=_COPIED_GRAIN_BYTES
+        )
+        recipe.results = [SlicedResult(shape, torch.uint8, operand.device)]
         (copy,) = self.make_now(recipe)
         assert copy is not None
         if self._memory.store.state.is_enabled:
@@ -180,6 +182,6 @@ def _identity_of(tensor: Tensor) -> int:
         return 0  # It has no storage.
 
 
-def _hollow_tensor(result: Result) -> Tensor:
+def _hollow_tensor(result: SlicedResult) -> Tensor:
     with unobserved():
         return hollow.make(*result, _EXPLANATION)

@@ -15,8 +15,8 @@ from superneurons._base.storages import unobserved
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._ops.costs import OpCost
+from superneurons._variants.tiling.calls import Role, SlicedCall, SlicedResult, Source
 from superneurons._variants.tiling.reader import Reader, span_of, touching
-from superneurons._variants.tiling.recipes import Recipe, Result, Role, Source
 
 _SLICES_PER_BUDGET = 64
 _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = MIB, 512 * MIB
@@ -28,9 +28,9 @@ def slice_bytes(memory: Memory) -> int:
     return min(max(memory.device.budget_bytes // _SLICES_PER_BUDGET, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES)
 
 
-class Job:
+class SlicedJob:
     def __init__(
-        self, memory: Memory, recipe: Recipe, heirs: list[UntypedStorage | None], *, may_be_away: bool
+        self, memory: Memory, recipe: SlicedCall, heirs: list[UntypedStorage | None], *, may_be_away: bool
     ) -> None:
         """`heirs` are hollow storages for the results. They change only once all the slices are made."""
         self._memory, self._recipe, self._heirs, self._may_be_away = memory, recipe, heirs, may_be_away
@@ -82,7 +82,7 @@ class Job:
 
         return self._memory.runner.attempt(work, self._work_bytes)
 
-    def _allocate(self, result: Result) -> UntypedStorage:
+    def _allocate(self, result: SlicedResult) -> UntypedStorage:
         memory, size_bytes = self._memory, result.size_bytes
         state, copy = memory.store.state, None
         if result.device != memory.device.torch_device:

@@ -7,7 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from superneurons._variants.tiling.recipes import GRAIN_ROWS, Doubt, Operand, Recipe, Result, Role
+from superneurons._variants.tiling.calls import (
+    GRAIN_ROWS,
+    Doubt,
+    Role,
+    SlicedCall,
+    SlicedOperand,
+    SlicedResult,
+)
 
 _TAIL_ITEMS, _TAILS = 7, 512
 """A piece of the first size is too short for any vector loop."""
@@ -21,8 +28,8 @@ _MAX_VERDICTS = 512
 _verdicts: dict[Hashable, bool] = {}
 
 
-def find_results(recipe: Recipe) -> list[Result | None]:
-    def fill(operand: Operand) -> object:
+def find_results(recipe: SlicedCall) -> list[SlicedResult | None]:
+    def fill(operand: SlicedOperand) -> object:
         dtype, shape, device = operand.layout.dtype, operand.layout.shape, operand.device
         # An index has to be valid, and a divisor mustn't be zero.
         number = torch.full((), recipe.doubt is Doubt.POSITION, dtype=dtype, device=device)
@@ -35,16 +42,18 @@ def find_results(recipe: Recipe) -> list[Result | None]:
     if recipe.doubt is Doubt.CERTAIN and recipe.name != "sum":
         # Even one row of a product would take a copy of the weight.
         right = recipe.operands[-1]
-        return [Result(recipe.shape or (recipe.rows, right.row_items), right.layout.dtype, right.device)]
+        return [
+            SlicedResult(recipe.shape or (recipe.rows, right.row_items), right.layout.dtype, right.device)
+        ]
     return [
         None
         if row is None
-        else Result(recipe.shape or (*recipe.leading, *row.shape[1:]), row.dtype, row.device)
+        else SlicedResult(recipe.shape or (*recipe.leading, *row.shape[1:]), row.dtype, row.device)
         for row in recipe.call(fill, 0, 1)
     ]
 
 
-def keeps_bits(recipe: Recipe, slice_bytes: int) -> bool:
+def keeps_bits(recipe: SlicedCall, slice_bytes: int) -> bool:
     """It may make the recipe's grain coarser to that end."""
     if recipe.doubt in (Doubt.NONE, Doubt.CERTAIN):
         return recipe.doubt is Doubt.NONE
@@ -61,13 +70,13 @@ def keeps_bits(recipe: Recipe, slice_bytes: int) -> bool:
 def _describe(item: object) -> Hashable:
     if isinstance(item, list | tuple):
         return tuple(map(_describe, item))
-    if isinstance(item, Operand):
+    if isinstance(item, SlicedOperand):
         layout = item.layout
         return item.role, item.device, layout.dtype, layout.shape[-1:], layout.offset % GRAIN_ROWS
     return repr(item)
 
 
-def _numbers(operand: Operand, count: int, seed: int) -> Tensor:
+def _numbers(operand: SlicedOperand, count: int, seed: int) -> Tensor:
     """They are aligned as the operand is, and the user's random state has no part in them."""
     dtype, shift = operand.layout.dtype, operand.layout.offset % GRAIN_ROWS
     generator = torch.Generator().manual_seed(seed)
@@ -79,7 +88,7 @@ def _numbers(operand: Operand, count: int, seed: int) -> Tensor:
     return numbers.to(operand.device, dtype)[shift:]
 
 
-def _runs_alike(recipe: Recipe) -> bool:
+def _runs_alike(recipe: SlicedCall) -> bool:
     """Whether some rows come out the same together as in pieces."""
     by_element = recipe.doubt is Doubt.POSITION
     piece_rows = _TAIL_ITEMS if by_element else recipe.grain_rows
@@ -93,7 +102,7 @@ def _runs_alike(recipe: Recipe) -> bool:
         )
         samples[operand] = _numbers(operand, math.prod(shape), seed).view(shape)
 
-    def fill(start: int, stop: int, operand: Operand) -> Tensor:
+    def fill(start: int, stop: int, operand: SlicedOperand) -> Tensor:
         part = samples[operand] if operand.role is Role.WHOLE else samples[operand][start:stop]
         return part.clone() if operand.role is Role.WRITTEN else part
 
@@ -107,7 +116,7 @@ def _runs_alike(recipe: Recipe) -> bool:
     )
 
 
-def _sums_alike(recipe: Recipe, counts: list[int]) -> bool:
+def _sums_alike(recipe: SlicedCall, counts: list[int]) -> bool:
     """The rows overlap, so that as many as the whole tensor has take no more memory than a few."""
     (operand,) = recipe.operands
     stride = GRAIN_ROWS + operand.row_items % GRAIN_ROWS
@@ -136,7 +145,7 @@ def _have_same_bits(left: Tensor, right: Tensor) -> bool:
     return torch.equal(left.view(-1).view(torch.uint8), right.view(-1).view(torch.uint8))
 
 
-def _avoid_tails(recipe: Recipe) -> bool:
+def _avoid_tails(recipe: SlicedCall) -> bool:
     """If each thread's share of the whole is a whole number of vectors, slices can be cut to be so too."""
     operands = [each for each in recipe.operands if each.role is not Role.WHOLE]
     row_items, threads = operands[0].row_items, torch.get_num_threads()

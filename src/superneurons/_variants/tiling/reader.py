@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._base.storages import Layout
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._variants.tiling.recipes import Operand, Recipe, Role, Source
+from superneurons._variants.tiling.calls import Role, SlicedCall, SlicedOperand, Source
 
 _ALIGNMENT_ITEMS = 64
 
@@ -41,16 +41,16 @@ def touching(
 class Reader:
     """It lives for one slice, and keeps that slice of each `shared` recipe so as to make it only once."""
 
-    def __init__(self, memory: Memory, shared: Collection[Recipe], slice_bytes: int) -> None:
+    def __init__(self, memory: Memory, shared: Collection[SlicedCall], slice_bytes: int) -> None:
         self._memory = memory
         self._shared = shared
         self._slice_bytes = slice_bytes
-        self._made: dict[Recipe, tuple[int, int, Tensor]] = {}
+        self._made: dict[SlicedCall, tuple[int, int, Tensor]] = {}
 
-    def make(self, recipe: Recipe, start: int, stop: int) -> list[Tensor | None]:
+    def make(self, recipe: SlicedCall, start: int, stop: int) -> list[Tensor | None]:
         return recipe.call(partial(self._fill, start, stop), start, stop)
 
-    def _fill(self, start: int, stop: int, operand: Operand) -> object:
+    def _fill(self, start: int, stop: int, operand: SlicedOperand) -> object:
         base = operand.base
         if operand.role is Role.WHOLE:
             assert isinstance(base, Source)
@@ -59,9 +59,9 @@ class Reader:
             return partial(self._rows, operand)
         rows = self._rows(operand, start, stop)
         # A kernel may return its operand, so what another recipe made could be anybody's.
-        return rows.clone() if operand.role is Role.WRITTEN and isinstance(base, Recipe) else rows
+        return rows.clone() if operand.role is Role.WRITTEN and isinstance(base, SlicedCall) else rows
 
-    def _rows(self, operand: Operand, start: int, stop: int) -> Tensor:
+    def _rows(self, operand: SlicedOperand, start: int, stop: int) -> Tensor:
         layout, row_items = operand.layout, operand.row_items
         width = row_items if layout.strides[-1] else 1
         runs = []
@@ -92,10 +92,10 @@ class Reader:
             yield offset, count, stride
             start += count
 
-    def _span(self, operand: Operand, start: int, stop: int) -> Tensor:
+    def _span(self, operand: SlicedOperand, start: int, stop: int) -> Tensor:
         """These items of its storage."""
         base, dtype = operand.base, operand.layout.dtype
-        if isinstance(base, Recipe):
+        if isinstance(base, SlicedCall):
             return self._made_span(base, start, stop)
         memory = self._memory
         memory.device.streams.share(base.storage)
@@ -107,13 +107,13 @@ class Reader:
         with touching(memory, base.storage, first * dtype.itemsize, stop * dtype.itemsize, is_written=False):
             return span.copy_(span_of(base.storage, dtype, first, stop))[start - first :]
 
-    def _made_span(self, recipe: Recipe, start: int, stop: int) -> Tensor:
+    def _made_span(self, recipe: SlicedCall, start: int, stop: int) -> Tensor:
         first, last, items = self._made.get(recipe, (0, 0, None))
         if items is None or start < first or stop > last:
             (result,) = recipe.results
             assert result
             row_items, grain = math.prod(result.shape) // recipe.rows, recipe.grain_rows
-            # As in `Recipe.slices`, the last grain takes in what would be left over.
+            # As in `SlicedCall.slices`, the last grain takes in what would be left over.
             last_grain = max(recipe.rows // grain - 1, 0) * grain
             first_row = min(start // row_items // grain * grain, last_grain)
             stop_row = math.ceil(stop / (row_items * grain)) * grain

@@ -13,7 +13,7 @@ from superneurons._backends import hollow
 from superneurons._base import torch_private as private
 from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
-from superneurons._variants.tiling.recipes import Doubt, Operand, Recipe, Role, map_item
+from superneurons._variants.tiling.calls import Doubt, Role, SlicedCall, SlicedOperand
 
 _LONG_ROW_ITEMS = 1 << 18
 _FLAT_GRAIN_ITEMS = 64
@@ -35,7 +35,7 @@ _CHOOSING_BY_STRIDES = ("gelu", "gelu_backward")
 RowsOf = Callable[[int, int], Tensor]
 
 
-class _Call:
+class _NamedArguments:
     def __init__(self, op: Op, args: Arguments, kwargs: Keywords) -> None:
         self.op = op
         self._positional = list(op.positions)[: len(args)]
@@ -43,31 +43,31 @@ class _Call:
         self.tensors = [tensor for tensor in tensors_in(self.named.values()) if tensor.dim()]
         self.written = op.written_tensors(args, kwargs)
 
-    def recipe(self, leading: Any, doubt: Doubt, view: Callable[[Tensor], Tensor], **changes: Any) -> Recipe:
-        """With the op's own kernel. `view` gives each sliced operand the leading dimensions and a row."""
-        shared = _NORMS_WEIGHTS if self.op.name in _NORMS else ("state_steps",)
-
-        def freeze(name: str, item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return item
-            if not item.dim() or name in shared:
-                return Operand.of(item, Role.WHOLE)
-            is_written = any(item is each for each in self.written)
-            return Operand.of(view(item), Role.WRITTEN if is_written else Role.ROWS)
-
-        frozen = {
-            name: map_item(partial(freeze, name), item) for name, item in (self.named | changes).items()
-        }
+    def recipe(
+        self, leading: Any, doubt: Doubt, view: Callable[[Tensor], Tensor], **changes: Any
+    ) -> SlicedCall:
+        """Records a call of the op's own kernel. `view` shapes each sliced operand into rows."""
+        frozen = {name: self._freeze(name, item, view) for name, item in (self.named | changes).items()}
         args = tuple(frozen.pop(name) for name in self._positional)
-        return Recipe(self.op.name, self.op.kernel, args, frozen, tuple(leading), doubt)
+        return SlicedCall(args, frozen, self.op.name, self.op.kernel, tuple(leading), doubt)
+
+    def _freeze(self, name: str, item: Any, view: Callable[[Tensor], Tensor]) -> Any:
+        if type(item) is list:
+            return [self._freeze(name, each, view) for each in item]
+        if not isinstance(item, Tensor):
+            return item
+        if not item.dim() or name in (_NORMS_WEIGHTS if self.op.name in _NORMS else ("state_steps",)):
+            return SlicedOperand.of(item, Role.WHOLE)
+        is_written = any(item is each for each in self.written)
+        return SlicedOperand.of(view(item), Role.WRITTEN if is_written else Role.ROWS)
 
 
 def may_cover(op: Op) -> bool:
     return _rule_for(op) is not None
 
 
-def find_recipe(op: Op, args: Arguments, kwargs: Keywords) -> Recipe | None:
-    call, rule = _Call(op, args, kwargs), _rule_for(op)
+def find_recipe(op: Op, args: Arguments, kwargs: Keywords) -> SlicedCall | None:
+    call, rule = _NamedArguments(op, args, kwargs), _rule_for(op)
     is_plain = call.named.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
     if not rule or not is_plain or call.named.get("pin_memory") or call.named.get("non_blocking"):
         return None
@@ -81,7 +81,7 @@ def find_recipe(op: Op, args: Arguments, kwargs: Keywords) -> Recipe | None:
         return None  # The arguments are invalid, and the kernel will say how.
 
 
-def _rule_for(op: Op) -> Callable[[_Call], Recipe | None] | None:
+def _rule_for(op: Op) -> Callable[[_NamedArguments], SlicedCall | None] | None:
     # PyTorch tags `equal` as element-wise, but it gives one truth value.
     if op.is_random or op.fills_its_results or op.name == "equal":
         return None
@@ -117,7 +117,7 @@ def _as_it_is(tensor: Tensor) -> Tensor:
 # Element by element
 
 
-def _element_wise(call: _Call) -> Recipe | None:
+def _element_wise(call: _NamedArguments) -> SlicedCall | None:
     op, tensors = call.op, call.tensors
     if (
         not tensors
@@ -144,7 +144,7 @@ def _element_wise(call: _Call) -> Recipe | None:
     return call.recipe(shape[:-1], doubt, lambda tensor: tensor.expand(shape))
 
 
-def _zeros(call: _Call) -> Recipe | None:
+def _zeros(call: _NamedArguments) -> SlicedCall | None:
     *leading, row_items = call.named["size"] or [0]
     like = call.named.get("self")
     dtype = call.named.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
@@ -152,11 +152,11 @@ def _zeros(call: _Call) -> Recipe | None:
     if not leading or not math.prod(leading) * row_items:
         return None
     zero = torch.zeros((), dtype=dtype, device=device)
-    return Recipe(
+    return SlicedCall(
+        (SlicedOperand.of(zero.expand(*leading, row_items)),),
+        {},
         call.op.name,
         torch.clone,
-        (Operand.of(zero.expand(*leading, row_items)),),
-        {},
         tuple(leading),
         Doubt.NONE,
     )
@@ -165,7 +165,7 @@ def _zeros(call: _Call) -> Recipe | None:
 # Row by row
 
 
-def _row_wise(call: _Call) -> Recipe | None:
+def _row_wise(call: _NamedArguments) -> SlicedCall | None:
     tensors, dims = call.tensors, call.named.get("dim")
     listed = [dims] if type(dims) is int else dims
     if not tensors or not listed or not _same_rows(tensors):
@@ -185,7 +185,7 @@ def _row_wise(call: _Call) -> Recipe | None:
     return recipe
 
 
-def _norm(call: _Call) -> Recipe | None:
+def _norm(call: _NamedArguments) -> SlicedCall | None:
     """The gradients of its weights are sums across rows."""
     sliced = [
         item for name, item in call.named.items() if isinstance(item, Tensor) and name not in _NORMS_WEIGHTS
@@ -199,7 +199,7 @@ def _norm(call: _Call) -> Recipe | None:
     return call.recipe(sliced[0].shape[:-1], Doubt.ALIGNMENT, _as_it_is)
 
 
-def _nll_loss(call: _Call) -> Recipe | None:
+def _nll_loss(call: _NamedArguments) -> SlicedCall | None:
     """Each row's number is picked out, and the op itself then sums those in its usual order."""
     scores, target, weight, _, ignore_index = call.named.values()
     if weight is not None or scores.dim() != 2 or not _same_rows([scores, target[:, None]]):
@@ -213,11 +213,11 @@ def _nll_loss(call: _Call) -> Recipe | None:
     def add_up(losses: Tensor, _: Tensor, target: Tensor, weight: None, reduction: int, ignored: int) -> Any:
         return kernel(losses.neg()[:, None], (target == ignored).long(), None, reduction, 1)
 
-    operands = Operand.of(scores), Operand.of(target[:, None])
-    return Recipe(call.op.name, pick, operands, {}, (len(scores),), Doubt.NONE, finish=add_up)
+    operands = SlicedOperand.of(scores), SlicedOperand.of(target[:, None])
+    return SlicedCall(operands, {}, call.op.name, pick, (len(scores),), Doubt.NONE, finish=add_up)
 
 
-def _nll_loss_backward(call: _Call) -> Recipe | None:
+def _nll_loss_backward(call: _NamedArguments) -> SlicedCall | None:
     gradient, scores, target, weight, reduction, ignore_index, total_weight = call.named.values()
     if scores.dim() != 2 or len(target) != len(scores):
         return None
@@ -230,15 +230,15 @@ def _nll_loss_backward(call: _Call) -> Recipe | None:
         return kernel(gradient, scores, target[:, 0], weight, reduction, ignore_index, total_weight)
 
     operands = (
-        Operand.of(gradient, Role.WHOLE) if reduction else Operand.of(gradient[:, None]),
-        Operand.of(target[:, None]),
-        None if weight is None else Operand.of(weight, Role.WHOLE),
-        Operand.of(total_weight, Role.WHOLE),
+        SlicedOperand.of(gradient, Role.WHOLE) if reduction else SlicedOperand.of(gradient[:, None]),
+        SlicedOperand.of(target[:, None]),
+        None if weight is None else SlicedOperand.of(weight, Role.WHOLE),
+        SlicedOperand.of(total_weight, Role.WHOLE),
     )
-    return Recipe(call.op.name, spread, operands, {}, (len(scores),), Doubt.NONE)
+    return SlicedCall(operands, {}, call.op.name, spread, (len(scores),), Doubt.NONE)
 
 
-def _product(call: _Call) -> Recipe | None:
+def _product(call: _NamedArguments) -> SlicedCall | None:
     *bias, left, right = call.tensors
     if call.named.get("out_dtype") or left.dim() != 2 or left.shape[1] != len(right):
         return None
@@ -252,12 +252,12 @@ def _product(call: _Call) -> Recipe | None:
         and _same_rows([left.t(), right])
         and not left.is_contiguous()
     ):
-        operands = Operand.of(left.t()), Operand.of(right)
-        return Recipe(
-            name,
-            lambda left, right: kernel(left.t(), right),
+        operands = SlicedOperand.of(left.t()), SlicedOperand.of(right)
+        return SlicedCall(
             operands,
             {},
+            name,
+            lambda left, right: kernel(left.t(), right),
             (shared,),
             Doubt.CERTAIN,
             (rows, columns),
@@ -266,18 +266,18 @@ def _product(call: _Call) -> Recipe | None:
     if not _is_row_major(left) or rows <= min(shared, columns) or len(call.tensors) != 2 + (name == "addmm"):
         return None
     args = (
-        *(Operand.of(each.expand(rows, columns)) for each in bias),
-        Operand.of(left),
-        Operand.of(right, Role.WHOLE),
+        *(SlicedOperand.of(each.expand(rows, columns)) for each in bias),
+        SlicedOperand.of(left),
+        SlicedOperand.of(right, Role.WHOLE),
     )
     scales = {name: item for name, item in call.named.items() if name in ("alpha", "beta")}
-    return Recipe(name, kernel, args, scales, (rows,), Doubt.CERTAIN)
+    return SlicedCall(args, scales, name, kernel, (rows,), Doubt.CERTAIN)
 
 
 # Rows that only change their place
 
 
-def _joined(call: _Call) -> Recipe | None:
+def _joined(call: _NamedArguments) -> SlicedCall | None:
     tensors, dim = call.tensors, call.named.get("dim", 0)
     if call.op.name == "stack":
         tensors = [tensor.unsqueeze(dim) for tensor in tensors]
@@ -288,17 +288,17 @@ def _joined(call: _Call) -> Recipe | None:
         return _placed(call, tensors, dim, 0, sum(each.shape[dim] for each in tensors))
     if call.op.name == "stack" or not _same_rows(tensors):
         return None
-    return Recipe(
+    return SlicedCall(
+        (list(map(SlicedOperand.of, tensors)), -1),
+        {},
         "cat",
         call.op.kernel,
-        (list(map(Operand.of, tensors)), -1),
-        {},
         tuple(tensors[0].shape[:-1]),
         Doubt.NONE,
     )
 
 
-def _padded(call: _Call) -> Recipe | None:
+def _padded(call: _NamedArguments) -> SlicedCall | None:
     """The backward of taking some rows."""
     gradient, sizes, dim, start, *rest = call.named.values()
     dim = range(len(sizes))[dim]
@@ -308,7 +308,9 @@ def _padded(call: _Call) -> Recipe | None:
     return _placed(call, [gradient if rest else gradient.unsqueeze(dim)], dim, start, sizes[dim])
 
 
-def _placed(call: _Call, parts: list[Tensor], dim: int, first: int, length: int) -> Recipe | None:
+def _placed(
+    call: _NamedArguments, parts: list[Tensor], dim: int, first: int, length: int
+) -> SlicedCall | None:
     """The parts lie along `dim` from `first` on, and zeros fill the rest."""
     shape = parts[0].shape
     if any((each.shape[:dim], each.shape[dim + 1 :]) != (shape[:dim], shape[dim + 1 :]) for each in parts):
@@ -319,9 +321,9 @@ def _placed(call: _Call, parts: list[Tensor], dim: int, first: int, length: int)
     edges = [edge * inner for edge in accumulate((each.shape[dim] for each in parts), initial=first)]
     blank = partial(torch.zeros, dtype=parts[0].dtype, device=parts[0].device)
     kernel = partial(_place_rows, edges, length * inner, lambda rows: blank(rows, shape[-1]))
-    operands = [Operand.of(each, Role.ANY_ROWS) for each in parts]
-    return Recipe(
-        call.op.name, kernel, (operands,), {}, (*shape[:dim], length, *shape[dim + 1 : -1]), Doubt.NONE
+    operands = [SlicedOperand.of(each, Role.ANY_ROWS) for each in parts]
+    return SlicedCall(
+        (operands,), {}, call.op.name, kernel, (*shape[:dim], length, *shape[dim + 1 : -1]), Doubt.NONE
     )
 
 

@@ -29,11 +29,11 @@ from superneurons._memory.memory import Memory
 from superneurons._ops import allowlist
 from superneurons._ops.costs import guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
-from superneurons._ops.settings import current_settings
+from superneurons._ops.recording import current_settings
 from superneurons._variants.tiling import products, proofs, rules
+from superneurons._variants.tiling.calls import Doubt, SlicedCall, Source
 from superneurons._variants.tiling.deferred import Deferred
-from superneurons._variants.tiling.jobs import Job, slice_bytes
-from superneurons._variants.tiling.recipes import Doubt, Recipe, Source
+from superneurons._variants.tiling.jobs import SlicedJob, slice_bytes
 
 _DEFERRED_SHARE = 0.4
 """Of a result that didn't fit. It takes in the same numbers at half the width, less a few rows."""
@@ -55,7 +55,7 @@ _may_cover = cache(rules.may_cover)
 
 class Tiling:
     def __init__(
-        self, memory: Memory, run_job: Callable[[Job], None], run_op: products.RunOp, *, is_wanted: bool
+        self, memory: Memory, run_job: Callable[[SlicedJob], None], run_op: products.RunOp, *, is_wanted: bool
     ) -> None:
         self._memory, self._device, self._run_op = memory, memory.device, run_op
         self._deferred = Deferred(memory, run_job)
@@ -210,7 +210,7 @@ class Tiling:
             for each in tensors
         )
 
-    def _find_recipe(self, op: Op, args: Arguments, kwargs: Keywords) -> Recipe | None:
+    def _find_recipe(self, op: Op, args: Arguments, kwargs: Keywords) -> SlicedCall | None:
         # Zeros that the program asks for are there to be written to. In backward they begin a chain.
         if op.name in ("zeros", "new_zeros") and not private.running_backward_node():
             return None
@@ -229,7 +229,7 @@ class Tiling:
         self._deferred.bind(recipe)
         return recipe
 
-    def _is_allowed(self, recipe: Recipe) -> bool:
+    def _is_allowed(self, recipe: SlicedCall) -> bool:
         memory = self._memory
         with unobserved():
             if memory.runner.attempt(partial(proofs.keeps_bits, recipe, slice_bytes(memory))):
@@ -247,7 +247,7 @@ class Tiling:
         self._count_substitution(op.name, tuple(buffer.shape))
         return products.write_product(buffer, op, args, kwargs, self._run_op)
 
-    def _carry_out(self, op: Op, args: Arguments, recipe: Recipe) -> Any:
+    def _carry_out(self, op: Op, args: Arguments, recipe: SlicedCall) -> Any:
         deferred, results = self._deferred, recipe.results
         self._memory.tally.sliced_ops += 1
         self._has_sliced_in_step = True
@@ -267,7 +267,7 @@ class Tiling:
                 return self._memory.runner.attempt(partial(finish, *tensors, *args))
         return tensors if op.is_listwise else tensors[0] if len(results) == 1 else tuple(tensors)
 
-    def _should_defer(self, recipe: Recipe) -> bool:
+    def _should_defer(self, recipe: SlicedCall) -> bool:
         result, *others = recipe.results
         return bool(
             result

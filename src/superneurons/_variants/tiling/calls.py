@@ -10,17 +10,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._base.storages import Layout
-from superneurons._ops.op import Arguments, Keywords
-from superneurons._ops.settings import Settings
+from superneurons._ops.recording import RecordedCall, RecordedTensor
 
 GRAIN_ROWS = 16
 """Slices start at a multiple of this, so that each row is aligned as it would be in the whole tensor."""
 _MAX_DEPTH, _MAX_PATHS = 32, 512
-
-
-def map_item(function: Callable[[Any], Any], item: Any) -> Any:
-    """An op's argument may be a list of tensors."""
-    return list(map(function, item)) if type(item) is list else function(item)
 
 
 class Role(Enum):
@@ -57,22 +51,21 @@ class Source:
 
 
 @dataclass(slots=True, eq=False)
-class Operand:
+class SlicedOperand(RecordedTensor):
     role: Role
-    layout: Layout
     device: torch.device
-    base: "Source | Recipe"
+    base: "Source | SlicedCall"
 
     @staticmethod
-    def of(tensor: Tensor, role: Role = Role.ROWS) -> "Operand":
-        return Operand(role, Layout.of(tensor), tensor.device, Source(tensor.untyped_storage()))
+    def of(tensor: Tensor, role: Role = Role.ROWS) -> "SlicedOperand":
+        return SlicedOperand(Layout.of(tensor), role, tensor.device, Source(tensor.untyped_storage()))
 
     @property
     def row_items(self) -> int:
         return self.layout.shape[-1]
 
 
-class Result(NamedTuple):
+class SlicedResult(NamedTuple):
     """It is contiguous."""
 
     shape: tuple[int, ...]
@@ -85,13 +78,11 @@ class Result(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Recipe:
+class SlicedCall(RecordedCall):
     """It holds no tensor of the program's, and so describes the same bytes for as long as it lives."""
 
     name: str
     kernel: Callable[..., Any]
-    args: Arguments
-    kwargs: Keywords
     leading: tuple[int, ...]
     """The dimensions that count the rows."""
     doubt: Doubt
@@ -102,16 +93,14 @@ class Recipe:
     """The slices' results are added up, and not laid one after the other."""
     finish: Callable[..., Any] | None = None
     """If there is one, it makes the op's results from the kernel's, and from the op's own arguments."""
-    results: list[Result | None] = field(default_factory=list)
-    settings: Settings = field(default_factory=Settings)
-    """As they were when the op was called."""
+    results: list[SlicedResult | None] = field(default_factory=list)
     step: int = 0
     """The one in which it was deferred."""
     depth: int = 1
     paths: int = 0
     """From a row back through other recipes. A slice may have to take each of them."""
 
-    def follow(self, maker: "Recipe", role: Role) -> None:
+    def follow(self, maker: "SlicedCall", role: Role) -> None:
         """Notes that one of its operands is made by that."""
         self.depth, paths = max(self.depth, maker.depth + 1), max(maker.paths, 1)
         self.paths = max(self.paths, paths) if role is Role.ANY_ROWS else self.paths + paths
@@ -125,42 +114,32 @@ class Recipe:
         return math.prod(self.leading)
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[SlicedOperand]:
         items = (*self.args, *self.kwargs.values())
         flat = (each for item in items for each in (item if type(item) is list else (item,)))
-        return [each for each in flat if isinstance(each, Operand)]
+        return [each for each in flat if isinstance(each, SlicedOperand)]
 
     @property
-    def written(self) -> list[Operand]:
+    def written(self) -> list[SlicedOperand]:
         return [operand for operand in self.operands if operand.role is Role.WRITTEN]
 
-    def call(self, fill: Callable[[Operand], Any], start: int, stop: int) -> list[Tensor | None]:
+    def call(self, fill: Callable[[SlicedOperand], Any], start: int, stop: int) -> list[Tensor | None]:
         """Runs the kernel with what `fill` gives for each operand. An op in place returns what it wrote."""
-        written = []
-
-        def thaw(item: Any) -> Any:
-            if not isinstance(item, Operand):
-                return item
-            value = fill(item)
-            if item.role is Role.WRITTEN:
-                written.append(value)
-            return value
-
-        args = [map_item(thaw, item) for item in self.args]
-        kwargs = {name: map_item(thaw, item) for name, item in self.kwargs.items()}
-        places = (start, stop) if any(each.role is Role.ANY_ROWS for each in self.operands) else ()
-        with self.settings.in_force():
+        filled = {operand: fill(operand) for operand in self.operands}
+        places = (start, stop) if any(each.role is Role.ANY_ROWS for each in filled) else ()
+        with self.restored(filled.__getitem__) as (args, kwargs):
             result = self.kernel(*places, *args, **kwargs)
+        written = [value for operand, value in filled.items() if operand.role is Role.WRITTEN]
         return written or ([result] if isinstance(result, Tensor) else list(result))
 
-    def ancestry(self) -> Iterator["Recipe"]:
+    def ancestry(self) -> Iterator["SlicedCall"]:
         """Itself and the recipes that it reads, each as often as it is read."""
         pending, seen = [self], set()
         while pending:
             yield (recipe := pending.pop())
             if recipe not in seen:
                 seen.add(recipe)
-                pending += [each.base for each in recipe.operands if isinstance(each.base, Recipe)]
+                pending += [each.base for each in recipe.operands if isinstance(each.base, SlicedCall)]
 
     def sources(self) -> set[Source]:
         """Lists what it reads, directly or through other recipes."""
