@@ -11,7 +11,7 @@ from turns import MIB, median_ratio, save, take_turns, times
 
 import superneurons
 from superneurons._cli.contest import Contender
-from superneurons._cli.doctor import measure_tiers
+from superneurons._run import monitor_of
 
 WARM_UP = 3
 CPU = torch.device("cpu")
@@ -97,7 +97,7 @@ def fewest_bytes(trainee, room_bytes):
 def disk_link():
     with superneurons.budget(device="cpu") as run:
         for _ in range(4):
-            measure_tiers(run._engine)
+            monitor_of(run).measure_tiers()
     return run._engine.tiers.link()
 
 

@@ -11,17 +11,19 @@ import torch
 
 from superneurons._base.errors import BudgetError
 from superneurons._budget import budget
-from superneurons._run import Run
+from superneurons._run import Run, monitor_of
 
 _TIMED_STEPS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class BatchSizes:
+    """What `find_batch_sizes` found."""
+
     largest: int
     fastest: int
     samples_per_second: dict[int, float]
-    """By batch size, for those that were timed."""
+    """The keys are the batch sizes that were timed."""
 
 
 def find_batch_sizes(
@@ -45,7 +47,7 @@ def find_batch_sizes(
     def fits(batch: int, *, is_timed: bool) -> bool:
         gc.collect()  # a failed step's traceback holds its tensors
         try:
-            seconds = _try(step, batch, budget(size, **options), _TIMED_STEPS if is_timed else 1)
+            seconds = _time_steps(step, batch, budget(size, **options), _TIMED_STEPS if is_timed else 1)
         except torch.OutOfMemoryError:
             if batch == 1:
                 raise
@@ -64,9 +66,10 @@ def find_batch_sizes(
     return BatchSizes(largest, max(speeds, key=speeds.__getitem__), speeds)
 
 
-def _try(step: Callable[[int], object], batch: int, run: Run, steps: int) -> float:
-    """Returns the quickest step's seconds."""
-    device = run._engine.device
+def _time_steps(step: Callable[[int], object], batch: int, run: Run, steps: int) -> float:
+    """Runs some steps inside the budget, and returns the seconds that the quickest took."""
+    monitor = monitor_of(run)
+    device = monitor.device
     gpus = [] if device.runs_on_host else [device.torch_device]
     times = []
     with torch.random.fork_rng(gpus), warnings.catch_warnings():
@@ -78,7 +81,7 @@ def _try(step: Callable[[int], object], batch: int, run: Run, steps: int) -> flo
                 for gpu in gpus:
                     torch.cuda.synchronize(gpu)
                 times.append(time.perf_counter() - started)
-    tally = run._engine.tally
+    tally = monitor.tally()
     if tally.overshoot_bytes:
         message = f"A batch of {batch} went over the budget. Raise it, or make a sample smaller."
         raise BudgetError(message, tally.peak_bytes - tally.overshoot_bytes, tally.peak_bytes)

@@ -1,4 +1,4 @@
-"""A budget as users enter it. One is active at a time, for the whole process."""
+"""Defines a budget as users enter it. One is active at a time, for the whole process."""
 
 import atexit
 import os
@@ -10,8 +10,7 @@ from typing import Self
 
 from superneurons._base.sizes import format_size
 from superneurons._engine.engine import Engine
-from superneurons._engine.reporter import make_report
-from superneurons._report.last_step import LastStep
+from superneurons._engine.monitor import Monitor
 from superneurons._report.report import Report
 
 _active: "Run | None" = None
@@ -23,20 +22,16 @@ class Run:
 
     def __init__(self, engine: Engine, budget_bytes: int | None) -> None:
         self._engine = engine
-        self._is_auto = budget_bytes is None
-        self._budget_bytes = budget_bytes or engine.device.attainable_bytes()
+        self._monitor = Monitor(engine, budget_bytes)
         self._activity: AbstractContextManager[None] | None = None
         self._warned: set[str] = set()
         self._starter: threading.Thread | None = None
         """The thread that called `start`, until the run is stopped. A `with` leaves it None."""
-        self._last_step = LastStep(engine.tally)
-        engine.after_backward = self._last_step.after_backward
 
     def __repr__(self) -> str:
         state = "on" if _active is self else "off"
-        return (
-            f"<a budget of {format_size(self._budget_bytes)} on {self._engine.device.torch_device}: {state}>"
-        )
+        size, device = format_size(self._monitor.budget_bytes), self._monitor.device.torch_device
+        return f"<a budget of {size} on {device}: {state}>"
 
     def __enter__(self) -> Self:
         global _active
@@ -51,12 +46,10 @@ class Run:
                     "A budget is already active, and budgets can't be nested: one covers the whole process. "
                     + remedy
                 )
-            if self._is_auto:
-                self._budget_bytes = self._engine.device.attainable_bytes()
-            activity = self._engine.active(self._budget_bytes)
+            self._monitor.refresh_budget()
+            activity = self._engine.active(self._monitor.budget_bytes)
             activity.__enter__()
             self._activity, _active = activity, self
-            self._last_step.resume()
         return self
 
     def __exit__(
@@ -104,7 +97,6 @@ class Run:
         activity, self._activity, self._starter = self._activity, None, None
         if activity is None:
             return
-        self._last_step.pause()
         try:
             activity.__exit__(kind, error, traceback)
         finally:
@@ -112,52 +104,34 @@ class Run:
                 _active = None
 
     def _warn(self) -> None:
-        for problem in self._problems():
+        for problem in self._monitor.problems():
             if problem not in self._warned:
                 self._warned.add(problem)
                 warnings.warn(problem, RuntimeWarning, stacklevel=3)
 
-    def _problems(self) -> list[str]:
-        """Broken promises, which are warned of as well as reported."""
-        problems = list(self._engine.device.problems)
-        if overshoot_bytes := self._engine.tally.overshoot_bytes:
-            problems.append(
-                f"The peak was {format_size(overshoot_bytes)} over the budget: memory outside PyTorch's "
-                "allocator, or another thread's, grew faster than room could be made. Leave more room for it."
-            )
-        return problems
-
     def report(self) -> Report:
-        """What the run has done so far. It can be called inside the `with`, too."""
-        engine = self._engine
-        with engine.memory.lock:
-            engine.update_tally()
-            failures = [
-                f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()
-            ]
-            return make_report(
-                engine, self._budget_bytes, [*self._problems(), *failures, *engine.device.all_notes()]
-            )
+        """Returns what the run has done so far. It can be called inside the `with`, too."""
+        return self._monitor.report()
 
     def last_step(self) -> dict[str, float]:
-        """Figures to log, which are cheap to read. Empty until a backward pass has ended.
+        """Returns figures to log, which are cheap to read. There are none until a backward pass has ended.
 
         They run from the end of one backward pass to the end of the next, except that `peak_bytes` is the
         peak so far. The keys are named like the attributes of a report.
         """
-        if (figures := self._last_step.figures) is None:
+        if (figures := self._monitor.last_step()) is None:
             return {}
-        return {"peak_bytes": self._peak_bytes(), **figures._asdict()}
+        return {"peak_bytes": self._monitor.tally().peak_bytes, **figures._asdict()}
 
-    def _peak_bytes(self) -> int:
-        engine = self._engine
-        with engine.memory.lock:
-            return max(engine.tally.peak_bytes, engine.device.peak_bytes() if _active is self else 0)
+
+def monitor_of(run: Run) -> Monitor:
+    """Returns the view of a run that our own tools use. It is no method, as those of `Run` are public."""
+    return run._monitor
 
 
 @atexit.register
 def _stop_at_exit() -> None:
-    """Or the allocator's thread could call back into an interpreter that is being taken apart."""
+    """Stops a started run, or the allocator's thread could call back into an interpreter that is ending."""
     if (run := _active) is not None and run._starter:
         run._leave(None, None, None)
         run._warn()
@@ -168,7 +142,7 @@ def _prepare_for_fork() -> None:
         run._engine.before_fork()
 
 
-def _disarm_in_child() -> None:
+def _turn_off_in_child() -> None:
     global _active, _activation_lock
     run, _active, _activation_lock = _active, None, threading.RLock()
     if run:
@@ -177,4 +151,4 @@ def _disarm_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     # Paging's handler was registered earlier and so runs later, when all that the child may read exists.
-    os.register_at_fork(before=_prepare_for_fork, after_in_child=_disarm_in_child)
+    os.register_at_fork(before=_prepare_for_fork, after_in_child=_turn_off_in_child)

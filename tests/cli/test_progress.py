@@ -1,14 +1,17 @@
 """The lines that `superneurons run` prints while a script runs."""
 
 import io
+from unittest.mock import Mock
 
 import pytest
 from harness import squeezed_run
 from programs import mlp, train
 
 import superneurons
+from superneurons._base.tally import Tally
 from superneurons._cli.progress import Progress
 from superneurons._report.last_step import StepFigures
+from superneurons._run import monitor_of
 
 MIB = 1 << 20
 FITS = StepFigures(2.0, 0, 0, 0, 0, 0, 0, 0)
@@ -21,7 +24,7 @@ def said(capsys):
 
 def test_a_run_that_evicts_speaks_twice(capsys):
     run = squeezed_run(room_bytes=40_000)
-    Progress(run).begin("train\x1b.py")
+    Progress(monitor_of(run)).begin("train\x1b.py")
     with run:
         train(mlp(6), steps=20)
     start, settled = said(capsys)
@@ -44,12 +47,14 @@ def test_a_run_that_evicts_speaks_twice(capsys):
     ],
 )
 def test_it_speaks_when_steps_have_settled(steps, is_planned, expected, capsys):
-    run = superneurons.budget("1GiB", device="cpu")
-    Progress(run).begin("train.py")
+    tally, callbacks = Tally(), []
+    monitor = Mock(budget_bytes=1 << 30, tally=lambda: tally, after_each_step=callbacks.append)
+    Progress(monitor).begin("train.py")
+    (on_step,) = callbacks
     for figures in steps:
-        run._engine.tally.steps += 1
-        run._engine.tally.planned_steps += is_planned and figures is MOVES
-        run._last_step.on_step(figures)
+        tally.steps += 1
+        tally.planned_steps += is_planned and figures is MOVES
+        on_step(figures)
     lines = said(capsys)[1:]
     assert [line.removeprefix("superneurons: ").partition(".")[0] for line in lines] == expected
     if MOVES in steps:
@@ -62,7 +67,7 @@ def test_it_speaks_when_steps_have_settled(steps, is_planned, expected, capsys):
 def test_training_goes_on_when_nobody_listens(monkeypatch):
     monkeypatch.setattr("sys.stderr", stream := io.StringIO())
     run = superneurons.budget(device="cpu")
-    Progress(run).begin("train.py")
+    Progress(monitor_of(run)).begin("train.py")
     stream.close()
     with run:
         train(mlp(), steps=4)

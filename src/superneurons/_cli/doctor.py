@@ -6,30 +6,14 @@ from functools import partial
 import torch
 
 from superneurons import __version__
-from superneurons._base.sizes import MIB, format_size
-from superneurons._base.storages import as_bytes
+from superneurons._base.sizes import format_size
 from superneurons._base.text import printable
 from superneurons._budget import budget
 from superneurons._cli.contest import Contender
 from superneurons._cli.demo_model import DemoTrainee
-from superneurons._engine.engine import Engine
+from superneurons._run import monitor_of
 
-_PROBE_BYTES = 32 * MIB
-_PROBES = 8
 _STEPS = 3
-
-
-def measure_tiers(engine: Engine) -> None:
-    """Tiers time their own copies, so this only has to make some."""
-    probe = engine.device.allocate(_PROBE_BYTES)
-    as_bytes(probe).copy_(torch.randint(256, (_PROBE_BYTES,), dtype=torch.uint8, generator=torch.Generator()))
-    for tier in engine.tiers.members:
-        spills = [spill for _ in range(_PROBES) if (spill := tier.store(probe))]
-        for spill in spills:
-            spill.written.wait()
-        for spill in spills:
-            spill.load(probe).wait()
-    as_bytes(probe)[0].item()  # waits for a GPU
 
 
 def _say(name: str, text: str) -> None:
@@ -38,17 +22,17 @@ def _say(name: str, text: str) -> None:
 
 def main(arguments: Namespace) -> int:
     run = budget(device=arguments.device, spill_dir=arguments.spill_dir)
-    engine = run._engine
-    device, where = engine.device, engine.device.torch_device
+    monitor = monitor_of(run)
+    device, where = monitor.device, monitor.device.torch_device
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
     _say("versions", f"superneurons {__version__}, torch {torch.__version__}")
     _say("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
     _say("allocator", device.describe_allocator())
-    mover = device.make_mover(engine.tiers.members)
+    mover = device.make_mover(monitor.tiers)
     _say("paging", f"off: {mover}" if isinstance(mover, str) else "on")
     with run:
-        measure_tiers(engine)
-    for tier in engine.tiers.members:
+        monitor.measure_tiers()
+    for tier in monitor.tiers:
         link = tier.link()
         write, read = format_size(link.write_bytes_per_second), format_size(link.read_bytes_per_second)
         _say(

@@ -8,8 +8,8 @@ from statistics import mean
 from superneurons._base.sizes import format_size
 from superneurons._base.text import printable
 from superneurons._cli.program import speaker
+from superneurons._engine.monitor import Monitor
 from superneurons._report.last_step import StepFigures
-from superneurons._run import Run
 
 _STEADY_STEPS = 2
 _PATIENCE_STEPS = 16
@@ -17,8 +17,8 @@ _PATIENCE_STEPS = 16
 
 
 class Progress:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
         self._stream = sys.stderr  # The script may redirect it.
         self._recent: deque[tuple[StepFigures, bool]] = deque(maxlen=_STEADY_STEPS)
         """Each with whether it followed a plan."""
@@ -26,15 +26,15 @@ class Progress:
         self._has_said_that_it_fits = self._is_done = False
 
     def begin(self, target: str) -> None:
-        run = self._run
-        budget = f"{format_size(run._budget_bytes)}{' (all that is free)' if run._is_auto else ''}"
-        self._say(f"running {target} on {run._engine.device.torch_device}, in a budget of {budget}.")
-        run._last_step.on_step = self._on_step
+        monitor = self._monitor
+        budget = f"{format_size(monitor.budget_bytes)}{' (all that is free)' if monitor.is_auto else ''}"
+        self._say(f"running {target} on {monitor.device.torch_device}, in a budget of {budget}.")
+        monitor.after_each_step(self._on_step)
 
     def _on_step(self, figures: StepFigures) -> None:
         if self._is_done:
             return
-        tally = self._run._engine.tally
+        tally = self._monitor.tally()
         self._recent.append((figures, tally.planned_steps > self._planned_steps))
         self._planned_steps = tally.planned_steps
         self._moving_steps += bool(_moves(figures))
@@ -53,16 +53,16 @@ class Progress:
             self._describe("no plan has settled")
 
     def _describe(self, verdict: str) -> None:
-        run, steps = self._run, [each for each, _ in self._recent]
+        tally, steps = self._monitor.tally(), [each for each, _ in self._recent]
         seconds = mean(each.seconds for each in steps)
         text = f"A step takes {seconds:.3g} s, and moves nothing."
         if moves := _moves(steps[-1]):
             share = mean(each.recompute_seconds + each.waiting_seconds for each in steps) / (seconds or 1)
             cost = f"{min(share, 1):.0%} of it replaying or waiting for copies"
             text = f"A step {moves}. It takes {seconds:.3g} s, {cost}."
-        peak = f"{format_size(run._peak_bytes())} of {format_size(run._budget_bytes)}"
+        peak = f"{format_size(tally.peak_bytes)} of {format_size(self._monitor.budget_bytes)}"
         # A progress bar may have left the cursor in the middle of a line.
-        self._say(f"after {run._engine.tally.steps} steps, {verdict}. Peak {peak}. {text}", before="\n")
+        self._say(f"after {tally.steps} steps, {verdict}. Peak {peak}. {text}", before="\n")
 
     def _say(self, text: str, before: str = "") -> None:
         # Training must go on if the stream was closed, or its reader has gone.
@@ -71,11 +71,6 @@ class Progress:
 
 
 def _moves(figures: StepFigures) -> str:
-    sizes = {
-        "offloads": figures.offloaded_bytes,
-        "recomputes": figures.recomputed_bytes,
-        "encodes": figures.encoded_bytes,
-        "pages": figures.page_written_bytes + figures.page_read_bytes,
-    }
-    parts = [f"{verb} {format_size(size_bytes)}" for verb, size_bytes in sizes.items() if size_bytes]
+    """Says what a step moved, as in "offloads 3 MiB and pages 1 MiB". It is empty if the step fitted."""
+    parts = [f"{verb}s {format_size(size)}" for verb, size in figures.bytes_by_technique().items()]
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

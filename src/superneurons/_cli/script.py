@@ -17,7 +17,7 @@ from superneurons._cli.progress import Progress
 from superneurons._cli.report_files import save_all
 from superneurons._cli.termination import saving_on_sigterm
 from superneurons._report import stored, tables
-from superneurons._run import Run
+from superneurons._run import Run, monitor_of
 
 
 def main(arguments: Namespace) -> int | BaseException:
@@ -25,7 +25,7 @@ def main(arguments: Namespace) -> int | BaseException:
     prepare_interpreter(program, arguments.is_module)
     paths = report_paths(arguments)
     run = make_run(arguments)
-    Progress(run).begin(program[0])
+    Progress(monitor_of(run)).begin(program[0])
     return run_script(run, arguments, paths)
 
 

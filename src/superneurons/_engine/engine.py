@@ -18,6 +18,7 @@ from superneurons._hooks import interception
 from superneurons._memory.memory import Memory
 from superneurons._memory.shortage import explain_entry, explain_shortage
 from superneurons._memory.unwatching import protect_surviving_graphs
+from superneurons._report.last_step import StepMeter
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver
 from superneurons._step.steps import Steps
@@ -59,7 +60,7 @@ class Engine:
         self.tiling = self._observer.tiling
         self._saver = Saver(memory, steps)
         self._updates = Updates(memory, steps)
-        self.after_backward: Callable[[], None] = lambda: None
+        self.step_meter = StepMeter(self.tally)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = self._has_warned_of_wear = False
@@ -160,7 +161,8 @@ class Engine:
             self.tiers.recover()
             self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
         self.tiling.end_step()
-        self.after_backward()
+        self._count_seconds()
+        self.step_meter.after_backward()
         self._warn_of_wear()
 
     def _warn_of_wear(self) -> None:
@@ -191,10 +193,13 @@ class Engine:
         self.tiers.reap()
         self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
         if self._entered_at is not None:
-            now = time.perf_counter()
-            self.tally.seconds += now - self._entered_at
-            self._entered_at = now
+            self._count_seconds()
             self.tally.add_peak(self.device.peak_bytes(), self.device.budget_bytes)
+
+    def _count_seconds(self) -> None:
+        if (since := self._entered_at) is not None:
+            self._entered_at = now = time.perf_counter()
+            self.tally.seconds += now - since
 
     def before_fork(self) -> None:
         """Makes deferred tensors whole, as a child can't. It couldn't use a GPU's tensors anyway."""

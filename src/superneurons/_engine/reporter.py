@@ -14,8 +14,9 @@ from superneurons._report.report import Report
 from superneurons._report.rows import fold, make_rows, pattern_of
 
 
-def make_report(engine: Engine, budget_bytes: int, notes: list[str]) -> Report:
+def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Report:
     tally, facts = engine.tally, _facts(engine, budget_bytes)
+    failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
     return Report(
         budget_bytes=budget_bytes,
         peak_bytes=tally.peak_bytes,
@@ -37,7 +38,7 @@ def make_report(engine: Engine, budget_bytes: int, notes: list[str]) -> Report:
         recompute_seconds=tally.replay_seconds,
         waiting_seconds=tally.waiting_seconds,
         substitutions=_substitutions(tally),
-        notes=(*notes, *remarks(engine.memory, engine.steps.modes)),
+        notes=(*problems, *failures, *engine.device.all_notes(), *remarks(engine.memory, engine.steps.modes)),
         _tiers=tuple(tier.describe() for tier in engine.tiers.members if tier in engine.tiers.used),
         _rows=make_rows(tally, facts),
         _unbudgeted_peak_bytes=facts.held_bytes + facts.step.peak_bytes

@@ -1,6 +1,5 @@
-"""What the last step did: the difference between the running totals at the ends of two backward passes."""
+"""Measures each step, as the difference between the running totals at the ends of two backward passes."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from superneurons._base.tally import Tally
 
 
 class StepFigures(NamedTuple):
-    """These names are public, as the keys of `Run.last_step`."""
+    """What one step did. These names are public, as the keys of `Run.last_step`."""
 
     seconds: float
     recompute_seconds: float
@@ -19,35 +18,39 @@ class StepFigures(NamedTuple):
     page_written_bytes: int
     page_read_bytes: int
 
+    def bytes_by_technique(self) -> dict[str, int]:
+        """Returns the techniques that the step used, each with the bytes that it handled."""
+        sizes = {
+            "offload": self.offloaded_bytes,
+            "recompute": self.recomputed_bytes,
+            "encode": self.encoded_bytes,
+            "page": self.page_written_bytes + self.page_read_bytes,
+        }
+        return {technique: size_bytes for technique, size_bytes in sizes.items() if size_bytes}
 
-class LastStep:
+
+class StepMeter:
+    """Keeps the last step's figures, and passes each step's to its callbacks."""
+
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self.figures: StepFigures | None = None
-        self.on_step: Callable[[StepFigures], None] = lambda figures: None
-        self._steps = tally.steps
-        self._left_at = self._outside_seconds = time.perf_counter()
-        self._totals = self._read_totals(0.0)
-
-    def resume(self) -> None:
-        """A run may be entered once a step, and the time between two entries is no part of any."""
-        self._outside_seconds += time.perf_counter() - self._left_at
-
-    def pause(self) -> None:
-        self._left_at = time.perf_counter()
+        self.last_step: StepFigures | None = None
+        self.callbacks: list[Callable[[StepFigures], None]] = []
+        self._steps, self._totals = tally.steps, self._read_totals()
 
     def after_backward(self) -> None:
         if self._tally.steps == self._steps:
             return
-        before, self._totals = self._totals, self._read_totals(time.perf_counter() - self._outside_seconds)
-        self._steps = self._tally.steps
-        self.figures = StepFigures._make(now - then for now, then in zip(self._totals, before, strict=True))
-        self.on_step(self.figures)
+        before = self._totals
+        self._steps, self._totals = self._tally.steps, self._read_totals()
+        self.last_step = StepFigures._make(now - then for now, then in zip(self._totals, before, strict=True))
+        for callback in self.callbacks:
+            callback(self.last_step)
 
-    def _read_totals(self, seconds: float) -> StepFigures:
+    def _read_totals(self) -> StepFigures:
         tally = self._tally
         return StepFigures(
-            seconds,
+            tally.seconds,
             tally.replay_seconds,
             tally.waiting_seconds,
             tally.offloaded_bytes.total(),

@@ -16,7 +16,6 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import format_size
 from superneurons._cli import script
 from superneurons._cli.abrupt_exit import descendants, exit_abruptly, flush_output
-from superneurons._cli.doctor import measure_tiers
 from superneurons._cli.fit.pacing import Pacer
 from superneurons._cli.fit.records import Request, Shortage, Success
 from superneurons._cli.fit.shapes import ShapeWatch
@@ -24,6 +23,7 @@ from superneurons._cli.fit.tripwire import Tripwire
 from superneurons._cli.program import prepare_interpreter, program_of
 from superneurons._cli.unfinished import wait_for_unfinished
 from superneurons._report.last_step import StepFigures
+from superneurons._run import monitor_of
 
 _POLL_SECONDS = 0.2
 
@@ -33,7 +33,8 @@ class _Trial:
         self._request = request
         self._is_survey = request.budget_bytes is None
         self._run = script.make_run(request.arguments, request.budget_bytes)
-        self._device = self._run._engine.device
+        self._monitor = monitor_of(self._run)
+        self._device = self._monitor.device
         self._pacer = Pacer(request.arguments.steps, self._now)
         self._shapes = ShapeWatch()
         self._techniques: set[str] = set()
@@ -47,12 +48,12 @@ class _Trial:
         """Returns only if the script ends by itself."""
         request, run = self._request, self._run
         if self._is_survey:
-            measure_tiers(run._engine)
+            self._monitor.measure_tiers()
             self._shapes.install()
         else:
             Tripwire(self._on_refusal).install(run._engine.memory.room)
             threading.Thread(target=self._stop_on_request, name="superneurons-stop", daemon=True).start()
-        run._last_step.on_step = self._on_pass
+        self._monitor.after_each_step(self._on_pass)
         register_optimizer_step_post_hook(self._on_update)
         paths = [request.report_path] if self._is_survey and request.arguments.report else []
         return script.run_script(run, request.arguments, paths, self._on_ending)
@@ -69,12 +70,7 @@ class _Trial:
         self._stop()
 
     def _on_pass(self, figures: StepFigures) -> None:
-        moved = {
-            "offload": figures.offloaded_bytes,
-            "recompute": figures.recomputed_bytes,
-            "page": figures.page_written_bytes + figures.page_read_bytes,
-        }
-        self._techniques |= {name for name, size_bytes in moved.items() if size_bytes}
+        self._techniques.update(figures.bytes_by_technique())
         self._shapes.on_pass()
         if self._pacer.on_pass() or self._ending.locked() or (not self._is_survey and self._overshoot()):
             self._stop()
@@ -98,7 +94,7 @@ class _Trial:
             self._record(ending)
         elif not script.has_succeeded(ending):
             return False
-        elif not self._run._engine.tally.steps:
+        elif not self._monitor.tally().steps:
             raise ValueError("The script ended without a backward pass, so there is nothing to predict.")
         else:
             self._record(None)
@@ -124,7 +120,7 @@ class _Trial:
             exit_abruptly(status, sparing=self._earlier_processes)
 
     def _overshoot(self) -> Shortage | None:
-        peak_bytes, budget_bytes = self._run._peak_bytes(), self._run._budget_bytes
+        peak_bytes, budget_bytes = self._monitor.tally().peak_bytes, self._monitor.budget_bytes
         if peak_bytes <= budget_bytes:
             return None
         needed_bytes = peak_bytes + self._device.margin_bytes(peak_bytes)
@@ -137,9 +133,9 @@ class _Trial:
             place = next((line for line in lines if line.startswith("It stopped")), lines[0])
             outcome = Shortage(error.needed_bytes if isinstance(error, BudgetError) else 0, place)
         elif self._is_survey or not (outcome := self._overshoot()):
-            peak_bytes = self._run._peak_bytes()
+            peak_bytes = self._monitor.tally().peak_bytes
             outcome = Success(
-                self._run._budget_bytes,
+                self._monitor.budget_bytes,
                 peak_bytes,
                 self._device.margin_bytes(peak_bytes),
                 tuple(name for name in ("offload", "recompute", "page") if name in self._techniques),
