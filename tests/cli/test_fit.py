@@ -8,21 +8,22 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from commands import ROOT, on_the_cpu, python, superneurons_command
+from fresh import held_bytes, in_fresh_process
 from harness import needs_pool
 
-from superneurons import BudgetError, Report
+from superneurons import Report, budget
+from superneurons._base import refusals
+from superneurons._base import torch_private as private
 from superneurons._base.sizes import GIB, MIB, parse_size
 from superneurons._cli.fit import pacing
 from superneurons._cli.fit.advice import Advice, describe
 from superneurons._cli.fit.records import Pace, Shortage, Success
 from superneurons._cli.fit.search import Found, as_typed, first_that_runs
-from superneurons._cli.fit.tripwire import Tripwire
 from superneurons._report import tables
 from superneurons._report.findings import Floor, Forecast
 
@@ -188,23 +189,40 @@ def test_the_command_that_it_ends_with_runs():
     assert "over the budget" not in python(*words[1:], env=on_the_cpu()).stderr
 
 
-def test_a_trial_sees_a_budget_error_before_the_script_does(monkeypatch):
-    for owner, name in ((BudgetError, "__init__"), (torch.autograd, "backward")):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    seen, runtime = [], {"__name__": "superneurons.runtime", "Error": BudgetError}
-    exec("def fail(text): raise Error(text)\ndef recover(): Error('recovered')", runtime)
-    Tripwire(lambda error: seen.append(str(error).split()[0])).install(SimpleNamespace(reclaim=None))
-    leaf = torch.ones(1, requires_grad=True)
-    leaf.register_hook(lambda _: runtime["fail"]("backward"))
+def _events_around_refusals():
+    events, leaf, rows = [], torch.ones(1, requires_grad=True), torch.ones(1 << 16, 8)
+    refusals.callbacks.append(lambda error: events.append("announced"))
 
-    runtime["recover"]()
-    assert sys.gettrace() is None
-    for action in (lambda: runtime["fail"]("forward"), leaf.sum().backward):
-        try:
-            action()
-        except BudgetError:
-            seen.append("handled")
-    assert seen == ["forward", "handled", "backward", "handled"]
+    def unwatched():
+        with private.not_intercepting():
+            torch.empty(GIB)
+
+    def backward():
+        leaf.expand(GIB // 64, 64)[0].sum().backward()
+
+    actions = {
+        "forward": lambda: torch.empty(GIB),
+        "unwatched": unwatched,
+        "backward": backward,
+        "sliced": lambda: (rows[:, :1] * torch.ones(1024)).sin(),
+        "read": lambda: (rows[:, :1] * torch.ones(1024)).sin().numpy(),
+    }
+    seen = {}
+    with budget(held_bytes() + 100 * MIB, device="cpu", techniques=["offload", "recompute"]):
+        for name, action in actions.items():
+            try:
+                action()
+            except RuntimeError:
+                events.append("caught")
+            seen[name], events[:] = list(dict.fromkeys(events)), []
+    return seen
+
+
+@needs_pool
+def test_a_refusal_is_announced_before_the_script_can_catch_it_unless_the_runtime_recovers():
+    refused = dict.fromkeys(["forward", "unwatched", "backward", "read"], ("announced", "caught"))
+    seen = in_fresh_process(_events_around_refusals)
+    assert {name: tuple(events) for name, events in seen.items()} == refused | {"sliced": ()}
 
 
 ONE_LAYER = "import os, time, torch\nlayer = torch.nn.Linear(8, 8)\n"

@@ -11,6 +11,7 @@ from typing import Any
 
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
+from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
@@ -145,6 +146,7 @@ class Engine:
             if self._backward_depth == 1:
                 self.steps.abandon()
                 self.steps.early_update.after_error(ours or error)
+            refusals.announce(ours or error)
             if ours:
                 raise ours from error
             raise

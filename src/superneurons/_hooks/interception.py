@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.storages import Exposure
@@ -62,9 +63,10 @@ def _make_kernel(full_name: str) -> Kernel:
                 if observer:
                     observer.on_interrupt()
                 raise
-            except BudgetError:
+            except BudgetError as error:
                 if op.name == "empty" and is_warming_up(sys._getframe(1)):
                     return op.kernel([0], **kwargs)
+                refusals.announce(error)
                 raise
 
     return kernel

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
@@ -298,6 +299,7 @@ class Observer:
 
     # Reads and writes that don't go through an op
 
+    @refusals.announcing
     def on_unseen_read(self, args: Arguments) -> None:
         for target in args if self._early_update.untouchable else ():
             self._early_update.check_unseen_use(target)
@@ -305,6 +307,7 @@ class Observer:
             if isinstance(target, Tensor | UntypedStorage):
                 self.tiling.before_unseen_use(target, is_write=False)
 
+    @refusals.announcing
     def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
         """Code that we can't watch is about to write here, or with an `exposure`, may at any time."""
         if self.tiling.is_active:

@@ -1,6 +1,7 @@
 """The CPU on the native heap pool, which measures each op exactly and calls back for room."""
 
 import re
+import sys
 import threading
 import time
 import weakref
@@ -17,6 +18,7 @@ from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu import paging as cpu_paging
 from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.movers import Mover
+from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
 from superneurons._ops.costs import OpCost
@@ -86,13 +88,16 @@ class PooledCpuDevice(CallsBack, CpuDevice):
 
     @contextmanager
     def _limiting(self) -> Iterator[None]:
-        reclaim = self.evictor.reclaim
+        reclaim, owner = self.evictor.reclaim, threading.get_ident()
 
         def timed_reclaim(size_bytes: int, is_needed: bool) -> int:
             started = time.perf_counter()
             freed_bytes = reclaim(size_bytes, is_needed)
             if threading.get_ident() == self._measuring_thread:
                 self._evicting_seconds += time.perf_counter() - started
+            is_refused = is_needed and not freed_bytes and size_bytes > self._margin_bytes // 2
+            if is_refused and threading.get_ident() == owner:
+                refusals.announce_allocation(sys._getframe().f_back, self.budget_bytes, size_bytes)
             return freed_bytes
 
         private.never_compile(timed_reclaim)

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import format_size
@@ -19,7 +20,6 @@ from superneurons._cli.abrupt_exit import descendants, exit_abruptly, flush_outp
 from superneurons._cli.fit.pacing import Pacer
 from superneurons._cli.fit.records import Request, Shortage, Success
 from superneurons._cli.fit.shapes import ShapeWatch
-from superneurons._cli.fit.tripwire import Tripwire
 from superneurons._cli.program import prepare_interpreter, program_of
 from superneurons._cli.unfinished import wait_for_unfinished
 from superneurons._report.last_step import StepFigures
@@ -51,7 +51,7 @@ class _Trial:
             self._monitor.measure_tiers()
             self._shapes.install()
         else:
-            Tripwire(self._on_refusal).install(run._engine.memory.room)
+            refusals.callbacks.append(self._stop)
             threading.Thread(target=self._stop_on_request, name="superneurons-stop", daemon=True).start()
         self._monitor.after_each_step(self._on_pass)
         register_optimizer_step_post_hook(self._on_update)
@@ -79,15 +79,6 @@ class _Trial:
         if self._pacer.on_update(optimizer):
             self._stop()
 
-    def _on_refusal(self, error: RuntimeError) -> NoReturn:
-        if not isinstance(error, BudgetError):
-            try:
-                # Leaving the budget turns PyTorch's error into one that says how much was needed.
-                self._run._leave(type(error), error, error.__traceback__)
-            except BudgetError as ours:
-                error = ours
-        self._stop(error)
-
     def _on_ending(self, ending: BaseException | None) -> bool:
         """Returns whether there is an outcome."""
         if isinstance(ending, BudgetError) and not self._is_survey:
@@ -100,7 +91,7 @@ class _Trial:
             self._record(None)
         return True
 
-    def _stop(self, error: RuntimeError | None = None) -> NoReturn:
+    def _stop(self, error: BudgetError | None = None) -> NoReturn:
         self._stopped.add(threading.current_thread())
         status = 1
         try:
@@ -126,12 +117,12 @@ class _Trial:
         needed_bytes = peak_bytes + self._device.margin_bytes(peak_bytes)
         return Shortage(needed_bytes, f"Its peak was {format_size(peak_bytes)}.")
 
-    def _record(self, error: RuntimeError | None) -> None:
+    def _record(self, error: BudgetError | None) -> None:
         outcome: Success | Shortage | None
         if error:
-            lines = str(error).splitlines() or [repr(error)]
+            lines = str(error).splitlines()
             place = next((line for line in lines if line.startswith("It stopped")), lines[0])
-            outcome = Shortage(error.needed_bytes if isinstance(error, BudgetError) else 0, place)
+            outcome = Shortage(error.needed_bytes, place)
         elif self._is_survey or not (outcome := self._overshoot()):
             peak_bytes = self._monitor.tally().peak_bytes
             outcome = Success(

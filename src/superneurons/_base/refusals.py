@@ -1,0 +1,50 @@
+"""Calls back when memory is refused for good, before any handler of the program's can hear of it.
+
+The runtime recovers from many refusals, so one counts only where it passes from our code to the program's.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec
+
+from superneurons._base import torch_private as private
+from superneurons._base.errors import BudgetError
+from superneurons._base.places import describe_place
+
+_Arguments = ParamSpec("_Arguments")
+
+callbacks: list[Callable[[BudgetError], None]] = []
+"""Like a budget, they cover the whole process."""
+
+
+def announce(error: BaseException) -> None:
+    """Passes an error that is about to reach the program to the callbacks, if it is a `BudgetError`."""
+    if isinstance(error, BudgetError):
+        for callback in callbacks:
+            callback(error)
+
+
+def announcing(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Decorates a function whose errors go straight to the program."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except BudgetError as error:
+            announce(error)
+            raise
+
+    private.never_compile(wrapper)
+    return wrapper
+
+
+def announce_allocation(caller: FrameType | None, budget_bytes: int, missing_bytes: int) -> None:
+    """Announces an allocation that is about to fail, unless our own code asked for it and may recover.
+
+    The program will get PyTorch's own error, straight from a kernel that we aren't watching.
+    """
+    if callbacks and caller and not str(caller.f_globals.get("__name__")).startswith("superneurons."):
+        message = f"It stopped at code that wasn't being watched{describe_place(caller)}."
+        announce(BudgetError(message, budget_bytes, budget_bytes + missing_bytes))
