@@ -1,4 +1,4 @@
-"""The entry point: checks the arguments, and gives the run that users enter."""
+"""Checks the arguments of `budget`, and builds the run that users enter."""
 
 import numbers
 import os
@@ -22,7 +22,7 @@ from superneurons._tiers.tiers import Tiers
 _DEFAULT_TECHNIQUES = ("offload", "recompute", "page")
 _TECHNIQUES = (*_DEFAULT_TECHNIQUES, "update")
 _LEAST_TOLERANCE = 1e-4
-"""The widest code can promise little more than this."""
+"""Even the finest rounding can't promise a much smaller error than this."""
 
 
 def budget(

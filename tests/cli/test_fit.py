@@ -20,15 +20,15 @@ from superneurons import Report, budget
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import GIB, MIB, parse_size
-from superneurons._cli.fit import pacing
+from superneurons._cli.fit import loop as fit_loop
 from superneurons._cli.fit.advice import Advice, describe
-from superneurons._cli.fit.records import Pace, Shortage, Success
+from superneurons._cli.fit.records import Success, Timing, TooSmall
 from superneurons._cli.fit.search import Found, as_typed, first_that_runs
 from superneurons._report import tables
 from superneurons._report.findings import Floor, Forecast
 
-PACE = Pace(passes=6, updates=3, has_optimizer=True, passes_per_step=2, step_seconds=3.0, is_warm=True)
-SURVEY = Success(8 * GIB, 1976 * MIB, 24 * MIB, (), PACE, size_ratio=1.0)
+TIMING = Timing(passes=6, updates=3, has_optimizer=True, passes_per_step=2, step_seconds=3.0, is_warm=True)
+SURVEY = Success(8 * GIB, 1976 * MIB, 24 * MIB, (), TIMING, size_ratio=1.0)
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +36,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def paced(loop, limit=None):
+def timed(loop, limit=None):
     """In `loop`, "b" is a backward pass and other letters are optimizers. Each takes a second."""
     seconds = 0
-    pacer = pacing.Pacer(limit, lambda: seconds)
+    timer = fit_loop.StepTimer(limit, lambda: seconds)
     for event in loop * 200:
         seconds += 1
-        if pacer.on_pass() if event == "b" else pacer.on_update(event):
-            return pacer.pace()
+        if timer.on_pass() if event == "b" else timer.on_update(event):
+            return timer.timing()
     raise AssertionError("It never stopped.")
 
 
@@ -64,14 +64,14 @@ def paced(loop, limit=None):
     ids=lambda value: value[-20:] if isinstance(value, str) else None,
 )
 def test_whole_steps_are_waited_for_and_timed(loop, limit, passes, updates, step_seconds, monkeypatch):
-    monkeypatch.setattr(pacing, "instances_of", lambda kind: [kind])
-    pace = paced(loop, limit)
-    assert (pace.passes, pace.updates, pace.step_seconds) == (passes, updates, step_seconds)
+    monkeypatch.setattr(fit_loop, "instances_of", lambda kind: [kind])
+    timing = timed(loop, limit)
+    assert (timing.passes, timing.updates, timing.step_seconds) == (passes, updates, step_seconds)
 
 
 def test_without_an_optimizer_each_pass_is_a_step(monkeypatch):
-    monkeypatch.setattr(pacing, "instances_of", lambda kind: [])
-    assert paced("b") == Pace(6, 0, False, 1, 1, True)
+    monkeypatch.setattr(fit_loop, "instances_of", lambda kind: [])
+    assert timed("b") == Timing(6, 0, False, 1, 1, True)
 
 
 @pytest.mark.parametrize("true_need_bytes", [400 * MIB, 530 * MIB, 1500 * MIB])
@@ -81,18 +81,18 @@ def test_the_budget_is_raised_until_it_runs_with_some_to_spare(true_need_bytes):
     def check(budget_bytes):
         tried.append(budget_bytes)
         is_enough = budget_bytes >= true_need_bytes
-        return replace(SURVEY, budget_bytes=budget_bytes) if is_enough else Shortage(budget_bytes + 1, "why")
+        return replace(SURVEY, budget_bytes=budget_bytes) if is_enough else TooSmall(budget_bytes + 1, "why")
 
-    found = first_that_runs(500 * MIB, SURVEY, check, lambda text: None)
+    found = first_that_runs(500 * MIB, SURVEY, check)
     assert found.success.budget_bytes - 16 * MIB >= tried[-1] >= true_need_bytes
     assert tried[-1] < max(500 * MIB, 1.7 * true_need_bytes)
     assert (found.shortage is None) == (len(tried) == 1) == (true_need_bytes < 500 * MIB)
 
 
 def test_the_search_ends_at_a_budget_that_is_known_to_run_or_at_another_error():
-    shortage = Shortage(9 * GIB, "why")
-    assert first_that_runs(GIB, SURVEY, lambda _: shortage, lambda text: None) == Found(SURVEY, shortage)
-    assert first_that_runs(GIB, SURVEY, lambda _: None, lambda text: None) == Found(None, None)
+    shortage = TooSmall(9 * GIB, "why")
+    assert first_that_runs(GIB, SURVEY, lambda _: shortage) == Found(SURVEY, shortage)
+    assert first_that_runs(GIB, SURVEY, lambda _: None) == Found(None, None)
 
 
 @pytest.fixture
@@ -107,9 +107,9 @@ def advice():
         without_budget=(),
     )
     checked = replace(
-        SURVEY, budget_bytes=690 * MIB, techniques=("page",), pace=replace(PACE, step_seconds=7)
+        SURVEY, budget_bytes=690 * MIB, techniques=("page",), timing=replace(TIMING, step_seconds=7)
     )
-    return Advice(prediction, SURVEY, Found(checked, Shortage(0, "It stopped at \x1b.")), "")
+    return Advice(prediction, SURVEY, Found(checked, TooSmall(0, "It stopped at \x1b.")), "")
 
 
 def test_the_table_has_each_budget_once_and_says_which_were_measured(advice):
@@ -138,8 +138,8 @@ def test_a_margin_is_left_when_shapes_vary_unless_there_is_no_room(advice):
 
 
 def test_what_is_not_known_is_said(advice):
-    pace = Pace(65, 0, True, 1, None, False)
-    text = describe(Advice(advice.prediction, replace(SURVEY, pace=pace), Found(None, None), "no reason"))
+    timing = Timing(65, 0, True, 1, None, False)
+    text = describe(Advice(advice.prediction, replace(SURVEY, timing=timing), Found(None, None), "no reason"))
     for words in ("500 MiB, not checked: no reason", "No optimizer stepped in 65 backward", "not timed"):
         assert words in text
 

@@ -14,14 +14,14 @@ import pytest
 from harness import needs_pool
 
 from superneurons._base.sizes import GIB
-from superneurons._cli import unfinished
+from superneurons._cli.fit import unfinished
 from superneurons._cli.fit.launcher import Launcher
-from superneurons._cli.fit.records import Shortage, Success
+from superneurons._cli.fit.records import Success, TooSmall
 from superneurons._cli.main import _parser
 
 SCRIPT = """
 import concurrent.futures, os, sys, threading, time, torch
-from superneurons._cli import unfinished
+from superneurons._cli.fit import unfinished
 
 def write(name):
     with open(name, "w") as file:
@@ -50,31 +50,30 @@ finally:
 def launch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def launcher(step, say=pytest.fail):
+    def launcher(step):
         Path("train.py").write_text(SCRIPT.format(step=step))
         arguments = _parser().parse_args(["fit", "--device=cpu", "--techniques=recompute", "train.py"])
-        return Launcher(arguments, tmp_path, say)
+        return Launcher(arguments, tmp_path)
 
     yield launcher
     assert [Path(name).read_text() for name in ("running", "queued", "plain")] == ["begun and finished"] * 3
     assert not Path("finally").exists()
 
 
-def test_the_first_run_waits_for_threads_and_for_queued_work(launch):
+def test_the_first_run_waits_for_threads_and_for_queued_work(launch, capsys):
     assert isinstance(launch("pass").survey(), Success)
+    assert "still running" not in capsys.readouterr().err
 
 
 @needs_pool
-def test_a_check_that_runs_short_waits_too_and_names_what_never_finishes(launch):
+def test_a_check_that_runs_short_waits_too_and_names_what_never_finishes(launch, capsys):
     step = (
-        "unfinished.PATIENCE_SECONDS = 3;"
+        "unfinished.TIMEOUT_SECONDS = 3;"
         "threading.Thread(target=time.sleep, args=(600,), name='stuck').start();"
         "torch.ones(1 << 30)"
     )
-    said = []
-    assert isinstance(launch(step, said.append).check(GIB), Shortage)
-    assert len(said) == 1
-    assert "still running: thread 'stuck'." in said[0]
+    assert isinstance(launch(step).check(GIB), TooSmall)
+    assert capsys.readouterr().err.count("still running: thread 'stuck'.") == 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")

@@ -1,4 +1,4 @@
-"""The errors that users catch."""
+"""Defines the errors that users catch."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ class BudgetError(torch.OutOfMemoryError):
 
 
 def with_remedy(error: BudgetError, sentence: str) -> BudgetError:
+    """Returns a copy of an error, with one more sentence of advice."""
     message = str(error).removesuffix(f"\n{_FOR_BATCH_SIZE_FINDERS}")
     return BudgetError(f"{message} {sentence}", error.budget_bytes, error.needed_bytes)
 
@@ -45,7 +46,7 @@ class SpillError(OSError):
 
 
 def spill_error(code: int | None, message: str) -> SpillError:
-    """Its `errno` is `code`. Given to the constructor, that would put "[Errno 28]" before the message."""
+    """Makes an error whose `errno` is `code`. The constructor would put "[Errno 28]" before the message."""
     error = SpillError(message)
     error.errno = code
     return error

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Parses and formats sizes as people type and read them."""
 
 import math
 import numbers
@@ -21,7 +21,7 @@ _EXAMPLES = "Write it like '6GiB', '500 MB' or '80%'."
 
 
 def parse_size(size: object, name: str, total_bytes: Callable[[], int], *, allow_zero: bool = False) -> int:
-    """`name` is the argument's, for errors. `total_bytes` gives what a percentage is of."""
+    """Converts a size to bytes. Errors call it `name`, and a percentage is of `total_bytes()`."""
     shown = _shown(size)
     if isinstance(size, str):
         number, unit = _split(size, name)
@@ -60,7 +60,7 @@ def _shown(size: object) -> str:
 
 
 def _as_float(size: numbers.Real) -> float:
-    """Whole numbers and fractions can lie beyond the largest float."""
+    """Converts a number to the nearest float. Whole numbers and fractions can lie beyond the largest."""
     try:
         return float(size)
     except OverflowError:
@@ -88,7 +88,7 @@ def _split(text: str, name: str) -> tuple[float, str]:
 
 
 def format_size(size_bytes: float, *, round_up: bool = False) -> str:
-    """`round_up` is for advice: the text, used as a budget, is at least `size_bytes`."""
+    """Formats a size. `round_up` is for advice: the text, used as a budget, is at least `size_bytes`."""
     for unit, unit_bytes, decimals in (("GiB", GIB, 2), ("MiB", MIB, 0), ("KiB", KIB, 0)):
         if size_bytes >= unit_bytes:
             amount = size_bytes / unit_bytes

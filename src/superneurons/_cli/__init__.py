@@ -1,1 +1,1 @@
-"""The `superneurons` command."""
+"""Implements the `superneurons` command."""

@@ -20,7 +20,7 @@ from superneurons._run import Run
 
 
 class Trainee(Protocol):
-    """Once built, it holds its weights, gradients and optimizer state."""
+    """A model in training. Once built, it holds its weights, gradients and optimizer state."""
 
     model: torch.nn.Module
 
@@ -33,10 +33,12 @@ class StepResult:
     seconds: float
     loss: float
     peak_bytes: int
-    """The kernel's or the CUDA allocator's, for the whole life of the process."""
+    """The peak that the kernel or the CUDA allocator gives, for the whole life of the process."""
 
 
-class _Worker:
+class _Trainer:
+    """Does a contender's work, inside its process."""
+
     def __init__(self, build: Callable[[], Trainee], device: torch.device) -> None:
         self._device = device
         self._trainee = build()
@@ -75,18 +77,20 @@ class _Worker:
 
 def _serve(connection: Connection, build: Callable[[], Trainee], device: torch.device) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends us
-    worker = _Worker(build, device)
+    trainer = _Trainer(build, device)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, arguments = connection.recv()
             try:
-                reply = method(worker, *arguments)
+                reply = method(trainer, *arguments)
             except Exception as error:
                 reply = error
             connection.send(reply)
 
 
 class Contender:
+    """Starts a process that builds a trainee, and has it train on request."""
+
     def __init__(self, build: Callable[[], Trainee], device: torch.device) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
@@ -116,19 +120,19 @@ class Contender:
         return reply
 
     def held_bytes(self) -> int:
-        return int(self._call(_Worker.held_bytes))
+        return int(self._call(_Trainer.held_bytes))
 
     def enter_budget(self, size_bytes: int, **options: Any) -> None:
-        self._call(_Worker.enter_budget, size_bytes, options)
+        self._call(_Trainer.enter_budget, size_bytes, options)
 
     def step(self) -> StepResult:
-        self.results.append(self._call(_Worker.step))
+        self.results.append(self._call(_Trainer.step))
         return self.results[-1]
 
     def report(self) -> Any:
-        return self._call(_Worker.report)
+        return self._call(_Trainer.report)
 
     def finish(self) -> tuple[str, Report | None]:
-        """A digest of the weights, buffers, gradients and random state, and the budget's report."""
-        digest, report = self._call(_Worker.finish)
+        """Returns a digest of the weights, buffers, gradients and random state, and the budget's report."""
+        digest, report = self._call(_Trainer.finish)
         return digest, report

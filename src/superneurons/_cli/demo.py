@@ -1,4 +1,4 @@
-"""`superneurons demo`: plain PyTorch, checkpointing and a budget, side by side."""
+"""`superneurons demo` trains with plain PyTorch, with checkpointing and inside a budget, side by side."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ _PLAIN, _CHECKPOINTING, _BUDGET = "plain PyTorch", "checkpointing", "superneuron
 
 
 def main(arguments: Namespace) -> int:
-    """Returns the exit status: 1 if the budget was exceeded or the weights differ."""
+    """Runs the demo. Its exit status is 1 if the budget was exceeded or the weights differ."""
     budget_text, steps = arguments.budget, arguments.steps
     backend = open_device(arguments.device)
     device = backend.torch_device

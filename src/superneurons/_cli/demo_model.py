@@ -1,4 +1,4 @@
-"""The demo's model and data: a byte-level transformer that reads Python's standard library."""
+"""Defines the demo's model and data: a byte-level transformer that reads Python's standard library."""
 
 import os
 import sysconfig

@@ -1,4 +1,4 @@
-"""`superneurons doctor`: what this machine offers, and whether the promises hold on it."""
+"""`superneurons doctor` shows what this machine offers, and checks that the promises hold on it."""
 
 from argparse import Namespace
 from functools import partial
@@ -16,7 +16,7 @@ from superneurons._run import monitor_of
 _STEPS = 3
 
 
-def _say(name: str, text: str) -> None:
+def _show(name: str, text: str) -> None:
     print(printable(f"{name:<9} {text}"), flush=True)
 
 
@@ -25,22 +25,22 @@ def main(arguments: Namespace) -> int:
     monitor = monitor_of(run)
     device, where = monitor.device, monitor.device.torch_device
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
-    _say("versions", f"superneurons {__version__}, torch {torch.__version__}")
-    _say("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
-    _say("allocator", device.describe_allocator())
+    _show("versions", f"superneurons {__version__}, torch {torch.__version__}")
+    _show("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
+    _show("allocator", device.describe_allocator())
     mover = device.make_mover(monitor.tiers)
-    _say("paging", f"off: {mover}" if isinstance(mover, str) else "on")
+    _show("paging", f"off: {mover}" if isinstance(mover, str) else "on")
     with run:
         monitor.measure_tiers()
     for tier in monitor.tiers:
         link = tier.link()
         write, read = format_size(link.write_bytes_per_second), format_size(link.read_bytes_per_second)
-        _say(
+        _show(
             "tier",
             f"{tier.describe()}: writes {write}/s, reads {read}/s, up to {format_size(tier.limit_bytes)}",
         )
     for note in device.notes:
-        _say("note", note)
+        _show("note", note)
     return 0 if _self_test(where, arguments.spill_dir) else 1
 
 
@@ -55,13 +55,13 @@ def _self_test(device: torch.device, spill_dir: str | None) -> bool:
                 contender.step()
         is_exact = plain.finish()[0] == ours.finish()[0]
     peak_bytes = ours.results[-1].peak_bytes
-    _say(
+    _show(
         "bits",
         f"ok: the same as plain PyTorch's after {_STEPS} steps"
         if is_exact
         else "FAILED: they differ from plain PyTorch's",
     )
-    _say(
+    _show(
         "budget",
         f"{'ok' if peak_bytes <= budget_bytes else 'FAILED'}: peak {format_size(peak_bytes)} of "
         f"{format_size(budget_bytes)}, where plain PyTorch took {format_size(plain.results[-1].peak_bytes)}",

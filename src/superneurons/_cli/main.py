@@ -9,22 +9,9 @@ from collections.abc import Callable, Sequence
 from superneurons import __version__
 from superneurons._base.text import printable
 from superneurons._cli.fit.records import MAX_PASSES_PER_UPDATE
+from superneurons._cli.program import BUDGET_OPTIONS, flag_of
 
 _REPORT_HELP = "as a page (.html), a timeline (.trace.json), a table (.txt) or JSON; may be repeated"
-
-# Scripts often have a --device or --steps of their own, so those two are no sign of a slip.
-_OUR_OPTIONS = (
-    "--budget",
-    "--techniques",
-    "--spill-dir",
-    "--host-limit",
-    "--disk-limit",
-    "--peer",
-    "--peer-limit",
-    "--inexact",
-    "--tolerance",
-    "--report",
-)
 
 
 def _positive(text: str) -> int:
@@ -92,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--no-check", action="store_true", help="run the script only once, and predict the rest")
     _add_script(fit)
 
-    report = command("report", "saved_report", "show a saved report")
+    report = command("report", "report_files", "show a saved report")
     report.add_argument("file", help="a report saved as JSON")
     report.add_argument("--save", action="append", default=[], metavar="FILE", help=f"save it {_REPORT_HELP}")
 
@@ -112,10 +99,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _hint_at_misplaced_options(arguments: argparse.Namespace) -> None:
-    """They aren't refused, since the script may have options of the same names."""
+    """Points out our options after the script. They aren't refused, as the script may have such options."""
     passed_on = {word.partition("=")[0] for word in arguments.program[1:]}
-    for option in _OUR_OPTIONS:
-        if option in passed_on and not getattr(arguments, option[2:].replace("-", "_")):
+    for name in ("budget", *BUDGET_OPTIONS, "inexact", "report"):
+        # Scripts often have a --device of their own, so that is no sign of a slip.
+        if (option := flag_of(name)) in passed_on and not getattr(arguments, name) and name != "device":
             effect = ', and the budget is "auto"' if option == "--budget" else ""
             print(
                 f"superneurons: {option} comes after the script, so it goes to the script{effect}. "
@@ -142,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _is_explained(error: Exception) -> bool:
-    """Whether its message says enough. The class of a `BudgetError` is loaded late, as it needs torch."""
+    """Returns whether an error's message says enough. `BudgetError` is imported late, as it needs torch."""
     if isinstance(error, OSError | ValueError):
         return True
     from superneurons._base.errors import BudgetError
@@ -151,6 +139,7 @@ def _is_explained(error: Exception) -> bool:
 
 
 def exit_status(command: Callable[[], int | BaseException]) -> int:
+    """Runs a command, which returns its status or the exception that ended the user's script."""
     try:
         outcome = command()
     except Exception as error:

@@ -1,18 +1,16 @@
-"""What `superneurons run` says meanwhile: a line at the start, and one when steps have settled."""
+"""Prints the progress of `superneurons run`: a line at the start, and one when steps have settled."""
 
-import contextlib
 import sys
 from collections import deque
 from statistics import mean
 
 from superneurons._base.sizes import format_size
-from superneurons._base.text import printable
-from superneurons._cli.program import speaker
+from superneurons._cli.program import say
 from superneurons._engine.monitor import Monitor
 from superneurons._report.last_step import StepFigures
 
 _STEADY_STEPS = 2
-_PATIENCE_STEPS = 16
+_MAX_UNPLANNED_STEPS = 16
 """Steps that never follow a plan are described all the same, after this many."""
 
 
@@ -21,14 +19,14 @@ class Progress:
         self._monitor = monitor
         self._stream = sys.stderr  # The script may redirect it.
         self._recent: deque[tuple[StepFigures, bool]] = deque(maxlen=_STEADY_STEPS)
-        """Each with whether it followed a plan."""
+        """Each step is paired with whether it followed a plan."""
         self._planned_steps = self._moving_steps = 0
         self._has_said_that_it_fits = self._is_done = False
 
     def begin(self, target: str) -> None:
         monitor = self._monitor
         budget = f"{format_size(monitor.budget_bytes)}{' (all that is free)' if monitor.is_auto else ''}"
-        self._say(f"running {target} on {monitor.device.torch_device}, in a budget of {budget}.")
+        say(f"running {target} on {monitor.device.torch_device}, in a budget of {budget}.")
         monitor.after_each_step(self._on_step)
 
     def _on_step(self, figures: StepFigures) -> None:
@@ -48,7 +46,7 @@ class Progress:
         elif all(is_planned for _, is_planned in self._recent) and _moves(figures):
             self._is_done = True
             self._describe("the plan has settled")
-        elif self._moving_steps >= _PATIENCE_STEPS and _moves(figures):
+        elif self._moving_steps >= _MAX_UNPLANNED_STEPS and _moves(figures):
             self._is_done = True
             self._describe("no plan has settled")
 
@@ -62,12 +60,7 @@ class Progress:
             text = f"A step {moves}. It takes {seconds:.3g} s, {cost}."
         peak = f"{format_size(tally.peak_bytes)} of {format_size(self._monitor.budget_bytes)}"
         # A progress bar may have left the cursor in the middle of a line.
-        self._say(f"after {tally.steps} steps, {verdict}. Peak {peak}. {text}", before="\n")
-
-    def _say(self, text: str, before: str = "") -> None:
-        # Training must go on if the stream was closed, or its reader has gone.
-        with contextlib.suppress(OSError, ValueError):
-            print(f"{before}{speaker()}: {printable(text)}\n", end="", file=self._stream, flush=True)
+        say(f"after {tally.steps} steps, {verdict}. Peak {peak}. {text}", self._stream, before="\n")
 
 
 def _moves(figures: StepFigures) -> str:

@@ -1,15 +1,32 @@
-"""Where the commands may save reports. A slip on the command line must not cost a file."""
+"""Runs `superneurons report`, and checks where any command saves a report. A slip must not cost a file."""
 
 import os
-import sys
+from argparse import Namespace
 from pathlib import Path
 
-from superneurons._report import stored
+from superneurons._cli.program import is_distributed, say
+from superneurons._report import stored, tables
 from superneurons._report.report import Report
 
 
-def checked_path(name: str, option: str, rank: str | None = None) -> Path:
-    """Checked now, rather than after hours of training, and before the script can change folders."""
+def main(arguments: Namespace) -> int:
+    report = Report.load(arguments.file)
+    paths = [_checked_path(name, "--save") for name in arguments.save]
+    print(report, flush=True)
+    if report._prediction:
+        print(f"\n{tables.describe_prediction(report._prediction)}", flush=True)
+    if not arguments.save:
+        print("\nFor charts, add --save report.html.")
+    return int(not save_all(report, paths))
+
+
+def report_paths(arguments: Namespace) -> list[Path]:
+    rank = os.environ.get("RANK", "0") if is_distributed() else None
+    return [_checked_path(name, "--report", rank) for name in arguments.report]
+
+
+def _checked_path(name: str, option: str, rank: str | None = None) -> Path:
+    """Checks a path now, rather than after hours of training, and before the script can change folders."""
     path = Path(name).expanduser().absolute()
     if rank is not None and not path.is_dir() and not stored.is_stream(path):
         stem, dot, suffixes = path.name.partition(".")
@@ -34,7 +51,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def save_all(report: Report, paths: list[Path]) -> bool:
-    """One failure doesn't stop the others. Returns whether there was none."""
+    """Saves to every path that it can, and returns whether none failed."""
     failures = []
     for path in paths:
         try:
@@ -45,5 +62,5 @@ def save_all(report: Report, paths: list[Path]) -> bool:
         except OSError as error:
             failures.append(str(error))
     for failure in failures:
-        print(f"superneurons: {failure}", file=sys.stderr)
+        say(failure)
     return not failures

@@ -1,4 +1,4 @@
-"""`superneurons run`: a user's script inside a budget."""
+"""Runs a user's script inside a budget, for `superneurons run` and for the trials of `fit`."""
 
 import contextlib
 import os
@@ -11,21 +11,19 @@ from pathlib import Path
 
 from superneurons._backends.host_memory import local_rank, local_ranks
 from superneurons._budget import budget
-from superneurons._cli.abrupt_exit import flush_output
-from superneurons._cli.program import prepare_interpreter, program_of, report_paths, speaker
+from superneurons._cli.program import BUDGET_OPTIONS, flush_output, our_name, prepare_interpreter, program_of
 from superneurons._cli.progress import Progress
-from superneurons._cli.report_files import save_all
+from superneurons._cli.report_files import report_paths, save_all
 from superneurons._cli.termination import saving_on_sigterm
 from superneurons._report import stored, tables
 from superneurons._run import Run, monitor_of
 
 
 def main(arguments: Namespace) -> int | BaseException:
-    program = program_of(arguments)
-    prepare_interpreter(program, arguments.is_module)
+    prepare_interpreter(arguments)
     paths = report_paths(arguments)
     run = make_run(arguments)
-    Progress(monitor_of(run)).begin(program[0])
+    Progress(monitor_of(run)).begin(program_of(arguments)[0])
     return run_script(run, arguments, paths)
 
 
@@ -35,7 +33,10 @@ def run_script(
     paths: list[Path],
     takes_over: Callable[[BaseException | None], bool] = lambda ending: False,
 ) -> int | BaseException:
-    """`takes_over` is told how the script ended. If it returns True, no summary is needed."""
+    """Runs the script, prints a summary and saves the reports. Returns a status, or the script's exception.
+
+    `takes_over` is told how the script ended. If it returns True, nothing is printed or saved.
+    """
     process = os.getpid()
     with saving_on_sigterm(partial(_on_sigterm, run, paths)) if paths else contextlib.nullcontext():
         ending = _execute(run, program_of(arguments)[0], arguments.is_module)
@@ -52,11 +53,11 @@ def has_succeeded(ending: BaseException | None) -> bool:
 
 
 def _conclude(run: Run, paths: list[Path]) -> bool:
-    """Returns whether every report was saved."""
+    """Prints the summary and saves the reports. Returns whether every one was saved."""
     report = run.report()
     flush_output()  # so that the summary comes last
     try:
-        print(f"\n{speaker()}\n{tables.summary_text(report)}", file=sys.stderr)
+        print(f"\n{our_name()}\n{tables.summary_text(report)}", file=sys.stderr)
     finally:
         is_saved = save_all(report, paths)  # Whoever read the output may be gone.
     return is_saved
@@ -71,26 +72,18 @@ def _on_sigterm(run: Run, paths: list[Path], is_fatal: bool) -> None:
 
 
 def make_run(arguments: Namespace, budget_bytes: int | None = None) -> Run:
-    """`budget_bytes` takes the place of --budget."""
+    """Makes the run that the options describe. `budget_bytes` takes the place of --budget."""
     sizes = arguments.budget or ["auto"]
     if len(sizes) not in (1, local_ranks()):
         raise ValueError(f"--budget was given {len(sizes)} times. Give it once, or once for each local rank.")
-    names = arguments.techniques
-    return budget(
-        budget_bytes or sizes[local_rank() % len(sizes)],
-        device=arguments.device,
-        techniques=None if names is None else [name.strip() for name in names.split(",") if name],
-        spill_dir=arguments.spill_dir,
-        host_limit=arguments.host_limit,
-        disk_limit=arguments.disk_limit,
-        peer=arguments.peer,
-        peer_limit=arguments.peer_limit,
-        exact=not arguments.inexact,
-        tolerance=arguments.tolerance or 0,
-    )
+    options = {name: value for name in BUDGET_OPTIONS if (value := getattr(arguments, name)) is not None}
+    if "techniques" in options:
+        options["techniques"] = [name.strip() for name in arguments.techniques.split(",") if name]
+    return budget(budget_bytes or sizes[local_rank() % len(sizes)], exact=not arguments.inexact, **options)
 
 
 def _execute(run: Run, target: str, is_module: bool) -> BaseException | None:
+    """Runs the script, and returns what it raised. The traceback that is shown has none of our frames."""
     try:
         with run:
             if is_module:

@@ -1,4 +1,4 @@
-"""The view of a run that `Run`, the command line and the batch finder share. It isn't public."""
+"""Defines the view of a run that `Run`, the command line and the batch finder share. It isn't public."""
 
 from collections.abc import Callable
 

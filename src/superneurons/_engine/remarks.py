@@ -1,4 +1,4 @@
-"""What a report says beside its figures: why something is off, and what paging does to a drive."""
+"""Writes a report's notes: why something is off, and what paging does to a drive."""
 
 from superneurons._base.sizes import format_size
 from superneurons._memory.memory import Memory
@@ -6,7 +6,7 @@ from superneurons._step.mode import Mode, Modes
 from superneurons._tiers.disk import DiskTier
 
 _ENDURANCE_BYTES = 600e12
-"""What an ordinary drive of 1 TB is made to take."""
+"""An ordinary drive of 1 TB is made to take this much writing."""
 TELLING_BYTES = 16 << 30
 """Until this much has been paged, a run is too short to warn of its pace."""
 _DAY_SECONDS = 24 * 60 * 60

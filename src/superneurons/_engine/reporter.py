@@ -2,14 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from superneurons._base.tally import Tally
 from superneurons._engine.engine import Engine
 from superneurons._engine.remarks import remarks
 from superneurons._plan.step import Step
-from superneurons._report.findings import Prediction
-from superneurons._report.prediction import StepFacts, predict
+from superneurons._report.prediction import StepFacts
 from superneurons._report.report import Report
 from superneurons._report.rows import fold, make_rows, pattern_of
 
@@ -44,21 +43,12 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
         _unbudgeted_peak_bytes=facts.held_bytes + facts.step.peak_bytes
         if facts and not tally.sliced_ops
         else 0,
-        _predict=_Predictor(facts),
+        _basis=facts,
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Predictor:
-    """Unlike a closure, it lets a report be pickled."""
-
-    facts: StepFacts | None
-
-    def __call__(self) -> Prediction | None:
-        return predict(self.facts) if self.facts else None
-
-
 def _facts(engine: Engine, budget_bytes: int) -> StepFacts | None:
+    """Gathers what a prediction needs about the largest step so far, if there has been one."""
     if (kind := engine.steps.known.largest()) is None:
         return None
     known, state, recording = engine.steps.known, engine.memory.store.state, engine.steps.recording
@@ -91,6 +81,7 @@ def _facts(engine: Engine, budget_bytes: int) -> StepFacts | None:
 
 
 def _substitutions(tally: Tally) -> tuple[str, ...]:
+    """Describes the ops that `exact=False` changed, with identical layers folded into one line."""
     groups: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
     for (module, *rest), count in tally.substitutions.items():
         groups[pattern_of(module), *rest][module] = count

@@ -1,10 +1,12 @@
-"""What a report says, as plain data. These fields, less any leading underscore, are the saved format."""
+"""Defines what a report says. These fields, without any leading underscore, are the saved format."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """What happened to one group of tensors, and why."""
+
     where: str
     op: str
     action: str
@@ -28,7 +30,9 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class TimelineEvent:
+    """One op, replay or copy of a simulated step."""
+
     kind: str
     name: str
     where: str
@@ -49,16 +53,18 @@ class Floor:
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
+    """The simulated time of a step at one budget."""
+
     budget_bytes: int
     step_seconds: float
     techniques: tuple[str, ...]
     whole_step_seconds: float | None = None
-    """With the update. None in a report of format version 1."""
+    """This includes the update. It is None in a report of format version 1."""
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """Simulated, from the measured time and memory of each op of the largest step."""
+    """What a simulation predicts from the measured time and memory of each op of the largest step."""
 
     peak_bytes: int
     step_seconds: float
@@ -66,13 +72,13 @@ class Prediction:
     forecasts: tuple[Forecast, ...]
     without_budget: tuple[Sample, ...]
     with_budget: tuple[Sample, ...]
-    events: tuple[Event, ...]
+    events: tuple[TimelineEvent, ...]
     whole_step_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
-    """Measured, over the whole run."""
+    """What was measured over the whole run."""
 
     budget_bytes: int
     peak_bytes: int
@@ -102,4 +108,4 @@ class Totals:
     _tiers: tuple[str, ...]
     _rows: tuple[Row, ...]
     _unbudgeted_peak_bytes: int
-    """Simulated, or 0 before the first step."""
+    """This one is simulated. It is 0 before the first step."""

@@ -1,4 +1,4 @@
-"""A report as HTML that loads nothing and runs no script: a page of its own, or a part of a notebook's."""
+"""Renders a report as HTML that loads nothing and runs no script, for a page or for a notebook."""
 
 from collections.abc import Sequence
 from importlib import resources
@@ -24,7 +24,7 @@ _KINDS = {
 class _Chart(NamedTuple):
     title: str
     areas: list[tuple[str, str]]
-    """Each kind, and the outline of its band."""
+    """Each kind of memory is paired with the outline of its band."""
     seconds: float
 
 
@@ -48,22 +48,14 @@ def _chart(title: str, samples: Sequence[Sample], top_bytes: float) -> _Chart:
 
 
 def _ticks(size_bytes: int) -> range:
-    """Round sizes, from zero to just above this one."""
+    """Returns round sizes for an axis, from zero to just above this one."""
     unit = 1 << max(size_bytes.bit_length() - 3, 0)
     unit *= 2 if size_bytes // unit > 5 else 1
     return range(0, size_bytes + unit + 1, unit)
 
 
-def render(totals: Totals, prediction: Prediction | None) -> str:
-    return _render(totals, prediction, is_page=True)
-
-
-def render_fragment(totals: Totals, prediction: Prediction | None) -> str:
-    """One element, whose styles apply to nothing outside it."""
-    return _render(totals, prediction, is_page=False)
-
-
-def _render(totals: Totals, prediction: Prediction | None, *, is_page: bool) -> str:
+def render(totals: Totals, prediction: Prediction | None, *, is_page: bool = True) -> str:
+    """Returns a whole page, or else one element whose styles apply to nothing outside it."""
     import jinja2
 
     curves = (

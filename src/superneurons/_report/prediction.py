@@ -12,39 +12,41 @@ from superneurons._plan.planner import Means, Proposal, make_plan
 from superneurons._plan.simulator import Span, simulate
 from superneurons._plan.step import MIN_PAGE_BYTES, Step
 from superneurons._plan.trace import TracedOp
-from superneurons._report.findings import Event, Floor, Forecast, Prediction, Sample
+from superneurons._report.findings import Floor, Forecast, Prediction, Sample, TimelineEvent
 
 _SAMPLES = 400
 _MAX_EVENTS = 50_000
 _FORECASTS = 6
 _EFFORT = 0.05
-"""Of a real plan's search. Forecasts take many plans, and needn't be as fine."""
+"""Forecasts take many plans and needn't be as fine, so each gets this share of a real plan's search."""
 _SAFETY_BYTES = 8 * MIB
 _SLICES_SHARE = 0.1
-"""Of a budget: what the slices of an op take."""
+"""The slices of an op take this share of a budget."""
 _TENSORS_PER_WEIGHT = 5
 """The most that an optimizer's op works on: a weight, its gradient, two moments and a result."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepFacts:
+    """All that a prediction is made from."""
+
     step: Step
     places: Sequence[Place]
-    """By op."""
+    """There is one for each op."""
     origins: Sequence[Origin]
-    """By value."""
+    """There is one for each value."""
     means: Means
     followed: tuple[Plan, int] | None
-    """A plan, and the room that it was made for."""
+    """The plan that the step followed, and the free bytes that it was made for."""
     budget_bytes: int
     held_bytes: int
-    """Before the step, with all state in memory."""
+    """The bytes in use before the step, with all state in memory."""
     unpageable_bytes: int | None
-    """The part of that which paging can't free. None without paging."""
+    """The part of that which paging can't free, or None without paging."""
     fixed_margin_bytes: int
     margin_share: float
     sliced_ops: frozenset[str] = frozenset()
-    """The names of those that run slice by slice if they don't fit."""
+    """The names of the ops that run slice by slice if they don't fit."""
 
     def budget_for(self, use_bytes: int) -> int:
         return int((use_bytes + self.fixed_margin_bytes) / (1 - self.margin_share))
@@ -80,15 +82,16 @@ def predict(facts: StepFacts) -> Prediction:
     )
 
 
-def _event(facts: StepFacts, span: Span) -> Event:
+def _event(facts: StepFacts, span: Span) -> TimelineEvent:
     if span.kind in ("op", "replay"):
         where, name = facts.places[span.subject].module, facts.step.trace.ops[span.subject].name
     else:
         where, name = facts.origins[span.subject]
-    return Event(span.kind, name, where, span.start_seconds, span.seconds)
+    return TimelineEvent(span.kind, name, where, span.start_seconds, span.seconds)
 
 
 def _live_bytes(step: Step, indices: Sequence[int]) -> list[int]:
+    """Returns, for each op, the total size of those of these values that are alive."""
     changes = [0] * (len(step.profile) + 1)
     for index in indices:
         lifetime = step.lifetimes[index]
@@ -98,6 +101,7 @@ def _live_bytes(step: Step, indices: Sequence[int]) -> list[int]:
 
 
 def _samples(step: Step, spans: list[Span], held_bytes: int) -> tuple[Sample, ...]:
+    """Samples the memory of a simulated step by kind, keeping the highest point of each interval."""
     made = [index for index, lifetime in enumerate(step.lifetimes) if lifetime.born != BEFORE_STEP]
     saved = _live_bytes(step, [index for index in made if step.trace.values[index].saved])
     gradients = _live_bytes(step, _gradients(step))
@@ -116,13 +120,14 @@ def _samples(step: Step, spans: list[Span], held_bytes: int) -> tuple[Sample, ..
 
 
 def _gradients(step: Step) -> list[int]:
-    """What backward makes and leaves behind."""
+    """Returns the values that backward makes and leaves behind."""
     backward = next((at for at, op in enumerate(step.trace.ops) if op.name == "unpack"), 0)
     end = step.trace.backward_end
     return [index for index, life in enumerate(step.lifetimes) if backward <= life.born < end <= life.dies]
 
 
 def _floor(facts: StepFacts) -> Floor:
+    """Finds the smallest workable budget, and the op that sets it."""
     step, ops = facts.step, facts.step.trace.ops
     largest_bytes = max((step.sizes[index] for index in _gradients(step)), default=0)
     op_bytes = [
@@ -167,7 +172,7 @@ def _floor(facts: StepFacts) -> Floor:
 
 
 def _sliced_bytes(facts: StepFacts, op: TracedOp, whole_bytes: int) -> int:
-    """What an op still needs at once. A product keeps its weight, and may sum a gradient of that size."""
+    """Returns what an op needs at once in slices. A product keeps its weight, and may sum its gradient."""
     name = op.name.removesuffix(" in slices")
     if name not in facts.sliced_ops:
         return whole_bytes
@@ -176,6 +181,7 @@ def _sliced_bytes(facts: StepFacts, op: TracedOp, whole_bytes: int) -> int:
 
 
 def _forecasts(facts: StepFacts, floor_bytes: int) -> tuple[Forecast, ...]:
+    """Plans the step for several budgets, from the floor to one that needs no eviction."""
     ample_bytes = max(facts.budget_for(facts.held_bytes + facts.step.peak_bytes + _SAFETY_BYTES), floor_bytes)
     # Closer together near the floor, where time changes fastest.
     shares = ((number / (_FORECASTS - 1)) ** 2 for number in range(_FORECASTS))

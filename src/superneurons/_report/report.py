@@ -1,38 +1,38 @@
-"""What a run did and what it cost."""
+"""Defines the report: what a run did and what it cost."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from superneurons._report import page, stored, tables
 from superneurons._report.findings import Prediction, Totals
+from superneurons._report.prediction import StepFacts, predict
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report(Totals):
-    """Totals over every time that the run was entered. Print it for a table."""
+    """Holds the totals over every time that the run was entered. Print it for a table."""
 
-    _predict: Callable[[], Prediction | None] = field(compare=False)
-    """Planning for several budgets takes a while, so it waits until someone asks."""
+    _basis: StepFacts | Prediction | None = field(compare=False)
+    """A prediction, or the facts for one. Predicting takes a while, so it waits until someone asks."""
 
     @cached_property
     def _prediction(self) -> Prediction | None:
-        return self._predict()
+        return predict(self._basis) if isinstance(self._basis, StepFacts) else self._basis
 
     @property
     def smallest_budget_bytes(self) -> int | None:
-        """Predicted from the largest step so far. None before the first."""
+        """Predicts the smallest workable budget from the largest step so far. It is None before the first."""
         return self._prediction.floor.budget_bytes if self._prediction else None
 
     def predicted_step_seconds(self) -> dict[int, float]:
-        """Forward and backward, by budget in bytes, from the smallest to one that needs no eviction."""
+        """Predicts the time of forward and backward by budget, from the smallest to an ample one."""
         forecasts = self._prediction.forecasts if self._prediction else ()
         return {forecast.budget_bytes: forecast.step_seconds for forecast in forecasts}
 
     def predicted_whole_step_seconds(self) -> dict[int, float]:
-        """The same with the optimizer's update, and for the run's own budget too."""
+        """Predicts the time of a step with the optimizer's update, for those budgets and the run's own."""
         if not (prediction := self._prediction):
             return {}
         found = {forecast.budget_bytes: forecast.whole_step_seconds for forecast in prediction.forecasts}
@@ -45,8 +45,8 @@ class Report(Totals):
         return tables.describe(self)
 
     def _repr_html_(self) -> str:
-        """Notebooks call this."""
-        return page.render_fragment(self, self._prediction)
+        """Returns the HTML that notebooks show."""
+        return page.render(self, self._prediction, is_page=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a page for `.html`, a timeline for `.trace.json`, the table for `.txt`, and else JSON."""
@@ -56,10 +56,4 @@ class Report(Totals):
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Reads a report that was saved as JSON."""
         totals, prediction = stored.load(Path(path))
-        report = cls(**vars(totals), _predict=_nothing)
-        vars(report)["_prediction"] = prediction
-        return report
-
-
-def _nothing() -> None:
-    return None
+        return cls(**vars(totals), _basis=prediction)

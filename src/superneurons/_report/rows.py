@@ -1,4 +1,4 @@
-"""What happened to each module's tensors and why, with identical layers folded."""
+"""Makes a report's rows: what happened to each module's tensors and why, with identical layers folded."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def fold(names: Iterable[str]) -> str:
-    """From names that differ only in their indices to one such as `blocks.[0-11].mlp`."""
+    """Folds names that differ only in their indices into one, such as `blocks.[0-11].mlp`."""
     names = list(names)
     columns = iter(zip(*(_INDEX.findall(name) for name in names), strict=True))
 
@@ -36,6 +36,7 @@ def fold(names: Iterable[str]) -> str:
 
 
 def pattern_of(module: str) -> tuple[str, ...]:
+    """Returns a module's name without its indices. Names with the same pattern can be folded."""
     return tuple(_INDEX.split(module))
 
 
@@ -71,6 +72,8 @@ def make_rows(tally: Tally, facts: StepFacts | None) -> tuple[Row, ...]:
 
 
 class _Reasons:
+    """Explains an action by how long its tensors are idle, and how long they take to recompute."""
+
     def __init__(self, facts: StepFacts | None) -> None:
         self.saved_bytes: Counter[Origin] = Counter()
         self._idle_seconds: dict[Origin, list[float]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Reports in files. JSON is the one format that is read back."""
+"""Saves and loads reports. JSON is the one format that is read back."""
 
 import dataclasses
 import json
@@ -36,14 +36,14 @@ _OPEN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or a name such as /dev/stdout, whose file someone else is writing too."""
+    """Returns whether a path is a pipe, a device, or a name such as /dev/stdout, which others write to."""
     if not path.exists() or path.is_dir():
         return False
     return not path.is_file() or bool(_OPEN_DESCRIPTOR.fullmatch(os.path.abspath(path)))
 
 
 def holds_other_data(path: Path) -> bool:
-    """Whether saving there would destroy something that is no report, in any of the formats."""
+    """Returns whether saving there would destroy something that is no report, in any of the formats."""
     if not path.is_file() or is_stream(path):
         return False
     with path.open("rb") as file:
@@ -67,7 +67,7 @@ def save(path: Path, totals: Totals, prediction: Prediction | None) -> None:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """A failure leaves any earlier file whole."""
+    """Replaces a file, or appends to a stream. A failure leaves any earlier file whole."""
     if is_stream(path):
         with path.open("ab") as stream:
             stream.write(data)
@@ -119,6 +119,7 @@ def _fields(kind: type) -> dict[str, Any]:
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
+    """Checks a JSON value against a type, and converts it. The error is the name of the faulty field."""
     if isinstance(kind, types.UnionType):
         return None if value is None else _parse(typing.get_args(kind)[0], value, where)
     if typing.get_origin(kind) is tuple and isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a report as text."""
 
 from collections.abc import Sequence
 
@@ -83,7 +83,7 @@ def floor_cause(prediction: Prediction) -> str:
 
 
 def distinct_forecasts(prediction: Prediction) -> list[Forecast]:
-    """Less those that would read like the one before: the same budget, or the same means in the same time."""
+    """Drops each forecast that reads like the one before: in its budget, or in its time and techniques."""
     kept: list[Forecast] = []
     for each in prediction.forecasts:
         budget, *rest = _cells(each)

@@ -1,4 +1,4 @@
-"""A step in the Trace Event format, which Perfetto opens."""
+"""Renders a step in the Trace Event format, which Perfetto opens."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Where the process of a trial begins."""
+"""Begins the process of a trial."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What `fit` concludes from its trials, and how it says so."""
+"""Draws `fit`'s conclusions from its trials, and puts them into words."""
 
 import textwrap
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from superneurons._base.sizes import format_size
 from superneurons._base.text import printable
-from superneurons._cli.fit.records import Pace, Success
+from superneurons._cli.fit.records import Success, Timing
 from superneurons._cli.fit.search import Found, as_typed
 from superneurons._report import tables
 from superneurons._report.findings import Forecast, Prediction
@@ -18,7 +18,7 @@ _DISTINCT_RATIO = 1.04
 _LINE_CHARACTERS = 100
 
 
-class _Row(NamedTuple):
+class _BudgetRow(NamedTuple):
     budget_bytes: int
     seconds: float | None
     is_measured: bool
@@ -27,6 +27,8 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Advice:
+    """What the trials found, and the budget to advise."""
+
     prediction: Prediction
     survey: Success
     found: Found
@@ -44,13 +46,13 @@ class Advice:
 
     @property
     def growth(self) -> float:
-        """How much larger than any so far a later batch may be. Widely spread sizes have a long tail."""
+        """Estimates how much larger a later batch may be. Widely spread sizes have a long tail."""
         ratio = self.survey.size_ratio
         return 0 if ratio < _STEADY_RATIO else min(max(ratio - 1, _LEAST_GROWTH), _MOST_GROWTH)
 
     @property
     def growing_bytes(self) -> int:
-        """What grows with a batch: the largest op, or all that is above the weights if that is more."""
+        """Returns what grows with a batch: the largest op, or all above the weights if that is more."""
         resting_bytes = max((sample.resting_bytes for sample in self.prediction.without_budget), default=0)
         return max(self.prediction.floor.op_bytes, self.smallest_bytes - resting_bytes, 1)
 
@@ -73,7 +75,7 @@ def describe(advice: Advice) -> str:
         for row in rows
     ]
     table = tables.columns([("budget", "whole step", "", "by"), *cells])
-    caveats = _what_ran(advice.survey.pace)
+    caveats = _what_ran(advice.survey.timing)
     if any(row.seconds is not None and not row.is_measured for row in rows):
         caveats += " Simulated times tend to be too low. To measure one, give its budget to fit as --budget."
     paragraphs = [_wrapped(_smallest(advice)), table, _wrapped(caveats)]
@@ -93,20 +95,20 @@ def _smallest(advice: Advice) -> str:
     return f"The smallest budget is about {size}, {verdict}. {cause}"
 
 
-def _what_ran(pace: Pace) -> str:
-    passes = f"{pace.passes} backward pass{'es' * (pace.passes != 1)}"
-    if not pace.has_optimizer:
+def _what_ran(timing: Timing) -> str:
+    passes = f"{timing.passes} backward pass{'es' * (timing.passes != 1)}"
+    if not timing.has_optimizer:
         text = f"No torch.optim optimizer was found in {passes}, so each counts as a whole step."
-    elif not pace.updates:
+    elif not timing.updates:
         text = (
             f"No optimizer stepped in {passes}, so these budgets may be too small for its state. "
             "Set --steps past its first two steps."
         )
     else:
-        text = f"The script ran {passes} and {pace.updates} optimizer step{'s' * (pace.updates != 1)}."
-    if pace.step_seconds is None:
+        text = f"The script ran {passes} and {timing.updates} optimizer step{'s' * (timing.updates != 1)}."
+    if timing.step_seconds is None:
         return f"{text} That is too few to time a whole step."
-    return text if pace.is_warm else f"{text} The times include early steps, which are slower."
+    return text if timing.is_warm else f"{text} The times include early steps, which are slower."
 
 
 def _margin(advice: Advice) -> str:
@@ -122,7 +124,7 @@ def _margin(advice: Advice) -> str:
     )
 
 
-def _rows(advice: Advice) -> list[_Row]:
+def _rows(advice: Advice) -> list[_BudgetRow]:
     trials = [each for each in (advice.found.success, advice.with_margin) if each]
     rows = {row.budget_bytes: row for row in map(_measured, [advice.survey, *trials])}
     if advice.survey not in trials and not advice.survey.techniques:
@@ -138,30 +140,26 @@ def _rows(advice: Advice) -> list[_Row]:
         size = as_typed(forecast.budget_bytes)
         is_distinct = all(max(size, other) >= _DISTINCT_RATIO * min(size, other) for other in rows)
         # A simulation knows less of the loop than the trials do, so it can't find room where they found none.
-        is_news = size < fits_bytes and (bool(forecast.techniques) or bool(advice.survey.techniques))
-        if is_distinct and is_news and size >= advice.smallest_bytes:
-            rows[size] = _Row(size, _simulated_seconds(advice, forecast), False, forecast.techniques)
+        is_credible = size < fits_bytes and (bool(forecast.techniques) or bool(advice.survey.techniques))
+        if is_distinct and is_credible and size >= advice.smallest_bytes:
+            rows[size] = _BudgetRow(size, _simulated_seconds(advice, forecast), False, forecast.techniques)
     return sorted(rows.values())
 
 
-def _measured(trial: Success) -> _Row:
-    return _Row(as_typed(trial.budget_bytes), trial.pace.step_seconds, True, trial.techniques)
+def _measured(trial: Success) -> _BudgetRow:
+    return _BudgetRow(as_typed(trial.budget_bytes), trial.timing.step_seconds, True, trial.techniques)
 
 
-def _seconds_of(forecast: Forecast, pace: Pace) -> float:
-    """A whole step's simulated time. Only differences are used, so what no budget changes may be left out."""
+def _seconds_of(forecast: Forecast, timing: Timing) -> float:
+    """Simulates a whole step's time. Only differences are used, so what no budget changes is left out."""
     last_pass_seconds = forecast.whole_step_seconds or forecast.step_seconds
-    return (pace.passes_per_step - 1) * forecast.step_seconds + last_pass_seconds
+    return (timing.passes_per_step - 1) * forecast.step_seconds + last_pass_seconds
 
 
 def _simulated_seconds(advice: Advice, forecast: Forecast) -> float | None:
-    """The survey's measured step, plus what the simulation says that this budget adds to it."""
-    pace = advice.survey.pace
-    if pace.step_seconds is None:
+    """Adds to the survey's measured step what the simulation says that this budget costs."""
+    survey, timing = advice.survey, advice.survey.timing
+    if timing.step_seconds is None:
         return None
-    surveyed = _nearest(advice.prediction, advice.survey.budget_bytes)
-    return max(pace.step_seconds + _seconds_of(forecast, pace) - _seconds_of(surveyed, pace), 0)
-
-
-def _nearest(prediction: Prediction, budget_bytes: int) -> Forecast:
-    return min(prediction.forecasts, key=lambda each: abs(each.budget_bytes - budget_bytes))
+    surveyed = min(advice.prediction.forecasts, key=lambda each: abs(each.budget_bytes - survey.budget_bytes))
+    return max(timing.step_seconds + _seconds_of(forecast, timing) - _seconds_of(surveyed, timing), 0)

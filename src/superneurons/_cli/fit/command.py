@@ -17,22 +17,12 @@ from superneurons._base.text import printable
 from superneurons._cli.fit import search
 from superneurons._cli.fit.advice import Advice, describe
 from superneurons._cli.fit.launcher import Launcher
-from superneurons._cli.fit.records import Success
-from superneurons._cli.program import is_distributed, program_of, report_paths, speaker
-from superneurons._cli.report_files import save_all
+from superneurons._cli.fit.records import REPORT_FILE, Success
+from superneurons._cli.program import BUDGET_OPTIONS, flag_of, is_distributed, our_name, program_of, say
+from superneurons._cli.report_files import report_paths, save_all
 from superneurons._report.findings import Prediction
 from superneurons._report.report import Report
 
-_KEPT_OPTIONS = (
-    "device",
-    "techniques",
-    "spill_dir",
-    "host_limit",
-    "disk_limit",
-    "peer",
-    "peer_limit",
-    "tolerance",
-)
 _SIGNS_OF_A_LAUNCHER = ("WORLD_SIZE", "ACCELERATE_MIXED_PRECISION")
 
 
@@ -40,10 +30,10 @@ def main(arguments: Namespace) -> int:
     program = program_of(arguments)
     paths = report_paths(arguments)
     with tempfile.TemporaryDirectory(prefix="superneurons-") as folder:
-        launcher = Launcher(arguments, Path(folder), _say)
-        _say(f"running the first steps of {program[0]}.")
+        launcher = Launcher(arguments, Path(folder))
+        say(f"running the first steps of {program[0]}.")
         survey = launcher.survey()
-        report = Report.load(launcher.report_path) if launcher.report_path.exists() else None
+        report = Report.load(path) if (path := Path(folder, REPORT_FILE)).exists() else None
         if survey and report:
             return _conclude(arguments, launcher, survey, report, paths)
         if report:
@@ -72,7 +62,7 @@ def _conclude(
         if advice.found.success:
             report = _with_checked_floor(report, advice)
         command = _command_to_paste(arguments, advice.advised_bytes)
-        print(f"\n{speaker()}\n{describe(advice)}\n\n{command}", flush=True)
+        print(f"\n{our_name()}\n{describe(advice)}\n\n{command}", flush=True)
     finally:
         is_saved = save_all(report, paths)  # Whoever read the output may be gone.
     return int(not is_saved)
@@ -84,12 +74,12 @@ def _advise(arguments: Namespace, launcher: Launcher, survey: Success, predictio
         return unchecked("--no-check was given")
     if is_distributed() or local_ranks() > 1:
         return unchecked("one rank can't start the job again")
-    first_that_runs = partial(search.first_that_runs, survey=survey, check=launcher.check, say=_say)
+    first_that_runs = partial(search.first_that_runs, survey=survey, check=launcher.check)
     found = first_that_runs(search.with_spare(prediction.floor.budget_bytes))
     advice = Advice(prediction, survey, found, "no budget that was tried has run")
     if not found.success:
         if launcher.status:
-            _say(f"the script ended with status {launcher.status} when it was run again:")
+            say(f"the script ended with status {launcher.status} when it was run again:")
             print(*(f"    {printable(line)}" for line in launcher.last_output()), sep="\n", file=sys.stderr)
         return advice
     if advice.advised_bytes == advice.smallest_bytes:
@@ -98,7 +88,7 @@ def _advise(arguments: Namespace, launcher: Launcher, survey: Success, predictio
 
 
 def _with_checked_floor(report: Report, advice: Advice) -> Report:
-    """So that a saved report gives the same smallest budget as was printed."""
+    """Puts the checked budget into the report, so that a saved one gives the same as was printed."""
     prediction, smallest_bytes = advice.prediction, advice.smallest_bytes
     below = [each for each in prediction.forecasts if each.budget_bytes <= smallest_bytes]
     forecasts = (
@@ -111,14 +101,14 @@ def _with_checked_floor(report: Report, advice: Advice) -> Report:
     checked = replace(
         prediction, floor=replace(prediction.floor, budget_bytes=smallest_bytes), forecasts=forecasts
     )
-    return replace(report, notes=(*report.notes, note), _predict=lambda: checked)
+    return replace(report, notes=(*report.notes, note), _basis=checked)
 
 
 def _command_to_paste(arguments: Namespace, budget_bytes: int) -> str:
     words = ["run", "--budget", format_size(budget_bytes, round_up=True).replace(" ", "")]
-    for name in _KEPT_OPTIONS:
+    for name in BUDGET_OPTIONS:
         if (value := getattr(arguments, name)) is not None:
-            words += [f"--{name.replace('_', '-')}", str(value)]
+            words += [flag_of(name), str(value)]
     words += ["--inexact"] * arguments.inexact + ["-m"] * arguments.is_module + program_of(arguments)
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     if any(name in os.environ for name in _SIGNS_OF_A_LAUNCHER):
@@ -128,7 +118,3 @@ def _command_to_paste(arguments: Namespace, budget_bytes: int) -> str:
     is_module = Path(sys.argv[0]).name == "__main__.py"
     ours = [sys.orig_argv[0], "-m", "superneurons"] if is_module else ["superneurons"]
     return f"To train:\n\n  {printable(join([*ours, *words]))}"
-
-
-def _say(text: str) -> None:
-    print(f"{speaker()}: {printable(text)}", file=sys.stderr, flush=True)

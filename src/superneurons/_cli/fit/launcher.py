@@ -13,27 +13,31 @@ from pathlib import Path
 
 import psutil
 
-from superneurons._cli.fit.records import Request, Shortage, Success
-from superneurons._cli.unfinished import PATIENCE_SECONDS
+from superneurons._cli.fit.records import (
+    OUTCOME_FILE,
+    STOP_FILE,
+    UNFINISHED_FILE,
+    Success,
+    TooSmall,
+    TrialRequest,
+)
+from superneurons._cli.fit.unfinished import TIMEOUT_SECONDS
+from superneurons._cli.program import say
 
-_ENDING_SECONDS = PATIENCE_SECONDS + 10
+_ENDING_SECONDS = TIMEOUT_SECONDS + 10
 _TAIL_LINES = 12
 _TAIL_BYTES = 16 << 10
 
 
 class Launcher:
-    def __init__(self, arguments: Namespace, folder: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, arguments: Namespace, folder: Path) -> None:
         self._arguments = arguments
         self._folder = folder
-        self._say = say
-        self._trial_path = folder / "trial.pickle"
-        self._stop_path, self._unfinished_path = folder / "stop", folder / "unfinished"
-        self.report_path = folder / "report.json"
         self.status = 0
-        """The last trial's. A signal's number is negated."""
+        """The last trial's exit status. A signal's number is negated."""
 
     def survey(self) -> Success | None:
-        """The script has the terminal, and gets the signals, as it would under `run`."""
+        """Runs the first trial. The script has the terminal and gets the signals, as under `run`."""
         process = subprocess.Popen(self._command(None), close_fds=False)
         signals: list[int] = []
 
@@ -52,8 +56,8 @@ class Launcher:
         outcome = self._outcome()
         return outcome if isinstance(outcome, Success) else None
 
-    def check(self, budget_bytes: int) -> Success | Shortage | None:
-        """Quietly, and out of reach of Ctrl-C, which would run the script's handlers."""
+    def check(self, budget_bytes: int) -> Success | TooSmall | None:
+        """Tries a budget quietly, and out of reach of Ctrl-C, which would run the script's handlers."""
         with (self._folder / "output").open("wb") as output, _handling(signal.SIGTERM, _exit_as_terminated):
             process = subprocess.Popen(
                 self._command(budget_bytes),
@@ -75,7 +79,7 @@ class Launcher:
     def _end_early(self, process: subprocess.Popen[bytes]) -> None:
         """Asks a check to end, so that its threads can finish their files. A second signal kills it."""
         try:
-            self._stop_path.touch()
+            (self._folder / STOP_FILE).touch()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_ENDING_SECONDS)
         finally:
@@ -84,13 +88,13 @@ class Launcher:
                 process.wait()
 
     def _warn_of_unfinished(self) -> None:
-        if self._unfinished_path.exists():
-            self._say(
-                f"warning: the script was ended after {PATIENCE_SECONDS} s, with these still running: "
-                f"{self._unfinished_path.read_text('utf-8')}. Check any file that they were writing. "
+        if (path := self._folder / UNFINISHED_FILE).exists():
+            say(
+                f"warning: the script was ended after {TIMEOUT_SECONDS} s, with these still running: "
+                f"{path.read_text('utf-8')}. Check any file that they were writing. "
                 "Make them daemons if they needn't finish."
             )
-            self._unfinished_path.unlink()
+            path.unlink()
 
     def last_output(self) -> list[str]:
         with (self._folder / "output").open("rb") as output:
@@ -100,26 +104,16 @@ class Launcher:
         return text.rsplit("\nsuperneurons\n", 1)[0].strip().splitlines()[-_TAIL_LINES:]
 
     def _command(self, budget_bytes: int | None) -> list[str]:
-        self._trial_path.unlink(missing_ok=True)
+        (self._folder / OUTCOME_FILE).unlink(missing_ok=True)
         request_path = self._folder / "request.pickle"
-        request = Request(
-            self._arguments,
-            self._trial_path,
-            self.report_path,
-            self._stop_path,
-            self._unfinished_path,
-            budget_bytes,
-        )
-        request_path.write_bytes(pickle.dumps(request))
+        request_path.write_bytes(pickle.dumps(TrialRequest(self._arguments, self._folder, budget_bytes)))
         # This is how `multiprocessing` hands on flags such as -O and -W.
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return [sys.executable, *flags, "-m", str(__package__), str(request_path)]
 
-    def _outcome(self) -> Success | Shortage | None:
-        if not self._trial_path.exists():
-            return None
-        outcome: Success | Shortage = pickle.loads(self._trial_path.read_bytes())
-        return outcome
+    def _outcome(self) -> Success | TooSmall | None:
+        path = self._folder / OUTCOME_FILE
+        return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
 @contextlib.contextmanager

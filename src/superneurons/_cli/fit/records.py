@@ -1,51 +1,58 @@
-"""What `fit` and its trials tell each other."""
+"""Defines what `fit` and its trials tell each other, through the files of one folder."""
 
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
 MAX_PASSES_PER_UPDATE = 64
-"""How many backward passes a trial waits for an optimizer's step."""
+"""A trial waits this many backward passes for an optimizer's step."""
+
+OUTCOME_FILE, REPORT_FILE = "trial.pickle", "report.json"
+STOP_FILE = "stop"
+"""`fit` creates this to end a check early."""
+UNFINISHED_FILE = "unfinished"
+"""A trial names here the threads and processes that it ended in the middle of their work."""
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class TrialRequest:
     arguments: Namespace
-    trial_path: Path
-    report_path: Path
-    stop_path: Path
-    """`fit` creates this to end a check early."""
-    unfinished_path: Path
-    """A trial names here the threads and processes that it ended in the middle of their work."""
+    folder: Path
     budget_bytes: int | None
-    """None for the survey: the first run, which has the user's own budget and predicts the others."""
+    """It is None for the survey: the first trial, which has the user's own budget and predicts the others."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class Timing:
+    """How many steps a trial ran, and how long they took."""
+
     passes: int
     updates: int
     has_optimizer: bool
     passes_per_step: float
     step_seconds: float | None
-    """From one update to the next. None if no whole step could be timed."""
+    """The time from one update to the next, or None if no whole step could be timed."""
     is_warm: bool
     """Whether the first steps, which are slower, could be left out of that."""
 
 
 @dataclass(frozen=True, slots=True)
 class Success:
+    """The outcome of a trial that ran within its budget."""
+
     budget_bytes: int
     peak_bytes: int
     margin_bytes: int
     """How far below a budget eviction starts."""
     techniques: tuple[str, ...]
-    pace: Pace
+    timing: Timing
     size_ratio: float
     """The largest forward pass over the smallest."""
 
 
 @dataclass(frozen=True, slots=True)
-class Shortage:
+class TooSmall:
+    """The outcome of a trial whose budget was too small."""
+
     needed_bytes: int
     reason: str

@@ -8,16 +8,16 @@ from collections.abc import Collection
 from threading import Thread
 from types import FrameType
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
 def wait_for_unfinished(ignored: Collection[Thread]) -> list[str]:
-    """Returns the names of those that are still at work when time is up.
+    """Waits, and returns the names of the threads and processes that are still at work when time is up.
 
     Executors aren't shut down, as they are at a plain exit, since a half-written file may need one yet.
     """
-    deadline, was_quiet = time.monotonic() + PATIENCE_SECONDS, False
+    deadline, was_quiet = time.monotonic() + TIMEOUT_SECONDS, False
     # An executor's worker looks idle for a moment after it has taken a job, so it takes two looks.
     while (names := _unfinished(ignored)) or not was_quiet:
         if time.monotonic() > deadline:

@@ -1,18 +1,20 @@
-"""Follows a training loop from outside: finds its whole steps, times them, and says when enough have run.
+"""Follows a training loop from outside: times its whole steps, and measures the size of its batches.
 
 A whole step runs from one update to the next, so it has every accumulated backward pass, and whatever else
 the loop does, such as loading data or generating text.
 """
 
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
+from superneurons._base import torch_private as private
 from superneurons._base.heap import instances_of
-from superneurons._cli.fit.records import MAX_PASSES_PER_UPDATE, Pace
+from superneurons._cli.fit.records import MAX_PASSES_PER_UPDATE, Timing
 
 _WARM_UP_PASSES = 2
 """The first is recorded, and the second planned."""
@@ -24,19 +26,20 @@ class _Mark(NamedTuple):
     seconds: float
 
 
-class Pacer:
+class StepTimer:
+    """Times whole steps, and says when enough have run: after exactly `passes` backward passes, if given."""
+
     def __init__(self, passes: int | None, clock: Callable[[], float] = time.perf_counter) -> None:
-        """With `passes`, exactly that many backward passes are enough."""
         self._limit = passes
         self._clock = clock
         self._passes: list[_Mark] = []
         self._updates: list[_Mark] = []
-        self._leader = 0
+        self._first_optimizer = 0
         """A loop may have several optimizers, so only the first to step is counted. This is its `id`."""
         self._has_optimizer: bool | None = None
 
     def on_pass(self) -> bool:
-        """Returns whether enough has run."""
+        """Notes the end of a backward pass, and returns whether enough has run."""
         self._passes.append(_Mark(count := len(self._passes) + 1, self._clock()))
         if self._limit is not None:
             return count >= self._limit
@@ -45,13 +48,13 @@ class Pacer:
         return count - (self._updates[-1].passes if self._updates else 0) > MAX_PASSES_PER_UPDATE
 
     def on_update(self, optimizer: object) -> bool:
-        """Returns whether enough has run."""
+        """Notes an optimizer's step, and returns whether enough has run."""
         count = len(self._passes)
         # An optimizer that wraps or extends another reports each update twice.
         if count == (self._updates[-1].passes if self._updates else 0):
             return False
-        self._leader = self._leader or id(optimizer)
-        if id(optimizer) != self._leader:
+        self._first_optimizer = self._first_optimizer or id(optimizer)
+        if id(optimizer) != self._first_optimizer:
             return False
         self._updates.append(_Mark(count, self._clock()))
         warm = _after_warm_up(self._updates)
@@ -62,13 +65,13 @@ class Pacer:
             self._has_optimizer = bool(self._updates or instances_of(torch.optim.Optimizer))
         return self._has_optimizer
 
-    def pace(self) -> Pace:
+    def timing(self) -> Timing:
         # A loop with no optimizer updates its weights by hand, if at all, between two backward passes.
         marks = self._updates if self._finds_optimizer() else self._passes
         warm = _after_warm_up(marks)
         timed = warm if len(warm) > 1 else marks
         steps = list(pairwise(timed))
-        return Pace(
+        return Timing(
             passes=len(self._passes),
             updates=len(self._updates),
             has_optimizer=self._finds_optimizer(),
@@ -80,3 +83,36 @@ class Pacer:
 
 def _after_warm_up(marks: list[_Mark]) -> list[_Mark]:
     return [mark for mark in marks if mark.passes >= _WARM_UP_PASSES]
+
+
+class SizeMeter:
+    """Notices whether batches differ in size, from the tensors that modules take and return."""
+
+    def __init__(self) -> None:
+        self._elements = 0
+        self._sizes: list[int] = []
+
+    def install(self) -> None:
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        torch.nn.modules.module.register_module_forward_hook(self._on_forward)
+
+    def _on_forward(self, module: torch.nn.Module, inputs: tuple[object, ...], output: object) -> None:
+        # The compiler traces this too, and would compile again whenever the count changed.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
+        outputs = (
+            output.values() if isinstance(output, Mapping) else output if type(output) is tuple else [output]
+        )
+        self._elements += sum(each.numel() for each in (*inputs, *outputs) if isinstance(each, torch.Tensor))
+
+    def on_pass(self) -> None:
+        self._sizes.append(self._elements)
+        self._elements = 0
+
+    def size_ratio(self) -> float:
+        """Returns the size of the largest forward pass over that of the smallest."""
+        sizes = [size for size in self._sizes if size]
+        return max(sizes) / min(sizes) if sizes else 1.0
+
+
+private.never_compile(SizeMeter._on_forward)

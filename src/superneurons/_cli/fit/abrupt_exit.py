@@ -4,7 +4,6 @@ An exception would run its `finally:` blocks, handlers and atexit hooks, and tho
 """
 
 import contextlib
-import ctypes
 import io
 import os
 import signal
@@ -16,11 +15,12 @@ from typing import NoReturn
 import psutil
 
 from superneurons._base.heap import instances_of
+from superneurons._cli.program import flush_output
 
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
 """These remove the shared memory that the others leave, and then end by themselves."""
 
-_PATIENCE_SECONDS = 5
+_REAPING_SECONDS = 5
 
 
 def descendants() -> list[psutil.Process]:
@@ -36,18 +36,8 @@ def exit_abruptly(status: int, *, sparing: Collection[psutil.Process]) -> NoRetu
         os._exit(status)
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        # A script may have closed a stream, or put anything in its place.
-        with contextlib.suppress(Exception):
-            if stream is not None:
-                stream.flush()
-    if sys.platform != "win32":
-        ctypes.CDLL(None).fflush(None)
-
-
 def _flush_files() -> None:
-    """Such as the script's logs. Pipes are left alone, since flushing one can block for ever."""
+    """Flushes open files, such as the script's logs. Pipes are left alone, since they can block for ever."""
     for kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
         for file in instances_of(kind):
             with contextlib.suppress(Exception):
@@ -56,7 +46,7 @@ def _flush_files() -> None:
 
 
 def _kill(processes: list[psutil.Process]) -> None:
-    """A gentler signal would run the handlers that forked workers inherit from the script."""
+    """Kills processes. A gentler signal would run the script's handlers, which forked workers inherit."""
     if sys.platform != "win32":
         # PyTorch's handler raises an error when a loader's worker is killed.
         with contextlib.suppress(ValueError):
@@ -71,4 +61,4 @@ def _kill(processes: list[psutil.Process]) -> None:
     for process in killed:
         with contextlib.suppress(psutil.Error):
             if process.ppid() == ours:
-                process.wait(_PATIENCE_SECONDS)
+                process.wait(_REAPING_SECONDS)
