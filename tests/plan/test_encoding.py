@@ -58,7 +58,7 @@ def test_codes_shorten_copies_that_compute_could_not_hide():
         Verb.ENCODE,
         Verb.WRITE,
     ]
-    assert f"encode %{value} in 4 bits" in str(completed)
+    assert f"encode %{value} in {plan.bits} bits" in str(completed)
 
 
 def test_plans_for_random_graphs_fit_and_never_replay_from_a_code():

@@ -5,19 +5,20 @@ copies out the rest, and state if it may page, starting with what is idle for lo
 drafts across quotas, limits on how much one replay may rebuild, and room set aside for copies under way. A
 local search then refines the best one, for as long as the step's length makes that worthwhile.
 
-With a tolerance, a second search may also encode activations, to keep them in place or to shorten their
-copies. Its plan is taken only if the exact one doesn't fit or is clearly slower.
+With a tolerance, a second search makes drafts that may also round activations to a number of bits. Its plan
+is taken only if the exact one doesn't fit or is clearly slower.
 """
 
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from superneurons._plan.draft import READ_SLACK, Draft
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import Gap
-from superneurons._plan.plan import COPIES, ENCODINGS, Plan, Verb
+from superneurons._plan.plan import COPIES, DROPS, ENCODINGS, Plan, Verb
 from superneurons._plan.simulator import Outcome, simulate
 from superneurons._plan.step import Step
 
@@ -40,6 +41,8 @@ _PRICE_OF_BITS = 1.02
 
 @dataclass(frozen=True, slots=True)
 class Means:
+    """Says which techniques a plan may use, and how fast its copies are."""
+
     link: Link | None
     may_offload: bool = True
     may_recompute: bool = True
@@ -47,41 +50,48 @@ class Means:
 
 
 class DraftSettings(NamedTuple):
-    """All that decides a draft."""
+    """Holds all the choices that decide a draft."""
 
     pages: bool
+    bits: int
+    """The fewest that a rounded number gets. With 0, nothing is rounded."""
     copied_share: float
-    """Of the excess that replays could deal with, the part that is left for copies."""
+    """Of the excess that could be freed without copies, the part that is left for copies."""
     chain_share: float
     """Of the memory, the most that one replay may rebuild."""
     transit_share: float
     """Of the memory, what is set aside for copies on their way out or in."""
-    bits: int = 0
-    """The least for an encoded element. With none, nothing is encoded."""
-    encoding_weight: float = 1
-    """Scales the cost of encoding in place. Cheap replays may otherwise keep too many sources exact."""
-    shortened_share: float = 0
-    """Of the copies that could be of codes, the part that is."""
 
 
 class Proposal(NamedTuple):
+    """Holds a plan, its simulated outcome, and the choices that led to it."""
+
     plan: Plan
     outcome: Outcome
     choices: dict[Gap, Verb]
     settings: DraftSettings | None = None
 
 
+class _Way(NamedTuple):
+    """Describes one way to free a value's memory without copying it."""
+
+    cost: tuple[bool, float]
+    """Whether it prevents the rounding of other values, and then seconds for each byte freed."""
+    gap: Gap
+    verb: Verb
+
+
 def make_plan(
     step: Step, room_bytes: int, means: Means, effort: float = 1, hint: DraftSettings | None = None
 ) -> Proposal:
-    """The fastest plan found that fits, or else the one with the lowest peak.
+    """Returns the fastest plan found that fits, or else the one with the lowest peak.
 
     `room_bytes` is with all state in memory, and may be negative. `hint` is from the plan for a like step.
     """
     if step.peak_bytes <= room_bytes:
         return Proposal(Plan(), simulate(step, Plan()), {})
     if hint:
-        proposal = _Search(step, room_bytes, means, effort, pages=hint.pages).run_near(hint)
+        proposal = _Search(step, room_bytes, means, effort, hint.pages, hint.bits).propose(hint)
         if proposal.outcome.peak_bytes <= room_bytes:
             return proposal
     exact = _search(step, room_bytes, means, effort, bits=0)
@@ -90,41 +100,57 @@ def make_plan(
     )
     if not widths or _rank(exact, room_bytes) <= (False, 0, _ENCODING_GAIN * simulate(step, Plan()).seconds):
         return exact
-    rounded = _search(step, room_bytes, means, effort, bits=widths[0])
-    if _rank(rounded, room_bytes, _ENCODING_GAIN) >= _rank(exact, room_bytes):
+    best = narrowest = _search(step, room_bytes, means, effort, bits=widths[0])
+    if _rank(narrowest, room_bytes, _ENCODING_GAIN) >= _rank(exact, room_bytes):
         return exact
+
+    # Codes get as many bits as there is room for, though more values may then have to be rounded. Where no
+    # exact plan fits, the time that this takes is accepted. Otherwise speed was the whole point.
     is_needed = _rank(exact, room_bytes)[:2] > (False, 0)
-    return _Search(step, room_bytes, means, effort, pages=rounded.plan.pages).widen(
-        rounded, widths, is_needed
-    )
+
+    def seconds(proposal: Proposal) -> float:
+        return proposal.outcome.seconds - is_needed * proposal.outcome.encoding_seconds
+
+    for bits in widths[1:]:
+        wider = _Search(step, room_bytes, means, effort / len(widths), narrowest.plan.pages, bits).run()
+        if wider.outcome.peak_bytes > room_bytes or seconds(wider) > _PRICE_OF_BITS * seconds(narrowest):
+            break
+        best = wider
+    return best
 
 
 def _search(step: Step, room_bytes: int, means: Means, effort: float, *, bits: int) -> Proposal:
+    """Searches without paging, and then with it if that plan doesn't fit or is slow."""
     may_page = means.may_page and means.link is not None and bool(step.state_gaps)
     proposals = []
     if room_bytes > 0 or not may_page:
-        proposals.append(_Search(step, room_bytes, means, effort, pages=False).run(bits))
+        proposals.append(_Search(step, room_bytes, means, effort, False, bits).run())
         outcome = proposals[0].outcome
         if not may_page or (
             outcome.peak_bytes <= room_bytes and outcome.seconds <= _STRAINED * simulate(step, Plan()).seconds
         ):
             return proposals[0]
-    proposals.append(_Search(step, room_bytes, means, effort, pages=True).run(bits))
+    proposals.append(_Search(step, room_bytes, means, effort, True, bits).run())
     return min(proposals, key=lambda each: _rank(each, room_bytes, _PAGING_GAIN if each.plan.pages else 1))
 
 
 def _rank(proposal: Proposal, room_bytes: int, handicap: float = 1) -> tuple[bool, int, float]:
+    """Orders plans by whether they thrash, then by their overshoot, and then by their time."""
     outcome = proposal.outcome
     return math.isinf(outcome.seconds), max(outcome.peak_bytes - room_bytes, 0), handicap * outcome.seconds
 
 
 class _Search:
-    def __init__(self, step: Step, room_bytes: int, means: Means, effort: float, *, pages: bool) -> None:
+    """Looks for the best plan that pages or doesn't, and that rounds to one width or not at all."""
+
+    def __init__(
+        self, step: Step, room_bytes: int, means: Means, effort: float, pages: bool, bits: int
+    ) -> None:
         self.step = step
         self.room_bytes = room_bytes
         self.link = means.link if means.may_offload or pages else None
         self.effort = effort
-        self.pages = pages
+        self.pages, self.bits = pages, bits
         self.memory_bytes = max(room_bytes + pages * sum(step.sizes[index] for index in step.state), 0)
         self.drafts_left = max(3, int(effort * _SEARCH_OPS) // len(step.profile))
         self.tried: dict[DraftSettings, Proposal] = {}
@@ -133,35 +159,44 @@ class _Search:
         copyable = list(self.options) if self.link and means.may_offload else []
         for gap in copyable:
             self.options[gap].append(Verb.WRITE)
-        self.replay_cost: dict[Gap, tuple[float, Verb]] = {}
-        """Seconds for each byte freed, by the cheaper of dropping and packing."""
-        if means.may_recompute:
-            self._find_replays()
-        self.cheapest_first = sorted(self.replay_cost, key=lambda gap: self.replay_cost[gap][0])
-        self.replayable_bytes = sum(step.sizes[gap.value] for gap in self.replay_cost)
-        self.encodable = {
-            gap: encodable
-            for index, gap in step.gaps.items()
-            if (encodable := step.trace.values[index].encodable)
-        }
-        self.merit = {gap: self._merit(gap) for gap in (*copyable, *(step.state_gaps if pages else ()))}
-        self.idlest_first = sorted(self.merit, key=self.merit.__getitem__, reverse=True)
+        copied = (*copyable, *(step.state_gaps if pages else ()))
+        self.idlest_first = sorted(copied, key=self._merit_of_copying, reverse=True)
 
-    def _find_replays(self) -> None:
+        values = step.trace.values
+        self.encodable = {index: each for index in step.gaps if bits and (each := values[index].encodable)}
+        ways = [*(self._exact_ways() if means.may_recompute else ()), *self._rounding_ways()]
+        self.cheapest_first = [(way.gap, way.verb) for way in sorted(ways, key=lambda way: way.cost)]
+        """The ways to free memory without a copy."""
+        self.freeable_bytes = sum(step.sizes[index] for index in {way.gap.value for way in ways})
+
+    def _exact_ways(self) -> Iterator[_Way]:
+        """Lists the cheaper of dropping and packing for each activation, and adds both to its options."""
         step = self.step
         sources = {source for recipe in step.recipes.values() for source in recipe.sources}
         for index, gap in step.gaps.items():
+            ways = []
             if recipe := step.recipes.get(index):
-                self.options[gap] += [Verb.DROP, Verb.DROP_EACH_TIME] if index in sources else [Verb.DROP]
-                self.replay_cost[gap] = recipe.seconds / step.sizes[index], Verb.DROP
+                self.options[gap] += DROPS if index in sources else [Verb.DROP]
+                # Its sources would have to stay exact, so it comes after all rounding.
+                prevents_rounding = any(source in self.encodable for source in recipe.sources)
+                ways.append(_Way((prevents_rounding, recipe.seconds / step.sizes[index]), gap, Verb.DROP))
             if 0 < (value := step.trace.values[index]).packed_bytes < value.size_bytes:
                 self.options[gap].append(Verb.PACK)
                 cost = value.packing_seconds / (value.size_bytes - value.packed_bytes)
-                if gap not in self.replay_cost or cost < self.replay_cost[gap][0]:
-                    self.replay_cost[gap] = cost, Verb.PACK
+                ways.append(_Way((False, cost), gap, Verb.PACK))
+            if ways:
+                yield min(ways, key=lambda way: way.cost)
 
-    def _merit(self, gap: Gap) -> tuple[bool, float]:
-        """Idle time for each crossing of the link. Copies whose cost is mostly fixed come last."""
+    def _rounding_ways(self) -> Iterator[_Way]:
+        for index, encodable in self.encodable.items():
+            gap = self.step.gaps[index]
+            self.options[gap] += ENCODINGS if Verb.WRITE in self.options[gap] else [Verb.ENCODE]
+            cost = encodable.seconds / (self.step.sizes[index] - encodable.size_bytes(self.bits))
+            # Costs that differ only in their last digits mustn't decide, or the last saves might go first.
+            yield _Way((False, float(f"{cost:.1e}")), gap, Verb.ENCODE)
+
+    def _merit_of_copying(self, gap: Gap) -> tuple[bool, float]:
+        """Ranks a copy by its idle time for each crossing of the link. Those too small to pay come last."""
         step, link = self.step, self.link
         assert link
         fixed_seconds = link.latency_seconds + 2 * link.compute_seconds(0)
@@ -170,67 +205,25 @@ class _Search:
         is_frozen = gap.value not in step.gaps and gap.value not in step.written_state
         return is_worthwhile, idle_seconds * (2 if is_frozen else 1)
 
-    def run(self, bits: int) -> Proposal:
-        first = DraftSettings(self.pages, 0, 1 / 4, 1 / 8 if self.pages else 0, bits)
-        self._consider(first)
-        if bits:
-            self._try_encodings(first)
-        if self.link and (self.cheapest_first or bits):
+    def run(self) -> Proposal:
+        """Varies one setting at a time, from the best draft so far, and refines the best of all."""
+        self._consider(DraftSettings(self.pages, self.bits, 0, 1 / 4, 1 / 8 if self.pages else 0))
+        may_mix = self.link and self.cheapest_first
+        if may_mix:
             self._vary("copied_share", 1, 0.25, 0.5, 0.75)
-        if self.link and bits:
-            self._vary("shortened_share", 0, 0.25, 0.5, 0.75, 1)
         if self.link:
             self._vary("transit_share", *((1 / 4, 1 / 16, 1 / 32, 0) if self.pages else (1 / 16, 1 / 8)))
-        if self.cheapest_first:
+        if any(verb is not Verb.ENCODE for _, verb in self.cheapest_first):
             self._vary("chain_share", 1 / 8, 1 / 2, 1 / 16, 1, math.inf)
-        for distance in (1 / 8, 1 / 16, 1 / 32):
-            self._nudge(distance)
-        return self._refine(self._best())
-
-    def run_near(self, hint: DraftSettings) -> Proposal:
-        self._consider(hint)
-        return self._best()
-
-    def _try_encodings(self, first: DraftSettings) -> None:
-        for gap in self.encodable:
-            self.options[gap] += ENCODINGS if gap in self.merit else [Verb.ENCODE]
-        if self.cheapest_first:
-            self._consider(first._replace(encoding_weight=0))
-        if self.link:
-            self._consider(first._replace(encoding_weight=math.inf, shortened_share=1))
-            self._consider(first._replace(copied_share=1, shortened_share=1))
-
-    def widen(self, narrowest: Proposal, widths: list[int], is_needed: bool) -> Proposal:
-        """Gives codes as many bits as there is room for, though more values may then have to be encoded.
-
-        Where no exact plan fits, the time that this takes is accepted. Otherwise speed was the whole point.
-        """
-
-        def seconds(proposal: Proposal) -> float:
-            return proposal.outcome.seconds - is_needed * proposal.outcome.encoding_seconds
-
-        assert narrowest.settings
-        best = narrowest
-        for bits in widths[1:]:
-            self.drafts_left = max(self.drafts_left, 3)
-            wider = self._propose(narrowest.settings._replace(bits=bits))
-            if wider.outcome.peak_bytes > self.room_bytes or seconds(wider) > _PRICE_OF_BITS * seconds(
-                narrowest
-            ):
-                break
-            best = wider
-        return best
+        for distance in (1 / 8, 1 / 16, 1 / 32) if may_mix else ():
+            share = self._best_settings().copied_share
+            self._vary("copied_share", max(share - distance, 0), min(share + distance, 1))
+        return self._refine(self.tried[self._best_settings()])
 
     def _vary(self, name: str, *candidates: float) -> None:
-        best = self._best().settings
-        assert best
+        best = self._best_settings()
         for candidate in candidates:
             self._consider(best._replace(**{name: candidate}))  # type: ignore[arg-type]
-
-    def _nudge(self, distance: float) -> None:
-        if self.link and (best := self._best().settings) and (self.cheapest_first or best.bits):
-            share = best.copied_share
-            self._vary("copied_share", max(share - distance, 0), min(share + distance, 1))
 
     def _refine(self, best: Proposal) -> Proposal:
         """Changes a few choices at a time. It also takes slightly worse plans, to get past them."""
@@ -238,7 +231,7 @@ class _Search:
         gaps = [gap for gap, options in self.options.items() if len(options) > 1]
         attempts = int(simulated_ops) // len(self.step.profile) if gaps and not self.pages else 0
         chance = random.Random(0)
-        current, bits = best, best.plan.bits
+        current = best
         for attempt in range(attempts):
             if self._rank(best) <= (False, 0, self.step.seconds * _GOOD_ENOUGH):
                 break
@@ -247,7 +240,7 @@ class _Search:
                 choices.pop(gap, None)
                 if verb := chance.choice(self.options[gap]):
                     choices[gap] = verb
-            draft = Draft(self.step, self.room_bytes, bits=bits)
+            draft = Draft(self.step, self.room_bytes, bits=self.bits)
             for gap, verb in choices.items():
                 draft.evict(gap, verb)
             plan = draft.finish(self.link, 0, chance.choice([READ_SLACK, math.inf]))
@@ -266,19 +259,19 @@ class _Search:
     def _rank(self, proposal: Proposal) -> tuple[bool, int, float]:
         return _rank(proposal, self.room_bytes)
 
-    def _best(self) -> Proposal:
-        return min(self.tried.values(), key=self._rank)
+    def _best_settings(self) -> DraftSettings:
+        return min(self.tried, key=lambda settings: self._rank(self.tried[settings]))
 
     def _consider(self, settings: DraftSettings) -> None:
         if settings not in self.tried and self.drafts_left > 0:
-            self.tried[settings] = self._propose(settings)
+            self.tried[settings] = self.propose(settings)
 
     def _judge(self, plan: Plan, choices: dict[Gap, Verb], settings: DraftSettings | None) -> Proposal:
         self.drafts_left -= 1
         return Proposal(plan, simulate(self.step, plan, self.link, self.room_bytes), choices, settings)
 
-    def _propose(self, settings: DraftSettings) -> Proposal:
-        """Drafts don't count a replay's temporaries, so one that overshoots is drafted again, tighter."""
+    def propose(self, settings: DraftSettings) -> Proposal:
+        """Drafts a plan, and a tighter one if it overshoots: drafts don't count a replay's temporaries."""
         transit_bytes = int(settings.transit_share * self.memory_bytes)
         target_bytes = self.room_bytes - transit_bytes
         proposals = []
@@ -296,44 +289,41 @@ class _Search:
         return min(proposals, key=self._rank)
 
     def _draft(self, settings: DraftSettings, target_bytes: int) -> Draft:
-        draft = Draft(self.step, target_bytes, pages=self.pages, bits=settings.bits)
-        in_place, freeable_bytes = self._ways_in_place(settings)
+        draft = Draft(self.step, target_bytes, pages=self.pages, bits=self.bits)
         excess_bytes = draft.excess_bytes
-        quota_bytes = excess_bytes - min(excess_bytes, freeable_bytes) * (1 - settings.copied_share)
-        for gap, verb in in_place:
+        quota_bytes = excess_bytes - min(excess_bytes, self.freeable_bytes) * (1 - settings.copied_share)
+        for gap, verb in self.cheapest_first:
             if draft.relief_bytes(gap) > (quota_bytes if settings.copied_share else 0):
                 draft.evict(gap, verb, settings.chain_share * max(self.memory_bytes, 1))
-        shortened = 0.0
-        for gap in self.idlest_first:
-            if gap not in draft.choices and draft.relief_bytes(gap) > 0:
-                shortened += settings.shortened_share * (gap in self.encodable)
-                if shortened >= 1:
-                    shortened -= 1
-                    draft.evict(gap, Verb.WRITE_ENCODED)
-                draft.evict(gap, Verb.WRITE)
+        if self.link:
+            self._copy_the_rest(draft, self.link)
         # Copies that are least hidden are the most worth sparing, and then dear replays.
         copies = [gap for gap in reversed(self.idlest_first) if draft.choices.get(gap) in COPIES]
-        replays = [gap for gap, verb in reversed(in_place) if draft.choices.get(gap) is verb]
+        replays = [gap for gap, verb in reversed(self.cheapest_first) if draft.choices.get(gap) is verb]
         for gap in (*copies, *replays):
             draft.keep_if_room(gap)
         return draft
 
-    def _ways_in_place(self, settings: DraftSettings) -> tuple[list[tuple[Gap, Verb]], int]:
-        """Those that need no copy, cheapest first, and the size of the values that they apply to."""
-        if not settings.bits or math.isinf(settings.encoding_weight):
-            return [(gap, self.replay_cost[gap][1]) for gap in self.cheapest_first], self.replayable_bytes
-        sizes = self.step.sizes
-        ways = [(cost, gap, verb) for gap, (cost, verb) in self.replay_cost.items()]
-        for gap, encodable in self.encodable.items():
-            cost = encodable.seconds / (sizes[gap.value] - encodable.size_bytes(settings.bits))
-            # Costs that differ only by rounding mustn't decide, or the values saved last might go first.
-            ways.append((float(f"{settings.encoding_weight * cost:.1e}"), gap, Verb.ENCODE))
-        ways.sort(key=lambda way: (way[0], way[1].after))
-        freeable_bytes = sum(sizes[gap.value] for gap in {*self.replay_cost, *self.encodable})
-        return [(gap, verb) for _, gap, verb in ways], freeable_bytes
+    def _copy_the_rest(self, draft: Draft, link: Link) -> None:
+        """Copies out what is idle for longest. A value is rounded first if the link would fall behind."""
+        step, late_seconds = self.step, 0.0
+        # The compute up to the peak hides the copies, and is shared out among their bytes.
+        hidden_seconds = step.starts_at[step.profile.index(step.peak_bytes)]
+        hidden_seconds_per_byte = hidden_seconds / max(draft.excess_bytes, 1) if self.bits else math.inf
+        for gap in self.idlest_first:
+            if gap in draft.choices or draft.relief_bytes(gap) <= 0:
+                continue
+            size_bytes = step.sizes[gap.value]
+            late_seconds += link.write_seconds(size_bytes) - hidden_seconds_per_byte * size_bytes
+            if late_seconds > 0 and (encodable := self.encodable.get(gap.value)):
+                spared_seconds = link.write_seconds(size_bytes - encodable.size_bytes(self.bits))
+                if encodable.seconds < 2 * spared_seconds:  # It is spared on the way back too.
+                    draft.evict(gap, Verb.WRITE_ENCODED)
+                    late_seconds -= (spared_seconds + encodable.seconds / 2) * (gap in draft.choices)
+            draft.evict(gap, Verb.WRITE)
 
     def _turn_memory_centric(self, draft: Draft, proposal: Proposal) -> Proposal:
-        """The paper's cost-aware rule: a chain is replayed once, unless keeping its outputs doesn't fit."""
+        """Applies the paper's cost-aware rule: replay a chain once if its outputs then fit."""
         best = proposal
         while best.outcome.peak_bytes > self.room_bytes and self.drafts_left > 0:
             peak_at = best.outcome.peak_at
