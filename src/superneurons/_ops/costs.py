@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from superneurons._base.lru import LruCache
 from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 
 _MAX_SIGNATURES = 8192
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class OpCost:
     """What an op takes at one set of shapes. Guessed at first, then measured."""
 
@@ -40,22 +41,18 @@ class OpCost:
 class CostTable:
     def __init__(self, guess_bytes_per_second: float) -> None:
         self._guess_bytes_per_second = guess_bytes_per_second
-        self._costs: dict[Hashable, OpCost] = {}
+        self._costs = LruCache[OpCost](_MAX_SIGNATURES)
         self._kin: dict[Hashable, tuple[int, OpCost]] = {}
         """For an op at any shapes of about one size: the latest guess at its peak, and what was measured."""
 
     def look_up(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         """Every tensor argument must be a plain one."""
         signature = (op, kwargs.get("dtype"), *map(_signature_part, args))
-        if (cost := self._costs.get(signature)) is None:
-            if len(self._costs) >= _MAX_SIGNATURES:
-                self._costs.clear()
-            cost = self._costs[signature] = self._guess(op, args, kwargs)
-            self._correct(cost, (op, kwargs.get("dtype"), *map(_kinship_part, args)))
-        return cost
+        return self._costs.get(signature, self._estimate, op, args, kwargs)
 
-    def _correct(self, cost: OpCost, kinship: Hashable) -> None:
-        """When shapes change in every step, no op would otherwise ever get more than a guess."""
+    def _estimate(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
+        """Corrects a guess by what was measured at like shapes, since shapes may change in every step."""
+        cost, kinship = self._guess(op, args, kwargs), (op, kwargs.get("dtype"), *map(_kinship_part, args))
         guess_bytes = cost.peak_bytes
         magnitude = guess_bytes.bit_length()
         found = (self._kin.get((kinship, magnitude + step)) for step in (0, 1, -1, 2, -2))
@@ -66,6 +63,7 @@ class CostTable:
             missed_bytes = max(its_peak_bytes - its_guess_bytes, 0)
             cost.peak_bytes = int((its_peak_bytes - missed_bytes) * ratio + missed_bytes * max(ratio, 1))
         self._kin[kinship, magnitude] = (guess_bytes, cost)
+        return cost
 
     def _guess(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         tensors = tensors_in(args)

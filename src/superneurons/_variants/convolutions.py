@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from superneurons._backends.base import Device
+from superneurons._base.lru import LruCache
 from superneurons._base.places import current_place
 from superneurons._base.tally import Substitution, Tally
 from superneurons._memory.store import Store
@@ -28,15 +29,11 @@ class Convolutions:
         self._device = device
         self._tally = tally
         self._store = store
-        self._candidates: dict[int, dict[str, Choice]] = {}
+        self._candidates = LruCache[dict[str, Choice]](_MAX_SHAPES)
 
     def choices(self, op: Op, args: Arguments, cost: OpCost) -> list[tuple[str, Choice]]:
         """The best algorithm, and then leaner ones in case its workspace was underestimated."""
-        if id(cost) not in self._candidates:
-            if len(self._candidates) >= _MAX_SHAPES:
-                self._candidates.clear()
-            self._candidates[id(cost)] = _list_candidates(op, args, cost)
-        candidates = self._candidates[id(cost)]
+        candidates = self._candidates.get(cost, _list_candidates, op, args, cost)
         # Tensors come first: a workspace gets what is free, and what the plan has no use for.
         room_bytes = self._device.free_bytes() + sum(item.size_bytes for item in self._store.leaving())
         peaks = {name: each.peak_bytes for name, (_, each) in candidates.items()}

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from superneurons._base.lru import LruCache
 from superneurons._variants.tiling.calls import (
     GRAIN_ROWS,
     Doubt,
@@ -25,7 +26,7 @@ _THREAD_ITEMS = 32768
 _FLAT_GRAINS = 64
 _MAX_VERDICTS = 512
 
-_verdicts: dict[Hashable, bool] = {}
+_verdicts = LruCache[bool](_MAX_VERDICTS)
 
 
 def find_results(recipe: SlicedCall) -> list[SlicedResult | None]:
@@ -60,11 +61,8 @@ def keeps_bits(recipe: SlicedCall, slice_bytes: int) -> bool:
     counts = sorted({stop - start for start, stop in recipe.slices(slice_bytes)})
     extent = (recipe.rows, *counts) if recipe.doubt is Doubt.ROW_COUNT else ()
     key = recipe.kernel, recipe.settings, extent, _describe([*recipe.args, *recipe.kwargs.items()])
-    if key not in _verdicts:
-        if len(_verdicts) >= _MAX_VERDICTS:
-            _verdicts.clear()
-        _verdicts[key] = _sums_alike(recipe, counts) if extent else _runs_alike(recipe)
-    return _verdicts[key] or (recipe.doubt is Doubt.POSITION and _avoid_tails(recipe))
+    is_alike = _verdicts.get(key, lambda: _sums_alike(recipe, counts) if extent else _runs_alike(recipe))
+    return is_alike or (recipe.doubt is Doubt.POSITION and _avoid_tails(recipe))
 
 
 def _describe(item: object) -> Hashable:
