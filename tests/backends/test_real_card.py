@@ -166,6 +166,34 @@ def test_nccl_with_one_rank(wrapper, tmp_path):
     assert _evicted_bytes(report) or report.recomputed_ops
 
 
+ODD_OPERANDS = {
+    "none": lambda tensor: tensor,
+    "dtype": torch.Tensor.double,
+    "strides": torch.Tensor.t,
+    "gaps": lambda tensor: tensor.repeat(1, 2)[:, ::2],
+    "shape": lambda tensor: tensor[0],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("oddity", ODD_OPERANDS)
+def test_foreach_ops_on_paged_lists_keep_their_kernel(oddity, dtype):
+    """One odd tensor keeps a whole list off the fused kernel, which the parts of a split list could take."""
+
+    def program():
+        first, second, third, *_ballast = (
+            [torch.rand(WIDTH, WIDTH, dtype=dtype) + 1 for _ in range(4)] for _ in range(24)
+        )
+        second[-1] = ODD_OPERANDS[oddity](second[-1])
+        torch._foreach_addcdiv_(first, second, third, 0.3)
+        torch._foreach_addcmul_(first, second, third, 0.3)
+        torch._foreach_add_(first, second, alpha=0.3)
+        torch._foreach_div_(second, 0.7)
+        return [each.cpu() for each in (*first, *second, *torch._foreach_norm(second))]
+
+    assert check_in_budget(program, 100).page_read_bytes
+
+
 def _saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
