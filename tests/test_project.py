@@ -78,9 +78,16 @@ def source(tmp_path):
     return folder
 
 
+TRAINING = """
+import superneurons, torch
+torch.nn.Linear(8, 8)(torch.ones(8)).tanh().sum().backward()
+print(*superneurons.__path__)
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="assumes a POSIX layout")
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git, no compiler", marks=pytest.mark.full_size)])
-def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
+def test_an_installed_copy_trains_and_reports(route, source, tmp_path):
     """Dependencies are borrowed from this environment, so nothing is downloaded."""
     venv.create(tmp_path / "venv", symlinks=True)
     (packages,) = (tmp_path / "venv/lib").glob("*/site-packages")
@@ -104,7 +111,17 @@ def test_an_installed_copy_runs_the_demo(route, source, tmp_path):
         command = [python, "-m", "superneurons"]
     shutil.rmtree(source)
 
-    output = run(*command, "demo", "--steps", "1", "--device", "cpu", cwd=tmp_path, env=environment)
-    assert re.search(r"superneurons .* identical", output)
-    assert ("cpu, native pool" in output) == (route == "wheel" and HAS_POOL)
-    assert "offloaded" in output or "recomputed" in output
+    (tmp_path / "train.py").write_text(TRAINING)
+    arguments = ["run", "--device=cpu", "--report=report.html", "train.py"]
+    output = run(*command, *arguments, cwd=tmp_path, env=environment)
+    modules = {path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")}
+    installed = packages / "superneurons"
+    assert output == f"{installed}\n"
+    assert {path.relative_to(installed) for path in installed.rglob("*.py")} == modules
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<polygon" in page
+    assert ("cpu, native pool" in page) == (route == "wheel" and HAS_POOL)
+    if route != "wheel":
+        output = run(*command, "demo", "--steps", "1", "--device", "cpu", cwd=tmp_path, env=environment)
+        assert re.search(r"superneurons .* identical", output)
+        assert "offloaded" in output or "recomputed" in output

@@ -4,11 +4,9 @@ import errno
 import os
 import pickle
 import tempfile
-from importlib.util import find_spec
 
 import pytest
 import torch
-from fresh import in_fresh_process
 from harness import OFFLOAD, squeezed_run
 
 import superneurons
@@ -59,20 +57,8 @@ def test_no_folder_is_blamed_for_a_lack_of_descriptors(monkeypatch):
         superneurons.budget(device="cpu")
 
 
-def _verdicts(error):
-    from accelerate.utils.memory import should_reduce_batch_size  # Trainer's finder is Accelerate's.
-    from lightning.pytorch.utilities.memory import is_oom_error
-
-    return should_reduce_batch_size(error), is_oom_error(error), error
-
-
-@pytest.mark.skipif(
-    not all(map(find_spec, ["accelerate", "lightning"])), reason="needs the examples' packages"
-)
-def test_batch_size_finders_recognise_a_budget_error():
-    """In another process, because these imports would slow every later search of the heap."""
+def test_a_budget_error_survives_pickling():
     error = BudgetError("This step needs more.", 1, 2)
-    *verdicts, copy = in_fresh_process(_verdicts, error)
-    assert verdicts == [True, True]
+    copy = pickle.loads(pickle.dumps(error))
     assert str(error).startswith("This step needs more.\n")
     assert (str(copy), copy.budget_bytes, copy.needed_bytes) == (str(error), 1, 2)

@@ -1,13 +1,18 @@
 import json
+import multiprocessing
 import re
 import signal
 import sys
+from functools import partial
 
 import pytest
-from commands import ROOT, on_the_cpu, superneurons_command
+import torch
+from commands import ROOT, on_the_cpu, quick_python, superneurons_command
 from harness import needs_pool
 
 from superneurons import Report
+from superneurons._cli.contest import Contender
+from superneurons._cli.demo_model import DemoTrainee
 from superneurons._cli.main import main
 
 
@@ -16,9 +21,7 @@ def script(tmp_path):
     def run(text, *options, arguments=(), command="run", status=0):
         (tmp_path / "train.py").write_text(text)
         program = options if "-m" in options else (*options, "train.py")
-        return superneurons_command(
-            command, *program, *arguments, status=status, cwd=tmp_path, env=on_the_cpu()
-        )
+        return quick_python("-m", "superneurons", command, *program, *arguments, status=status, cwd=tmp_path)
 
     return run
 
@@ -77,10 +80,46 @@ def test_a_report_is_printed_in_any_code_page(tmp_path):
     assert "\\u5c64" in output.stdout
 
 
-def test_the_doctor_passes():
-    output = superneurons_command("doctor").stdout
+FORKING_CONTENDERS = """
+import multiprocessing, sys, torch
+from superneurons._cli import demo_model, main
+torch.set_num_threads(1)  # A forked child has none of OpenMP's threads.
+demo_model.LAYERS = 4
+forking = multiprocessing.get_context("fork")
+multiprocessing.get_context = lambda method: forking
+sys.exit(main.main())
+"""
+
+
+@pytest.fixture
+def contest(tmp_path):
+    """Runs a command whose processes train a smaller model, and needn't import torch again."""
+    if sys.platform != "linux":
+        return lambda *arguments: superneurons_command(*arguments).stdout
+    (tmp_path / "command.py").write_text(FORKING_CONTENDERS)
+    return lambda *arguments: quick_python(tmp_path / "command.py", *arguments).stdout
+
+
+def test_the_doctor_passes(contest):
+    output = contest("doctor")
     assert re.search(r"tier +disk .* writes .*/s, reads .*/s", output)
     assert re.search(r"bits +ok.*\nbudget +ok", output)
+
+
+def test_the_demo_evicts_and_keeps_the_bits(contest):
+    output = contest("demo", "--steps=1", "--device=cpu")
+    assert re.search(r"superneurons .* identical", output)
+    assert "offloaded" in output or "recomputed" in output
+
+
+def test_a_contender_starts_a_new_interpreter_and_its_death_is_explained():
+    device, earlier = torch.device("cpu"), set(multiprocessing.active_children())
+    with Contender(partial(DemoTrainee, device, checkpointed=False), device) as contender:
+        assert contender.held_bytes() > 0
+        (process,) = set(multiprocessing.active_children()) - earlier
+        process.kill()
+        with pytest.raises(ChildProcessError, match="died"):
+            contender.step()
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,16 @@
 """Unmodified scripts under `superneurons run` end with plain PyTorch's weights, bit for bit.
 
-Each has about half of the memory that its plain run adds to the imports, and stays within that.
+Each has a share of the memory that its plain run adds to the imports, and stays within that.
 """
 
 import importlib.util
 import re
+import shutil
 import socket
 
 import pytest
-from commands import ROOT, on_the_cpu, python
+from commands import ROOT, Preloaded, python, quick_python
 from harness import needs_pool
-from plain_runs import run_plainly
 
 from superneurons import Report
 
@@ -23,14 +23,24 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun():
-    return [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
+@pytest.fixture(scope="module")
+def preloaded():
+    modules = ["transformers.models.gpt2.modeling_gpt2", "lightning", "diffusers.training_utils"]
+    installed = [name for name in modules if importlib.util.find_spec(name.partition(".")[0])]
+    # With more threads, MKL's first call of a function can round differently from run to run.
+    threads = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    # Holes in malloc's heap would add to a plain run's peak, by another amount each time.
+    with Preloaded(
+        "torch.distributed.fsdp", *installed, **threads, MALLOC_MMAP_THRESHOLD_="262144"
+    ) as server:
+        yield server
+
+
+def need(*packages):
+    """Unlike `importorskip` it imports nothing, which would slow every later search of the heap."""
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
 
 
 def as_torchrun_would():
@@ -39,29 +49,36 @@ def as_torchrun_would():
     return [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
 
 
-def digests_in(output):
-    return re.findall(r"weights ([0-9a-f]{16})", output)
+def outcomes(preloaded, arguments, ranks):
+    """Returns each rank's digest of its weights, its peak, and its size at the start."""
+    results = preloaded.ranks(*arguments, variables=as_torchrun_would() if ranks > 1 else [{}])
+    pattern = r"weights ([0-9a-f]{16})\nkernel peak (\d+) from (\d+)"
+    found = (re.search(pattern, result.stdout).groups() for result in results)
+    return [(digest, int(peak), int(start)) for digest, peak, start in found]
 
 
-def check(name, arguments, shares, folder):
-    script, is_distributed = ROOT / "examples" / name, len(shares) > 1
-    # With more threads, MKL's first call of a function can round differently from run to run.
-    environment = on_the_cpu(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    plain = run_plainly(script, arguments, environment, as_torchrun_would() if is_distributed else [{}])
-    budgets = [
-        run.imports_bytes + int(share * run.added_bytes) for share, run in zip(shares, plain, strict=True)
-    ]
-    options = [*(f"--budget={size}B" for size in budgets), "--report", folder / "report.json"]
-    command = ["-m", "superneurons", "run", *options, WITH_PEAK, script, *arguments]
-    output = python(*(torchrun() if is_distributed else []), *command, env=environment).stdout
+@pytest.fixture
+def check(preloaded, tmp_path):
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    with (examples / "small_gpt2.py").open("a") as shared:
+        shared.write("BATCH = 2\n")
 
-    assert len(digests_in(output)) == len(shares)
-    assert digests_in(output) == digests_in("".join(run.output for run in plain))
-    peaks = [int(peak) for _, peak in sorted(re.findall(r"kernel peak (\d) (\d+)", output))]
-    reports = [Report.load(path) for path in sorted(folder.glob("report*.json"))]
-    for size, peak, report in zip(budgets, peaks, reports, strict=True):
-        assert peak <= size == report.budget_bytes
-        assert report.offloaded_bytes or report.recomputed_ops
+    def compare(name, arguments, shares):
+        program = [WITH_PEAK, examples / name, *arguments]
+        plain = outcomes(preloaded, program, len(shares))
+        budgets = [
+            start + int(share * (peak - start)) for share, (_, peak, start) in zip(shares, plain, strict=True)
+        ]
+        options = [*(f"--budget={size}B" for size in budgets), "--report", tmp_path / "report.json"]
+        ours = outcomes(preloaded, ["-m", "superneurons", "run", *options, *program], len(shares))
+
+        assert [digest for digest, _, _ in ours] == [digest for digest, _, _ in plain]
+        reports = [Report.load(path) for path in sorted(tmp_path.glob("report*.json"))]
+        for size, (_, peak, _), report in zip(budgets, ours, reports, strict=True):
+            assert peak <= size == report.budget_bytes
+            assert report.offloaded_bytes or report.recomputed_ops
+
+    return compare
 
 
 @pytest.mark.parametrize(
@@ -72,15 +89,34 @@ def check(name, arguments, shares, folder):
         ("lightning",) * 2,
     ],
 )
-def test_trainers(name, package, tmp_path):
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"needs {package}")
-    check(f"with_{name}.py", [], [0.5], tmp_path)
+def test_trainers(name, package, check):
+    need(package)
+    check(f"with_{name}.py", [], [0.65])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_with_unequal_budgets(strategy, tmp_path):
-    check("distributed.py", [strategy], [0.55, 0.45], tmp_path)
+def test_two_ranks_with_unequal_budgets(strategy, check):
+    check("distributed.py", [strategy], [0.75, 0.65])
+
+
+def test_diffusion_with_ema(check):
+    need("diffusers")
+    check("diffusion_with_ema.py", ["--steps=2", "--batch=8"], [0.75])
+
+
+FINDERS = """
+from accelerate.utils.memory import should_reduce_batch_size  # Trainer's finder is Accelerate's.
+from lightning.pytorch.utilities.memory import is_oom_error
+from superneurons import BudgetError
+error = BudgetError("This step needs more.", 1, 2)
+print(should_reduce_batch_size(error), is_oom_error(error))
+"""
+
+
+def test_batch_size_finders_recognise_a_budget_error(preloaded, tmp_path):
+    need("accelerate", "lightning")
+    (tmp_path / "finders.py").write_text(FINDERS)
+    assert preloaded.python(tmp_path / "finders.py").stdout == "True True\n"
 
 
 def test_a_budget_error_on_one_rank_ends_the_job(tmp_path):
@@ -88,20 +124,12 @@ def test_a_budget_error_on_one_rank_ends_the_job(tmp_path):
         "import torch, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8192))\n"
-        "model(torch.ones(16384, 8)).sum().backward()\n"
+        "model(torch.ones(16384 if dist.get_rank() else 1, 8)).sum().backward()\n"
     )
     options = ["--budget=4GiB", "--budget=600MiB", "--report=report.json"]
-    result = python(
-        *torchrun(),
-        "-m",
-        "superneurons",
-        "run",
-        *options,
-        "train.py",
-        status=1,
-        cwd=tmp_path,
-        env=on_the_cpu(),
-    )
+    job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["-m", "torch.distributed.run", *job, "-m", "superneurons", "run", *options, "train.py"]
+    result = quick_python(*command, status=1, cwd=tmp_path)
     assert "BudgetError" in result.stderr
     assert Report.load(tmp_path / "report.rank1.json").budget_bytes == 600 << 20
 

@@ -7,29 +7,13 @@ import pytest
 from commands import ROOT, on_the_cpu, python, superneurons_command
 from harness import needs_pool
 
-from superneurons import Report
-
 pytestmark = needs_pool
 WITH_PEAK = ROOT / "tests/with_peak.py"
 
 
 def outcome(*arguments):
     output = python(*arguments, env=on_the_cpu()).stdout
-    return re.search(r"weights ([0-9a-f]{16})", output)[1], int(re.search(r"kernel peak 0 (\d+)", output)[1])
-
-
-def test_diffusion_with_ema(tmp_path):
-    pytest.importorskip("diffusers")
-    program = [WITH_PEAK, ROOT / "examples/diffusion_with_ema.py", "--steps=2", "--batch=8"]
-    expected, plain_bytes = outcome(*program)
-    budget_bytes, path = plain_bytes - (110 << 20), tmp_path / "report.json"
-    digest, peak_bytes = outcome(
-        "-m", "superneurons", "run", f"--budget={budget_bytes}B", "--report", path, *program
-    )
-    report = Report.load(path)
-    assert digest == expected
-    assert peak_bytes <= budget_bytes
-    assert report.offloaded_bytes or report.recomputed_ops
+    return re.search(r"weights ([0-9a-f]{16})", output)[1], int(re.search(r"kernel peak (\d+)", output)[1])
 
 
 @pytest.mark.full_size

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from commands import ROOT, on_the_cpu, python
+from commands import ROOT, on_the_cpu, python, quick_python
 
 from superneurons._cli.main import _parser
 
@@ -19,10 +19,14 @@ def snippets(page, language):
     "page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name
 )
 def test_a_pages_python_snippets_run_as_one_program(page, tmp_path):
-    result = python("-c", "\n".join(snippets(page, "python")), cwd=tmp_path, env=on_the_cpu())
-    assert "Traceback" not in result.stderr
+    (script := tmp_path / "snippets.py").write_text("\n".join(snippets(page, "python")), "utf-8")
     if page.name == "README.md":
+        # Its budget has to hold all that a new process does.
+        result = python(script, cwd=tmp_path, env=on_the_cpu())
         assert re.search(r"^(offloaded|recomputed) ", result.stdout, re.MULTILINE)
+    else:
+        result = quick_python(script, cwd=tmp_path)
+    assert "Traceback" not in result.stderr
 
 
 def test_our_commands_parse_and_their_examples_exist():

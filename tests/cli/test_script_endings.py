@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import ROOT, on_the_cpu, python, superneurons_command
+from commands import ROOT, on_the_cpu, python, quick_python, superneurons_command
 
 from superneurons import Report
 from superneurons._cli.main import main
@@ -135,7 +135,7 @@ def test_sigterm_saves_the_report_and_ends_the_run():
         "import signal, torch\ntorch.nn.Linear(8, 8)(torch.ones(8)).sum().backward()\n"
         "signal.raise_signal(signal.SIGTERM)\nopen('went on', 'w')"
     )
-    result = superneurons_command("run", "--report=out.json", "train.py", status=-15, env=on_the_cpu())
+    result = quick_python("-m", "superneurons", "run", "--report=out.json", "train.py", status=-15)
     assert Report.load("out.json").steps == 1
     assert "peak" in result.stderr
     assert not Path("went on").exists()
