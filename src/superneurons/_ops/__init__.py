@@ -1,1 +1,1 @@
-"""What is known of an op: its schema, whether it may be replayed, and its cost."""
+"""Describes ops: their schemas, whether they may be replayed, their costs, and their recorded calls."""

@@ -1,4 +1,4 @@
-"""The ATen ops that give the same bits every time, and so may be replayed.
+"""Lists the ATen ops that give the same bits every time, and so may be replayed.
 
 Ops tagged pointwise are allowed too. A name stands for all its overloads and for its in-place form.
 tests/promises/test_operator_sweep.py checks the list against PyTorch's own samples. Left out on purpose:
@@ -29,10 +29,10 @@ TUNED = (
         sum mean var std var_mean std_mean linalg_vector_norm logsumexp
     """)
 )
-"""Ops whose rounding depends on global settings, such as TF32 or the number of threads."""
+"""These ops' rounding depends on global settings, such as TF32 or the number of threads."""
 
 OVERWRITING = _names("fill zero copy bernoulli normal uniform exponential random")
-"""In place, these ignore what the tensor held."""
+"""These ignore what the tensor held when they run in place."""
 
 STRIDE_READERS = MATRIX_PRODUCTS | _names("_to_copy clone cat stack repeat index gather")
 """These read an operand of any layout where it lies. Other ops may make a contiguous copy of it first."""

@@ -1,4 +1,4 @@
-"""Each op's time and memory, by the shapes that it runs at."""
+"""Estimates each op's time and memory, by the shapes that it runs at."""
 
 import math
 from collections.abc import Hashable
@@ -17,16 +17,16 @@ _MAX_SIGNATURES = 8192
 
 @dataclass(slots=True, eq=False)
 class OpCost:
-    """What an op takes at one set of shapes. Guessed at first, then measured."""
+    """Holds an op's time and memory at one set of shapes. They are guessed at first, and then measured."""
 
     seconds: float
     output_bytes: int
     peak_bytes: int
-    """Outputs and workspace together."""
+    """This counts the outputs and the workspace together."""
     runs: int = 0
     timed_runs: int = 0
     timings: int = 0
-    """A GPU reports them later than it runs them."""
+    """This counts the times received, which on a GPU lag behind `timed_runs`."""
 
     @property
     def workspace_bytes(self) -> int:
@@ -42,27 +42,27 @@ class CostTable:
     def __init__(self, guess_bytes_per_second: float) -> None:
         self._guess_bytes_per_second = guess_bytes_per_second
         self._costs = LruCache[OpCost](_MAX_SIGNATURES)
-        self._kin: dict[Hashable, tuple[int, OpCost]] = {}
-        """For an op at any shapes of about one size: the latest guess at its peak, and what was measured."""
+        self._similar: dict[Hashable, tuple[int, OpCost]] = {}
+        """This holds the latest guessed peak and its cost, for each op at any shapes of about one size."""
 
     def look_up(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
-        """Every tensor argument must be a plain one."""
+        """Returns the cost of a call, all of whose tensors must be plain ones."""
         signature = (op, kwargs.get("dtype"), *map(_signature_part, args))
         return self._costs.get(signature, self._estimate, op, args, kwargs)
 
     def _estimate(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         """Corrects a guess by what was measured at like shapes, since shapes may change in every step."""
-        cost, kinship = self._guess(op, args, kwargs), (op, kwargs.get("dtype"), *map(_kinship_part, args))
+        cost, key = self._guess(op, args, kwargs), (op, kwargs.get("dtype"), *map(_shapeless_part, args))
         guess_bytes = cost.peak_bytes
         magnitude = guess_bytes.bit_length()
-        found = (self._kin.get((kinship, magnitude + step)) for step in (0, 1, -1, 2, -2))
-        if kin := next((each for each in found if each and each[1].runs), None):
-            its_guess_bytes, its_peak_bytes = kin[0], kin[1].peak_bytes
+        found = (self._similar.get((key, magnitude + step)) for step in (0, 1, -1, 2, -2))
+        if similar := next((each for each in found if each and each[1].runs), None):
+            its_guess_bytes, its_peak_bytes = similar[0], similar[1].peak_bytes
             ratio = guess_bytes / max(its_guess_bytes, 1)
             # What the guess missed may not shrink with the shapes, as with the gradient of an embedding.
             missed_bytes = max(its_peak_bytes - its_guess_bytes, 0)
             cost.peak_bytes = int((its_peak_bytes - missed_bytes) * ratio + missed_bytes * max(ratio, 1))
-        self._kin[kinship, magnitude] = (guess_bytes, cost)
+        self._similar[key, magnitude] = (guess_bytes, cost)
         return cost
 
     def _guess(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
@@ -78,7 +78,7 @@ class CostTable:
 
 
 def _signature_part(argument: Any) -> Hashable:
-    """Floats are left out: they don't affect cost, and learning rates change every step."""
+    """Returns what the cost depends on. Floats don't count, since learning rates change every step."""
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype
     if type(argument) is list:
@@ -86,7 +86,7 @@ def _signature_part(argument: Any) -> Hashable:
     return argument if type(argument) in (int, bool) else None
 
 
-def _kinship_part(argument: Any) -> Hashable:
+def _shapeless_part(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
         return argument.dim(), argument.dtype
     if type(argument) is list:
@@ -95,7 +95,7 @@ def _kinship_part(argument: Any) -> Hashable:
 
 
 def guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
-    """For an op's first run, where room has to be made before it."""
+    """Guesses the size of an op's results, so that room can be made before its first run."""
     if op.is_in_place or op.fills_its_results:
         return 0
     dtype = kwargs.get("dtype")

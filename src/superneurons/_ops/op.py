@@ -1,4 +1,4 @@
-"""What is known about an op from its schema."""
+"""Describes an op from its schema."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -54,7 +54,7 @@ class Op:
         self.family = self.name.removesuffix("_")
         self.is_tuned = self.family in allowlist.TUNED
         self.has_known_size = self.is_pointwise or self.name in allowlist.OF_KNOWN_SIZE
-        """Whether the guess at its result's size is exact."""
+        """This says that the guess at its result's size is exact."""
         self.is_blank = self.family in allowlist.BLANK
         self.reads_only_shape = self.is_blank or self.family in allowlist.SHAPE_READERS
         self.overwrites = self.family in allowlist.OVERWRITING
@@ -72,9 +72,9 @@ class Op:
         # PyTorch's simple kernels take all the memory that they need before they write.
         writes_last = is_aten and (self.is_pointwise or self.overwrites or self.fills_its_results)
         self.is_repeatable = not self.may_write or (writes_last and not self._statistics)
-        """Whether it can be run again as it is after it was refused memory."""
+        """This says that it can be run again as it is after it was refused memory."""
         self.is_harmless = not self.may_write and not self.is_random
-        """Whether all that it does is to make its results."""
+        """This says that it has no effect but to make its results."""
         self.is_replayable = (
             is_aten
             and (self.is_pointwise or self.family in allowlist.REPLAYABLE)
@@ -87,7 +87,7 @@ class Op:
         return args[position] if position < len(args) else kwargs.get(name, default)
 
     def updated_statistics(self, args: Arguments, kwargs: Keywords) -> tuple[str, ...]:
-        """The arguments that a batch norm updates. In training its results don't depend on them."""
+        """Names the arguments that a batch norm updates. In training its results don't depend on them."""
         return self._statistics if self._statistics and self.argument("training", args, kwargs, True) else ()
 
     def written_tensors(self, args: Arguments, kwargs: Keywords) -> list[Tensor]:

@@ -1,1 +1,1 @@
-"""A step as plain data, and what to do with it. Nothing here imports torch."""
+"""Describes a step as plain data, and plans what to do with it. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""A plan under construction, with a running estimate of the memory that it leaves in use."""
+"""Builds a plan one choice at a time, with a running estimate of the memory that it leaves in use."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -14,7 +14,7 @@ _MAX_SLOTS = 4096
 """A slot runs from one tick to the next. In longer steps it has several, so planning takes linear time."""
 
 _FREE_VISITS, _VISITS_PER_CALL = 4096, 2
-"""How many sources a draft may visit along its chains. Past that, a chain is walked once in several calls."""
+"""These limit the sources that a draft visits along its chains. Past that, a walk serves several calls."""
 
 READ_SLACK = 1.5
 """Fetches start this much earlier than their measured speed calls for, if there is room."""
@@ -23,6 +23,8 @@ _PARTS = {Verb.WRITE_ENCODED: (Verb.ENCODE, Verb.WRITE)}
 
 
 class Draft:
+    """Holds the gaps in which values leave, and the excess over the room that remains in each slot."""
+
     def __init__(self, step: Step, room_bytes: int, *, pages: bool = False, bits: int = 0) -> None:
         self.step = step
         self.choices: dict[Gap, Verb] = {}
@@ -49,13 +51,13 @@ class Draft:
         return int(self._excess.max())
 
     def relief_bytes(self, gap: Gap) -> int:
-        """The largest excess that evicting in this gap would reduce. It can lag behind a long chain."""
+        """Returns the largest excess that evicting in this gap would reduce. It can lag in a long chain."""
         self._walk_chains_if_paid_for()
         absence = self._excess[self._absence(gap)]
         return max(int(absence.max()), 0) if absence.size else 0
 
     def evict(self, gap: Gap, verb: Verb, max_chain_bytes: float = math.inf) -> None:
-        """It drops nothing that would join a chain that rebuilds too much at once."""
+        """Adds a choice, unless it would replay from a code or make a chain rebuild too much at once."""
         if gap in self.choices or (self._bits and self._would_replay_from_a_code(gap.value, verb)):
             return
         if verb in DROPS and not self._join_chains(gap.value, max_chain_bytes):
@@ -69,6 +71,7 @@ class Draft:
             self.evict(wrapped[0], verb)
 
     def keep_if_room(self, gap: Gap) -> None:
+        """Takes back the choice for a gap if the step fits without it."""
         self._walk_chains()
         if (wrapped := self._wrapped(gap)) and wrapped[0] == gap and wrapped[1] in self.choices:
             return
@@ -78,14 +81,14 @@ class Draft:
             del self.choices[gap]
 
     def chain(self, index: int) -> int:
-        """The same number for all dropped values that are rebuilt together."""
+        """Returns the same number for all dropped values that are rebuilt together."""
         while (parent := self._chain_of[index]) != index:
             self._chain_of[index] = self._chain_of[parent]
             index = parent
         return index
 
     def finish(self, link: Link | None, spare_bytes: int = 0, read_slack: float = READ_SLACK) -> Plan:
-        """Fetches may take `spare_bytes` beyond the room."""
+        """Turns the choices into a plan, whose fetches may take `spare_bytes` beyond the room."""
         self._walk_chains()
         leaving = ((bisect_right(self._positions, gap.after), gap) for gap in sorted(self.choices))
         tick_of = {
@@ -105,7 +108,7 @@ class Draft:
         return Plan(self._ticks, tuple(instructions), self._pages, bits=self._bits)
 
     def _wrapped(self, gap: Gap) -> tuple[Gap, Gap] | None:
-        """State's first and last gaps, if they are one: what a step leaves away, the next finds away."""
+        """Returns state's first and last gaps if they are one, since each step starts as the last ended."""
         gaps = self.step.lifetimes[gap.value].gaps
         if gaps[0].after == BEFORE_STEP and gaps[-1].until > len(self.step.profile) and len(gaps) > 1:
             return gaps[0], gaps[-1]
@@ -118,7 +121,7 @@ class Draft:
         return value.size_bytes - (value.packed_bytes if verb is Verb.PACK else 0)
 
     def _smallest_bytes(self, gap: Gap) -> int:
-        """Of its code, if it is encoded."""
+        """Returns a value's size, or that of its code if it is encoded."""
         value = self.step.trace.values[gap.value]
         if value.encodable and self.choices[gap] in ENCODINGS:
             return value.encodable.size_bytes(self._bits)
@@ -162,7 +165,7 @@ class Draft:
             self._walk_chains()
 
     def _walk_chains(self) -> None:
-        """The value that is needed first goes first, so that no source moves twice."""
+        """Brings forward the uses of dropped values' sources, earliest first so that none moves twice."""
         if self._unwalked:
             for gap in sorted(self._unwalked, key=self._needed_at):
                 self._need_sources_earlier(gap)

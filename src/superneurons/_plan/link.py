@@ -1,4 +1,4 @@
-"""The way out of device memory and back."""
+"""Models the copies between a device's memory and its tiers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,15 +10,15 @@ class Link:
     read_bytes_per_second: float
     latency_seconds: float = 0.0
     compute_seconds_per_byte: float = 0.0
-    """What a copy takes from compute even when it is overlapped."""
+    """A copy takes this from compute even when it is overlapped."""
     capacity_bytes: float = math.inf
     overflow: "Link | None" = None
-    """The way to the next tier, for what doesn't fit in this one."""
+    """This leads to the next tier, for what doesn't fit in this one."""
     compute_seconds_per_copy: float = 0.0
-    """What starting a copy takes the host."""
+    """Starting a copy takes the host this long."""
 
     def serving(self, offloaded_bytes: float) -> "Link":
-        """The link for the copy that brings a step's total to this many bytes."""
+        """Returns the link for the copy that brings a step's total to this many bytes."""
         if self.overflow and offloaded_bytes > self.capacity_bytes:
             return self.overflow.serving(offloaded_bytes - self.capacity_bytes)
         return self

@@ -1,4 +1,4 @@
-"""When each value of a trace occupies memory, and when it sits idle."""
+"""Works out when each value of a trace occupies memory, and when it sits idle."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -9,7 +9,7 @@ BEFORE_STEP = -1
 
 
 class Gap(NamedTuple):
-    """Between these two ops nothing reads a value, and it is free to leave."""
+    """Names two ops between which nothing reads a value, so that it is free to leave."""
 
     value: int
     after: int
@@ -17,12 +17,12 @@ class Gap(NamedTuple):
 
 
 class Lifetime(NamedTuple):
-    """A value occupies memory from op `born` through op `dies`."""
+    """Says that a value occupies memory from op `born` through op `dies`."""
 
     born: int
     dies: int
     gaps: tuple[Gap, ...] = ()
-    """All of them for state. An activation leaves only once, so it has its longest."""
+    """State has all its gaps here. An activation leaves only once, so it has its longest."""
 
 
 def analyze(trace: Trace) -> list[Lifetime]:
@@ -57,7 +57,7 @@ def _gaps(index: int, value: Value, born: int, reads: list[int], dies: int) -> t
 
 
 def memory_profile(trace: Trace, lifetimes: list[Lifetime]) -> list[int]:
-    """The bytes in use during each op if nothing is evicted, over those in use before the step."""
+    """Returns the bytes in use during each op if nothing is evicted, over those in use before the step."""
     changes = [0] * (len(trace.ops) + 1)
     for value, lifetime in zip(trace.values, lifetimes, strict=True):
         if lifetime.born != BEFORE_STEP:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 NEVER = 1 << 62
-"""The death of a block that outlives the step."""
+"""A block that outlives the step dies at this time."""
 
 
 class Block(NamedTuple):
-    """A block of memory. Its times count requests and frees from the step's start, and may be negative."""
+    """Records an allocation. Its times count requests and frees since the step began, and may be negative."""
 
     size_bytes: int
     address: int
@@ -68,7 +68,7 @@ def _oldest_first(blocks: Iterable[Block]) -> dict[int, deque[Block]]:
 
 
 class _Timetable:
-    """The blocks that have their addresses."""
+    """Holds the blocks that have their addresses."""
 
     def __init__(self, capacity: int) -> None:
         self._columns = np.empty((len(Block._fields), capacity), dtype=np.int64)

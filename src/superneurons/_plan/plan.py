@@ -1,4 +1,4 @@
-"""A plan: instructions by tick, for one trace and one room."""
+"""Defines a plan, which is instructions by tick for one trace and one room."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,14 +16,14 @@ class Verb(Enum):
     """Waits for that copy, and frees the memory."""
     FETCH = "fetch"
     DROP = "drop"
-    """Speed-centric: once any replay has rebuilt the value, it stays."""
+    """Frees the value until any replay has rebuilt it. The paper calls this speed-centric."""
     DROP_EACH_TIME = "drop each time"
-    """Memory-centric: a replay that only passes through the value lets go of it again."""
+    """Frees it again after each replay that only passes through it. The paper calls this memory-centric."""
     PACK = "pack"
     ENCODE = "encode"
     """Rounds it within the tolerance. Any copy that follows is of its code."""
     WRITE_ENCODED = "write encoded"
-    """Only a choice of the planner's. In a plan it is an `ENCODE` and a `WRITE`."""
+    """Stands for an `ENCODE` and then a `WRITE` among the planner's choices. No plan has it."""
 
 
 DROPS = (Verb.DROP, Verb.DROP_EACH_TIME)
@@ -38,7 +38,7 @@ class Instruction(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """How a dropped value is rebuilt."""
+    """Names the ops and sources that rebuild a dropped value."""
 
     ops: tuple[str, ...]
     sources: tuple[int, ...]
@@ -46,16 +46,16 @@ class Replay(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """It is advice: the store skips what isn't safe, and fetches or replays whatever an op finds missing."""
+    """Advises the store, which skips what isn't safe, and fetches or replays whatever an op finds missing."""
 
     ticks: tuple[Tick, ...] = ()
     instructions: tuple[Instruction, ...] = ()
-    """In order."""
+    """They are in the order of their ticks."""
     pages: bool = False
     watched: tuple[frozenset[str] | None, ...] = ()
-    """By tick: the names of the ops whose calls are kept for replays, or None if no op has to be seen."""
+    """Each tick has the names of the ops to record for replays, or None if no op has to be seen."""
     replays: Mapping[int, Replay] = field(default_factory=dict)
-    """By dropped value."""
+    """Each dropped value has one."""
     bits: int = 0
     """Each encoded value gets at least so many for an element, or else the most that its type allows."""
 

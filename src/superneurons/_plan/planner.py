@@ -23,19 +23,19 @@ from superneurons._plan.simulator import Outcome, simulate
 from superneurons._plan.step import Step
 
 _SEARCH_OPS = 400_000
-"""Roughly how many ops a search may simulate in all, which gives long steps fewer drafts."""
+"""A search may simulate about this many ops in all, which gives long steps few drafts."""
 
 _REFINING_OPS_PER_SECOND = 20_000
-"""Simulated ops for each second that the step takes: about a fifth of one step's time."""
+"""Refining simulates this many ops for each second of the step, which takes about a fifth of a step."""
 
 _GOOD_ENOUGH = 1.01
 
-_STRAINED, _PAGING_GAIN = 1.15, 1.05
+_PAGING_THRESHOLD, _PAGING_GAIN = 1.15, 1.05
 """Paging is looked into if a plan without it slows the step by the first, and has to gain the second."""
 
 _ENCODING_GAIN = 1.05
 """A plan that rounds has to be this much faster than an exact one that fits."""
-_PRICE_OF_BITS = 1.02
+_MAX_WIDENING_SLOWDOWN = 1.02
 """Wider codes are taken if they slow the step by no more than this."""
 
 
@@ -54,13 +54,13 @@ class DraftSettings(NamedTuple):
 
     pages: bool
     bits: int
-    """The fewest that a rounded number gets. With 0, nothing is rounded."""
+    """A rounded number gets at least this many. With 0, nothing is rounded."""
     copied_share: float
-    """Of the excess that could be freed without copies, the part that is left for copies."""
+    """Copies get this share of the excess that could be freed without them."""
     chain_share: float
-    """Of the memory, the most that one replay may rebuild."""
+    """One replay may rebuild at most this share of the memory."""
     transit_share: float
-    """Of the memory, what is set aside for copies on their way out or in."""
+    """This share of the memory is set aside for copies on their way out or in."""
 
 
 class Proposal(NamedTuple):
@@ -76,7 +76,7 @@ class _Way(NamedTuple):
     """Describes one way to free a value's memory without copying it."""
 
     cost: tuple[bool, float]
-    """Whether it prevents the rounding of other values, and then seconds for each byte freed."""
+    """This is whether it prevents the rounding of other values, and then its seconds for each byte freed."""
     gap: Gap
     verb: Verb
 
@@ -113,7 +113,9 @@ def make_plan(
 
     for bits in widths[1:]:
         wider = _Search(step, room_bytes, means, effort / len(widths), narrowest.plan.pages, bits).run()
-        if wider.outcome.peak_bytes > room_bytes or seconds(wider) > _PRICE_OF_BITS * seconds(narrowest):
+        if wider.outcome.peak_bytes > room_bytes or seconds(wider) > _MAX_WIDENING_SLOWDOWN * seconds(
+            narrowest
+        ):
             break
         best = wider
     return best
@@ -127,7 +129,8 @@ def _search(step: Step, room_bytes: int, means: Means, effort: float, *, bits: i
         proposals.append(_Search(step, room_bytes, means, effort, False, bits).run())
         outcome = proposals[0].outcome
         if not may_page or (
-            outcome.peak_bytes <= room_bytes and outcome.seconds <= _STRAINED * simulate(step, Plan()).seconds
+            outcome.peak_bytes <= room_bytes
+            and outcome.seconds <= _PAGING_THRESHOLD * simulate(step, Plan()).seconds
         ):
             return proposals[0]
     proposals.append(_Search(step, room_bytes, means, effort, True, bits).run())
@@ -166,7 +169,7 @@ class _Search:
         self.encodable = {index: each for index in step.gaps if bits and (each := values[index].encodable)}
         ways = [*(self._exact_ways() if means.may_recompute else ()), *self._rounding_ways()]
         self.cheapest_first = [(way.gap, way.verb) for way in sorted(ways, key=lambda way: way.cost)]
-        """The ways to free memory without a copy."""
+        """These are the ways to free memory without a copy."""
         self.freeable_bytes = sum(step.sizes[index] for index in {way.gap.value for way in ways})
 
     def _exact_ways(self) -> Iterator[_Way]:

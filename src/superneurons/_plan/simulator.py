@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import BEFORE_STEP
-from superneurons._plan.plan import Instruction, Plan, Verb
+from superneurons._plan.plan import DROPS, Instruction, Plan, Verb
 from superneurons._plan.step import Step
 from superneurons._plan.trace import Event
 
@@ -15,35 +15,37 @@ MAX_REPLAYS_PER_OP = 32
 """A step that replays more than this for each of its ops is thrashing."""
 
 _ENCODING_SHARE = 0.6
-"""Of the time to encode a value and decode it again."""
+"""Encoding takes this share of the time to encode a value and decode it again."""
 _WATCHES_PER_BARE_LAUNCH = 0.4
 """A codec's ops pass neither autograd nor our kernel."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """Holds what the simulator predicts of a step."""
+
     peak_bytes: int
-    """Over what was in use before the step."""
+    """This is counted over what was in use before the step."""
     peak_at: int
     seconds: float
-    """Of the whole step. Infinite if the plan thrashes."""
+    """The whole step takes this long. It is infinite if the plan thrashes."""
     backward_end_seconds: float
     waiting_seconds: float
     replayed_ops: int
     offloaded_bytes: int
     paged_bytes: int
     host_forward_seconds: float
-    """How long the host takes from the first save to the first load."""
+    """The host takes this long from the first save to the first load."""
     encoding_seconds: float = 0.0
 
 
 class Span(NamedTuple):
-    """A stretch of simulated work."""
+    """Records one piece of simulated work."""
 
     kind: str
-    """One of op, replay, write and read, or free: the moment at which a written value's memory is let go."""
+    """It is op, replay, write, read, or free: the moment at which a written value's memory is let go."""
     subject: int
-    """An op's position, or for a copy, its value."""
+    """This is an op's position, or a copy's value."""
     start_seconds: float
     seconds: float
     position: int
@@ -57,11 +59,13 @@ def simulate(
     room_bytes: float = math.inf,
     spans: list[Span] | None = None,
 ) -> Outcome:
-    """An op that would exceed `room_bytes` first waits for copies on their way out. Fills `spans`."""
+    """Predicts a step, and fills `spans`. An op that would exceed the room first waits for copies out."""
     return _Simulation(step, plan, link, room_bytes, spans).run()
 
 
 class _Simulation:
+    """Tracks the clocks of the device, the host and the link, and where each value is."""
+
     def __init__(
         self, step: Step, plan: Plan, link: Link | None, room_bytes: float, spans: list[Span] | None
     ) -> None:
@@ -76,15 +80,15 @@ class _Simulation:
         self.now = self.waiting_seconds = self.writer_free_at = self.reader_free_at = 0.0
         self.watched_until = len(step.profile) if plan.pages else 0
         self.host_now = self.host_forward_seconds = self.encoding_seconds = 0.0
-        self.sizes = list(step.sizes) if plan.bits else step.sizes
-        """A value that is encoded has the size of its code."""
+        self.sizes = list(step.sizes)
+        """A value that is packed or encoded has the size of its code."""
         self.encoded: set[int] = set()
         self.outbound: deque[int] = deque()
         self.written_at: dict[int, float] = {}  # still in memory, with a copy on its way out
         self.arrives_at: dict[int, float] = {}  # back in memory, with its bytes on their way in
         self.link_of: dict[int, Link] = {}
         self.copied = self._copied_before() if plan.pages else set()
-        """State whose copy is current."""
+        """This is the state whose copy is current."""
         self.away: set[int] = set()
         self.packed: set[int] = set()
         self.dropped: set[int] = set()
@@ -94,7 +98,7 @@ class _Simulation:
         self.only_pinned: set[int] = set()
 
     def _copied_before(self) -> set[int]:
-        """Steps repeat, so each finds a copy of what nothing writes, and of what the last one left away."""
+        """Returns the state that a step finds a copy of: what nothing writes, and what the last left away."""
         step, plan = self.step, self.plan
         last = {each.value: each.verb for each in plan.instructions}
         left_away = (
@@ -192,13 +196,11 @@ class _Simulation:
             self.peak_bytes, self.peak_at = self.used_bytes, self.position
 
     def _evict(self, verb: Verb, index: int) -> None:
-        size_bytes = self.step.sizes[index]
         if verb is Verb.PACK:
-            self.packed.add(index)
-            self._convert(index, size_bytes, self.step.trace.values[index].packed_bytes)
+            self._repack(index)
         elif verb is Verb.ENCODE:
             self._recode(index)
-        elif verb in (Verb.DROP, Verb.DROP_EACH_TIME):
+        elif verb in DROPS:
             self.dropped.add(index)
             if verb is Verb.DROP_EACH_TIME:
                 self.passed_through.add(index)
@@ -206,7 +208,7 @@ class _Simulation:
             self.pins.update(recipe.sources)
             self._spend(len(recipe.ops) * self.step.record_seconds)
             self.watched_until = max(self.watched_until, recipe.exposed_until)
-            self.used_bytes -= size_bytes
+            self.used_bytes -= self.sizes[index]
         elif index not in self.away:
             if index not in self.written_at and index not in self.copied:
                 self._write(index)
@@ -232,10 +234,17 @@ class _Simulation:
         self.away.add(index)
         self.used_bytes -= self.sizes[index]
 
-    def _convert(self, index: int, old_bytes: int, new_bytes: int) -> None:
-        self._allocate(new_bytes)
-        self.used_bytes -= old_bytes
-        self.now += self.step.trace.values[index].packing_seconds / 2
+    def _resize(self, index: int, new_bytes: int, workspace_bytes: int = 0) -> None:
+        self._allocate(new_bytes + workspace_bytes)
+        self.used_bytes -= self.sizes[index] + workspace_bytes
+        self.sizes[index] = new_bytes
+
+    def _repack(self, index: int) -> None:
+        """Packs a value, or unpacks one that is packed."""
+        value = self.step.trace.values[index]
+        self.packed ^= {index}
+        self._resize(index, value.packed_bytes if index in self.packed else value.size_bytes)
+        self.now += value.packing_seconds / 2
 
     def _recode(self, index: int) -> None:
         """Encodes a value, or decodes one that is encoded."""
@@ -244,9 +253,7 @@ class _Simulation:
         self.encoded ^= {index}
         is_encoding = index in self.encoded
         new_bytes = encodable.size_bytes(self.plan.bits) if is_encoding else self.step.sizes[index]
-        self._allocate(new_bytes + encodable.workspace_bytes)
-        self.used_bytes -= self.sizes[index] + encodable.workspace_bytes
-        self.sizes[index] = new_bytes
+        self._resize(index, new_bytes, encodable.workspace_bytes)
         share, started = _ENCODING_SHARE if is_encoding else 1 - _ENCODING_SHARE, self.now
         self.now += share * encodable.seconds
         self._spend(
@@ -271,8 +278,7 @@ class _Simulation:
         if index in self.dropped:
             self._rebuild(index)
         elif index in self.packed:
-            self.packed.remove(index)
-            self._convert(index, self.step.trace.values[index].packed_bytes, self.step.sizes[index])
+            self._repack(index)
         elif index in self.evicted:
             self._start_fetch(index)
             self._wait_until(self.arrives_at.pop(index, 0.0))
@@ -289,8 +295,6 @@ class _Simulation:
                 pending += self._unpin_sources(index)
             elif index in self.away:
                 self.away.remove(index)
-            elif index in self.packed:
-                self.used_bytes -= self.step.trace.values[index].packed_bytes
             else:
                 self.written_at.pop(index, None)
                 self.used_bytes -= self.sizes[index]
@@ -305,7 +309,7 @@ class _Simulation:
         return unneeded
 
     def _chain(self, target: int) -> tuple[list[int], set[int]]:
-        """The ops that rebuild a value, and the values that they start from."""
+        """Returns the ops that rebuild a value, and the values that they start from."""
         positions: set[int] = set()
         sources: set[int] = set()
         pending, seen = [target], {target}

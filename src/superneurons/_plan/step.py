@@ -1,4 +1,4 @@
-"""A trace with everything that planning derives from it, worked out once."""
+"""Derives from a trace, once, everything that planning needs."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,7 +11,7 @@ from superneurons._plan.liveness import BEFORE_STEP, Gap, analyze, memory_profil
 from superneurons._plan.trace import Event, Tick, Trace
 
 MAX_RECIPE_OPS = 128
-"""The most ops between a value and the saved values that it is rebuilt from."""
+"""At most this many ops lie between a value and the saved values that it is rebuilt from."""
 
 SMALL_SOURCE_BYTES = 64 << 10
 """A recipe keeps sources up to this size alive. Larger ones have to last by themselves."""
@@ -20,12 +20,12 @@ MIN_PAGE_BYTES = 32 << 10
 """Smaller storages are never paged."""
 
 _WATCHES_PER_RECORD, _WATCHES_PER_REPLAY, _WATCHES_PER_LAUNCH, _WATCHES_PER_TICK = 3, 5, 1, 1.5
-"""The host's other work, against passing an op through our kernel, as a profile of settled steps has it."""
+"""These price the host's other work in passes of an op through our kernel, from a profile of steps."""
 _TINY_STATE = 32
 
 
 class Recomputation(NamedTuple):
-    """How to rebuild a value from its nearest saved or unreplayable ancestors."""
+    """Says how to rebuild a value from its nearest saved or unreplayable ancestors."""
 
     ops: tuple[int, ...]
     sources: tuple[int, ...]
@@ -46,12 +46,12 @@ class Step:
         self.seconds = self.starts_at[-1]
         self.record_seconds = _WATCHES_PER_RECORD * trace.host.watch_seconds
         self.replay_seconds = _WATCHES_PER_REPLAY * trace.host.watch_seconds
-        """What recording and replaying an op take the host."""
+        """Recording and replaying an op take the host this long."""
         self.dying: dict[int, list[int]] = {}
         for index, lifetime in enumerate(self.lifetimes):
             self.dying.setdefault(lifetime.dies, []).append(index)
         self.overwritten_bytes: Counter[int] = Counter()
-        """By op."""
+        """Each op that works in place has the size of what it overwrites."""
         for value, lifetime in zip(trace.values, self.lifetimes, strict=True):
             if value.overwrites is not None and lifetime.born != BEFORE_STEP:
                 self.overwritten_bytes[lifetime.born] += self.sizes[value.overwrites]
@@ -61,11 +61,11 @@ class Step:
             for index, lifetime in enumerate(self.lifetimes)
             if lifetime.gaps and self.sizes[index] and not trace.values[index].is_state
         }
-        """By activation."""
+        """Each activation that can leave has one."""
 
     @cached_property
     def host_seconds(self) -> list[float]:
-        """By op, whatever the plan. Unless the host runs ahead, an op's own time includes its launch."""
+        """Returns the host's time for each op, whatever the plan. The launch counts only if it runs ahead."""
         host = self.trace.host
         seconds = [_WATCHES_PER_LAUNCH * host.watch_seconds * host.runs_ahead] * len(self.trace.ops)
         for tick in self.trace.ticks:
@@ -78,13 +78,13 @@ class Step:
 
     @cached_property
     def written_state(self) -> frozenset[int]:
-        """Each step gives these new bytes, so no copy of them lasts."""
+        """Returns the state that each step gives new bytes, so that no copy of it lasts."""
         made = (index for index in self.state if self.lifetimes[index].born != BEFORE_STEP)
         return frozenset((*made, *(index for op in self.trace.ops for index in op.writes)))
 
     @cached_property
     def ticks(self) -> tuple[Tick, ...]:
-        """Those at which a plan that doesn't page can act."""
+        """Returns the ticks at which a plan that doesn't page can act."""
         end = len(self.trace.ops)
         # Another thread's backward can end a step between a save and the op that it was for.
         if before_ops := [tick for tick in self.trace.ticks if tick.position < end]:
@@ -93,7 +93,7 @@ class Step:
 
     @cached_property
     def paging_ticks(self) -> tuple[Tick, ...]:
-        """Also at each use of state, except what is tiny beside most of it, as adapters and biases are."""
+        """Adds a tick at each use of state, except what is comparatively tiny, as adapters and biases are."""
         sizes = sorted(self.sizes[index] for index in self.state) or [0]
         totals = list(accumulate(sizes))
         least_bytes = sizes[bisect_left(totals, totals[-1] // 2)] // _TINY_STATE
@@ -104,7 +104,7 @@ class Step:
 
     @cached_property
     def lasting_bytes(self) -> int:
-        """What forward and backward add, such as new gradients, less what they free of what was there."""
+        """Adds up what forward and backward leave behind, such as new gradients, less what they free."""
         end = self.trace.backward_end
         return sum(
             size_bytes * ((lifetime.born < end <= lifetime.dies) - (lifetime.born == BEFORE_STEP))
@@ -113,7 +113,7 @@ class Step:
 
     @cached_property
     def recipes(self) -> dict[int, Recomputation]:
-        """For each value with a gap that can be rebuilt at the end of it."""
+        """Returns a recipe for each value that can be rebuilt at the end of its gap."""
         found = ((index, self._find_recipe(gap)) for index, gap in self.gaps.items())
         return {index: recipe for index, recipe in found if recipe}
 
@@ -161,7 +161,7 @@ class Step:
 
 
 def _last_at_each_position(ticks: Iterable[Tick]) -> tuple[Tick, ...]:
-    """By the last of the ticks between two ops, the program has let go of all that it will."""
+    """Keeps the last of the ticks between two ops, by which the program has let go of all that it will."""
     by_position = {tick.position: tick for tick in ticks}
     first, *rest = (by_position[position] for position in sorted(by_position))
     return (first._replace(position=0), *rest)

@@ -20,6 +20,7 @@ _ORDER_IN_TICK = {Verb.ENCODE: -1, Verb.FETCH: 1}
 
 
 def complete(step: Step, plan: Plan, link: Link | None, room_bytes: float) -> Plan:
+    """Returns the plan with its frees, its replays and the ops to watch."""
     plan = replace(plan, ticks=plan.ticks or step.ticks)
     positions = [tick.position for tick in plan.ticks]
     ops, dropped = step.trace.ops, [value for _, verb, value in plan.instructions if verb in DROPS]
@@ -57,7 +58,7 @@ def _without_idle_ticks(plan: Plan) -> Plan:
 def _with_frees(
     step: Step, plan: Plan, positions: list[int], link: Link, room_bytes: float
 ) -> tuple[Instruction, ...]:
-    """Memory is freed at the tick by which its copy has ended. State with a current copy needs no write."""
+    """Frees memory at the tick by which its copy has ended. State with a current copy needs no write."""
     spans: list[Span] = []
     if plan.instructions:
         simulate(step, plan, link.slowed(_WRITE_SLACK), room_bytes, spans)
@@ -75,7 +76,7 @@ def _with_frees(
 
 
 def _stretch(positions: list[int], tick: int, op_count: int) -> range:
-    """An op's inputs are saved once it is under way, too late to start watching it. So it is in two."""
+    """Returns a tick's ops and the next tick's first, which is under way when its inputs are saved."""
     return range(
         positions[tick], min(positions[tick + 1] + 1, op_count) if tick + 1 < len(positions) else op_count
     )
@@ -95,7 +96,7 @@ def _open_stretches(step: Step, plan: Plan, positions: list[int]) -> set[int]:
 
 
 def _watched(step: Step, plan: Plan, positions: list[int]) -> tuple[frozenset[str] | None, ...]:
-    """From a replay's first op until nothing can write what it reads. Paging has to see every write."""
+    """Watches from a replay's first op until nothing can write what it reads, and always while paging."""
     ops = step.trace.ops
     replayed: set[int] = set()
     changes = [0] * (len(positions) + 1)

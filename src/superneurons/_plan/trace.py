@@ -1,4 +1,4 @@
-"""One training step as plain data. Ops, values and ticks refer to each other by index."""
+"""Describes one training step as plain data. Ops, values and ticks refer to each other by index."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class TracedOp(NamedTuple):
+    """Records what one op read and made, and what it cost."""
+
     name: str
     reads: tuple[int, ...] = ()
     makes: tuple[int, ...] = ()
@@ -14,19 +16,19 @@ class TracedOp(NamedTuple):
     workspace_bytes: int = 0
     replayable: bool = False
     writes: tuple[int, ...] = ()
-    """The state that it changes, which is among what it reads too."""
+    """This is the state that it changes, which is among what it reads too."""
 
 
 class Encodable(NamedTuple):
-    """How a value could be rounded within the tolerance."""
+    """Says how a value could be rounded within the tolerance."""
 
     sizes: tuple[tuple[int, int], ...]
-    """The bits of each element and the bytes of the whole code, narrowest first."""
+    """Each pair has the bits of an element and the bytes of the whole code. The narrowest is first."""
     workspace_bytes: int = 0
     seconds: float = 0.0
-    """To encode it and decode it again."""
+    """Encoding and decoding it take this long."""
     launches: int = 0
-    """The ops that those two take."""
+    """Encoding and decoding it take this many ops."""
 
     def size_bytes(self, least_bits: int) -> int:
         return next((size for bits, size in self.sizes if bits >= least_bits), self.sizes[-1][1])
@@ -37,7 +39,7 @@ class Encodable(NamedTuple):
 
 
 class Value(NamedTuple):
-    """The bytes of one storage between two writes. All its views are this one value.
+    """Stands for the bytes of one storage between two writes. All its views are this one value.
 
     A value that no op makes was there before the step.
     """
@@ -50,11 +52,11 @@ class Value(NamedTuple):
     kept_until: int = -1
     """It has to be somewhere through this op, even if nothing reads it."""
     overwrites: int | None = None
-    """The value whose storage it takes over, if its op works in place."""
+    """It takes over this value's storage, if its op works in place."""
     packed_bytes: int = 0
-    """Its size when packed without loss, if it can be."""
+    """This is its size when packed without loss, if it can be."""
     packing_seconds: float = 0.0
-    """To pack it and unpack it again."""
+    """Packing and unpacking it take this long."""
     is_state: bool = False
     """The next step can tell it again. It stays one value through all writes, and may be paged."""
     encodable: Encodable | None = None
@@ -68,19 +70,21 @@ class Event(Enum):
 
 
 class Tick(NamedTuple):
+    """Marks an event at which a plan can act."""
+
     position: int
-    """Of the op that comes next."""
+    """This is the position of the op that comes next."""
     event: Event
     value: int
     save: int = -1
-    """Which of the step's saves it is, or loads."""
+    """This numbers the save that it makes or loads, among those of its step."""
 
 
 class Host(NamedTuple):
-    """What runs Python."""
+    """Describes the processor that runs Python."""
 
     watch_seconds: float = 0.0
-    """For an op to pass through our kernel. Its other work is priced in multiples of this."""
+    """An op takes this long to pass through our kernel. Other work is priced in multiples of this."""
     runs_ahead: bool = False
     """It queues work for a device, and so costs time only where the device has to wait for it."""
 
@@ -93,9 +97,9 @@ class Trace:
     ops: tuple[TracedOp, ...]
     values: tuple[Value, ...]
     ticks: tuple[Tick, ...] = ()
-    """Saves and loads. In a trace that has none, every op is a tick."""
+    """These are the saves and loads. In a trace that has none, every op is a tick."""
     update_ops: int = 0
-    """How many of the ops come after backward."""
+    """This many of the ops come after backward."""
     host: Host = _IDEAL_HOST
 
     def __str__(self) -> str:
@@ -108,12 +112,12 @@ class Trace:
 
     @property
     def backward_end(self) -> int:
-        """The position of the first op after backward."""
+        """Returns the position of the first op after backward."""
         return len(self.ops) - self.update_ops
 
     @cached_property
     def fixed_values(self) -> frozenset[int]:
-        """State, and what is made from state alone. Their sizes don't depend on the batch."""
+        """Returns the state and what is made from state alone, whose sizes don't depend on the batch."""
         fixed = {index for index, value in enumerate(self.values) if value.is_state}
         for position, op in enumerate(self.ops):
             if position >= self.backward_end or (op.reads and fixed.issuperset(op.reads)):
@@ -121,7 +125,7 @@ class Trace:
         return frozenset(fixed)
 
     def scaled(self, scale: float) -> "Trace":
-        """The same step on a batch that is this many times as large."""
+        """Returns the same step on a batch that is this many times as large."""
         if scale == 1:
             return self
         fixed = self.fixed_values

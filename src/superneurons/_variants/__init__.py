@@ -1,1 +1,1 @@
-"""Other ways to run an op, in less room."""
+"""Runs ops in other ways, which take less memory."""

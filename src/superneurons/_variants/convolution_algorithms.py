@@ -1,4 +1,4 @@
-"""Other ways to run `convolution` and `convolution_backward`. Results keep the default's layout."""
+"""Runs `convolution` and `convolution_backward` in other ways. Results keep the default's layout."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _batched_count(name: str) -> int:
-    """The arguments start with those that have a batch: the input, after its gradient in backward."""
+    """Counts the leading arguments that have a batch: the input, and in backward its gradient before it."""
     return 1 if name == "convolution" else 2
 
 

@@ -1,4 +1,4 @@
-"""With `exact=False`, gives each convolution the fastest algorithm whose workspace fits just then."""
+"""Gives each convolution the fastest algorithm whose workspace fits just then, if `exact=False`."""
 
 import copy
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from superneurons._ops.op import Arguments, Op
 from superneurons._variants import convolution_algorithms as algorithms
 
 _DEFAULT = "default"
-_HOPELESS = 2
+_MAX_RETIMED_SLOWDOWN = 2
 """An algorithm that is this many times slower than the best isn't timed again."""
 _MAX_SHAPES = 1024
 
@@ -23,7 +23,7 @@ Choice = tuple[Op, OpCost]
 
 
 class Convolutions:
-    """Candidates are measured as the step runs them, so choosing takes no extra work or memory."""
+    """Chooses algorithms. It measures them as the step runs them, so it takes no extra work or memory."""
 
     def __init__(self, device: Device, tally: Tally, store: Store) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class Convolutions:
         self._candidates = LruCache[dict[str, Choice]](_MAX_SHAPES)
 
     def choices(self, op: Op, args: Arguments, cost: OpCost) -> list[tuple[str, Choice]]:
-        """The best algorithm, and then leaner ones in case its workspace was underestimated."""
+        """Lists the best algorithm, and then leaner ones in case its workspace was underestimated."""
         candidates = self._candidates.get(cost, _list_candidates, op, args, cost)
         # Tensors come first: a workspace gets what is free, and what the plan has no use for.
         room_bytes = self._device.free_bytes() + sum(item.size_bytes for item in self._store.leaving())
@@ -56,10 +56,10 @@ class Convolutions:
 
 
 def _fastest(costs: dict[str, OpCost]) -> str:
-    """One that still has to be timed, if there is one. A first run's time includes compiling it."""
+    """Picks one that still has to be timed, or else the fastest. A first run's time includes compiling."""
     best_seconds = min((cost.seconds for cost in costs.values() if cost.timings), default=0)
     for name, cost in costs.items():
-        if not cost.runs or (cost.runs < 2 and cost.seconds < _HOPELESS * best_seconds):
+        if not cost.runs or (cost.runs < 2 and cost.seconds < _MAX_RETIMED_SLOWDOWN * best_seconds):
             return name
     return min(costs, key=lambda name: costs[name].seconds)
 

@@ -1,4 +1,4 @@
-"""The update in backward, as LOMO has it: each group of weights is updated once its gradients are complete.
+"""Runs the update in backward, as LOMO does: a group of weights is updated once it has its gradients.
 
 Gradients then never pile up or travel. The script's own `optimizer.step()` finds nothing left to do.
 
@@ -38,7 +38,7 @@ _COPIES = ("clone", "_to_copy", "copy_")
 
 class _Phase(Enum):
     WAITING = auto()
-    """For an optimizer's step in a loop that is short of room."""
+    """Waits for an optimizer's step in a loop that is short of room."""
     REHEARSING = auto()
     ON = auto()
     OFF = auto()
@@ -46,20 +46,20 @@ class _Phase(Enum):
 
 @dataclass
 class _PendingUpdate:
-    """What has happened since a step's first gradient was complete. The optimizer's step ends it."""
+    """Records what has happened since a step's first gradient was complete, until the optimizer's step."""
 
     groups: list[optimizers.Group]
     settings: list[object]
     group_bytes: int
     has_gradient: dict[int, bool]
-    """By `id`, for each of the optimizer's weights."""
+    """Each of the optimizer's weights is here, by its `id`."""
     waiting: list[Tensor] = field(default_factory=list)
     waiting_bytes: int = 0
     done: list[optimizers.Binding] = field(default_factory=list)
-    """The weights that have been updated, or in a rehearsal would have been."""
+    """These weights have been updated, or in a rehearsal would have been."""
     counted: list[Tensor] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    """Of `counted`, at the end of backward. They show the writes of other threads, whose ops we don't see."""
+    """`counted` had these at the end of backward. They show the writes of other threads' unseen ops."""
     is_updating: bool = False
     is_partly_applied: bool = False
     first_read: str = ""
@@ -83,12 +83,12 @@ class EarlyUpdate:
         self._handles: list[RemovableHandle] = []
         self._step: _PendingUpdate | None = None
         self._failure = ""
-        """Why the bits are lost. It lasts, because a loop that skips bad batches may swallow the error."""
+        """This says why the bits are lost. It lasts, since a loop may swallow errors to skip batches."""
         self._signals = Signals()
         self._signals_at_steps = (0, 0)
-        """Their count at the last two steps. A handler's flag may be read in the step after it was set."""
+        """This is their count at the last two steps. A handler's flag may be read a step after it was set."""
         self.untouchable: dict[int, tuple[weakref.ref[UntypedStorage], str]] = {}
-        """By a storage's identity, with what it is. No op may have it as an operand."""
+        """No op may use these storages. Each is under its identity, with the reason."""
 
     @property
     def has_to_see_every_op(self) -> bool:
@@ -105,7 +105,7 @@ class EarlyUpdate:
         """Raises if the bits are lost, except after a signal, when the script may be about to save."""
         if not self._has_had_signal():
             if self._step:
-                self._depart(self._step.first_read or _NO_STEP)
+                self._turn_off(self._step.first_read or _NO_STEP)
             self._raise_failure()
 
     def leave(self) -> None:
@@ -122,9 +122,11 @@ class EarlyUpdate:
             return
         step = self._step = self._step or self._begin_step(optimizer)
         if step.has_gradient.get(id(weight)):
-            self._depart("a step is skipped, or gradients are added up over several backward passes")
+            self._turn_off("a step is skipped, or gradients are added up over several backward passes")
         elif torch.is_grad_enabled() or not all(map(self._memory.device.is_plain, (weight, weight.grad))):
-            self._depart("a weight or its gradient is no plain tensor on the budget's device, or has a graph")
+            self._turn_off(
+                "a weight or its gradient is no plain tensor on the budget's device, or has a graph"
+            )
         elif id(weight) in step.has_gradient:
             step.has_gradient[id(weight)] = True
             step.waiting.append(weight)
@@ -156,8 +158,8 @@ class EarlyUpdate:
             step.counted += weight, counter_of(gradient)
         if ready and self._phase is _Phase.ON:
             part = optimizers.restricted(optimizer, step.groups, {id(weight) for weight, _ in ready})
-            if optimizers.sways_kernels(part):
-                self._depart(_ODD_LAYOUT)
+            if optimizers.changes_foreach_kernels(part):
+                self._turn_off(_ODD_LAYOUT)
                 return
             step.is_updating = step.is_partly_applied = True
             try:
@@ -194,22 +196,22 @@ class EarlyUpdate:
         if op.is_collective and self._step:
             self._on_use("gradients are exchanged with other processes", may_continue=True)
         for tensor in op.written_tensors(args, kwargs) if op.may_write else ():
-            if reason := self._objection_to(tensor):
+            if reason := self._why_forbidden(tensor):
                 self._on_use(f"{reason} ({op.name})", may_continue=False)
         for tensor in operands_of(args, kwargs):
-            if reason := self._objection_to(tensor):
+            if reason := self._why_forbidden(tensor):
                 is_forward = torch.is_grad_enabled() and tensor.requires_grad and op.name not in _COPIES
                 if is_forward and not self._has_had_signal():
-                    self._depart(f"{reason} ({op.name})")
+                    self._turn_off(f"{reason} ({op.name})")
                     self._raise_failure()
                 else:
                     self._on_use(f"{reason} ({op.name})", may_continue=True)
 
     def check_unseen_use(self, target: object) -> None:
-        if reason := self._objection_to(target):
+        if reason := self._why_forbidden(target):
             self._on_use(f"{reason} (code outside any op)", may_continue=True)
 
-    def _objection_to(self, target: object) -> str:
+    def _why_forbidden(self, target: object) -> str:
         if isinstance(target, UntypedStorage):
             identity = private.identity_of(target)
         elif isinstance(target, Tensor) and self._memory.device.is_plain(target):
@@ -227,11 +229,11 @@ class EarlyUpdate:
         """Warns and never raises, because `torch.save` empties its file before it reads a weight."""
         step = self._step
         if not step or not step.is_partly_applied:
-            self._depart(reason)
+            self._turn_off(reason)
             return
         is_first, step.first_read = not step.first_read, step.first_read or reason
         if not may_continue:
-            self._depart(reason)
+            self._turn_off(reason)
         if is_first:
             text = (
                 f'With "update", a step is partly applied after {self._memory.tally.steps} backward passes: '
@@ -256,8 +258,8 @@ class EarlyUpdate:
             self._optimizer, self._phase = weakref.ref(optimizer), _Phase.REHEARSING
         if optimizer is not self._optimizer():
             return None
-        if self.has_to_see_every_op and (reason := self._departure(optimizer, has_closure=has_closure)):
-            self._depart(reason)
+        if self.has_to_see_every_op and (reason := self._find_difference(optimizer, has_closure=has_closure)):
+            self._turn_off(reason)
         self._raise_failure()
         self._signals_at_steps = self._signals_at_steps[1], self._signals.count()
         step = self._step
@@ -267,9 +269,11 @@ class EarlyUpdate:
             self._change_phase(_Phase.ON)
         return step.rest_of(optimizer) if step and step.is_partly_applied else None
 
-    def _departure(self, optimizer: Optimizer, *, has_closure: bool) -> str:
+    def _find_difference(self, optimizer: Optimizer, *, has_closure: bool) -> str:
         """Says how this step would differ from plain PyTorch's, if it would."""
-        if (reason := optimizers.hindrance(optimizer, has_closure=has_closure)) or not (step := self._step):
+        if (reason := optimizers.why_not_separable(optimizer, has_closure=has_closure)) or not (
+            step := self._step
+        ):
             return reason
         if step.first_read and not self._has_had_signal():
             return step.first_read
@@ -279,7 +283,7 @@ class EarlyUpdate:
             return "a weight's data, gradient or optimizer state is replaced or removed before the step"
         if list(map(private.version_of, step.counted[: len(step.versions)])) != step.versions:
             return "a weight, its gradient or the optimizer's state is written before the step"
-        return _ODD_LAYOUT if optimizers.sways_kernels(step.rest_of(optimizer)) else ""
+        return _ODD_LAYOUT if optimizers.changes_foreach_kernels(step.rest_of(optimizer)) else ""
 
     def after_step(self, optimizer: Optimizer) -> None:
         if not self.has_to_see_every_op:
@@ -315,7 +319,7 @@ class EarlyUpdate:
         if on_change := self._on_change():
             on_change()
 
-    def _depart(self, reason: str) -> None:
+    def _turn_off(self, reason: str) -> None:
         if self._step and self._step.is_partly_applied:
             self._failure = reason
         self._forget_step()

@@ -1,4 +1,4 @@
-"""What the update in backward needs of an optimizer: to run it on some weights, and to see if it changed."""
+"""Runs an optimizer on some of its weights, and tells whether it has changed, for the update in backward."""
 
 import weakref
 from collections.abc import Container
@@ -27,7 +27,7 @@ def state_of(weight: Tensor, optimizer: Optimizer) -> list[Tensor]:
     return [item for item in optimizer.state.get(weight, {}).values() if isinstance(item, Tensor)]
 
 
-def hindrance(optimizer: Optimizer, *, has_closure: bool) -> str:
+def why_not_separable(optimizer: Optimizer, *, has_closure: bool) -> str:
     """Says why the optimizer's step can't be taken in parts, if it can't."""
     kind = type(optimizer)
     if not is_pytorchs(optimizer) or kind is torch.optim.LBFGS:
@@ -40,7 +40,7 @@ def hindrance(optimizer: Optimizer, *, has_closure: bool) -> str:
     return "a GradScaler drives the optimizer" if hasattr(optimizer, "found_inf") else ""
 
 
-def sways_kernels(optimizer: Optimizer) -> bool:
+def changes_foreach_kernels(optimizer: Optimizer) -> bool:
     """Says whether one of its weights could change which foreach kernels the weights beside it get.
 
     On a GPU, one odd tensor sends a whole list down a path that rounds differently. Parts of that list

@@ -1,4 +1,4 @@
-"""Stand-ins for the gradients that the update in backward has used and freed."""
+"""Stands in for the gradients that the update in backward has used and freed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +46,7 @@ class SpentGradient(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Native callers, such as autograd when it accumulates, skip `__torch_function__`."""
+        """Refuses native callers, such as autograd when it accumulates, which skip `__torch_function__`."""
         raise RuntimeError(_explanation(str(op)))
 
 

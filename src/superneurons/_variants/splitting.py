@@ -16,7 +16,7 @@ _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 2 * MIB, 512 * MIB
 
 
 def group_bytes(memory: Memory) -> int:
-    """How much of a list is worked on at once. While state is paged, groups are alike from step to step."""
+    """Returns how much of a list is worked on at once. While paging, it is the same from step to step."""
     device = memory.device
     paged_bytes = min(max(device.budget_bytes // 64, _LEAST_GROUP_BYTES), _MOST_GROUP_BYTES)
     return paged_bytes if memory.store.state.is_awake else max(paged_bytes, device.free_bytes() // 2)
@@ -89,7 +89,7 @@ def _strides_and_sizes(tensor: Tensor) -> list[tuple[int, int]]:
 def split_call(
     op: Op, args: Arguments, kwargs: Keywords, limit_bytes: int
 ) -> list[tuple[Arguments, Keywords]]:
-    """For an op that treats each position of its lists separately."""
+    """Splits a call into several, for an op that treats each position of its lists separately."""
     names = {position: name for name, position in op.positions.items()}
 
     def is_per_tensor(name: str, argument: Any) -> bool:
@@ -107,7 +107,7 @@ def split_call(
 
 
 class _GroupKey(tuple[Any, ...]):
-    """A device and a dtype, as optimizers expect, that several groups can share."""
+    """Holds a device and a dtype, as optimizers expect, but lets several groups have the same."""
 
     __slots__ = ()
     __hash__ = object.__hash__

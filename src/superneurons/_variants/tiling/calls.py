@@ -1,4 +1,4 @@
-"""An op as something that can make any range of its results' rows. A row is a tensor's last dimension."""
+"""Records an op so that it can make any range of its results' rows. A row is a tensor's last dimension."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,19 +18,19 @@ _MAX_DEPTH, _MAX_PATHS = 32, 512
 
 
 class Role(Enum):
-    """What a kernel is given in an operand's place."""
+    """Says what a kernel is given in an operand's place."""
 
     ROWS = auto()
-    """The slice's own rows, as a matrix."""
+    """It gets the slice's own rows, as a matrix."""
     WRITTEN = auto()
-    """The same, to be changed in place."""
+    """It gets those rows, and changes them in place."""
     WHOLE = auto()
     ANY_ROWS = auto()
-    """A function from a start and a stop to those rows. The kernel is first given its own start and stop."""
+    """It gets a function from a start and a stop to those rows, after its own start and stop."""
 
 
 class Doubt(Enum):
-    """What could make a slice's bits differ from the whole's."""
+    """Says what could make a slice's bits differ from the whole's."""
 
     NONE = auto()
     """The op only moves or compares numbers."""
@@ -45,13 +45,15 @@ class Doubt(Enum):
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Source:
-    """Bytes that exist, in memory or on a tier. It gets a copy of them before the program changes them."""
+    """Holds bytes that exist, in memory or on a tier. It gets a copy before the program changes them."""
 
     storage: UntypedStorage
 
 
 @dataclass(slots=True, eq=False)
 class SlicedOperand(RecordedTensor):
+    """Says where an operand's bytes come from, and which of them a slice needs."""
+
     role: Role
     device: torch.device
     base: "Source | SlicedCall"
@@ -66,7 +68,7 @@ class SlicedOperand(RecordedTensor):
 
 
 class SlicedResult(NamedTuple):
-    """It is contiguous."""
+    """Describes a result, which is always contiguous."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -79,26 +81,26 @@ class SlicedResult(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class SlicedCall(RecordedCall):
-    """It holds no tensor of the program's, and so describes the same bytes for as long as it lives."""
+    """Makes slices of an op's results. It holds no tensor of the program's, so they never change."""
 
     name: str
     kernel: Callable[..., Any]
     leading: tuple[int, ...]
-    """The dimensions that count the rows."""
+    """These dimensions count the rows."""
     doubt: Doubt
     shape: tuple[int, ...] | None = None
-    """Of the result, if that isn't the leading dimensions followed by a slice's last."""
+    """This is the result's, if that isn't the leading dimensions followed by a slice's last."""
     grain_rows: int = GRAIN_ROWS
     is_summed: bool = False
     """The slices' results are added up, and not laid one after the other."""
     finish: Callable[..., Any] | None = None
-    """If there is one, it makes the op's results from the kernel's, and from the op's own arguments."""
+    """This makes the op's results from the kernel's and from the op's own arguments, if they differ."""
     results: list[SlicedResult | None] = field(default_factory=list)
     step: int = 0
-    """The one in which it was deferred."""
+    """It was deferred in this step."""
     depth: int = 1
     paths: int = 0
-    """From a row back through other recipes. A slice may have to take each of them."""
+    """This many paths lead from a row back through other recipes. A slice may have to take each."""
 
     def follow(self, maker: "SlicedCall", role: Role) -> None:
         """Notes that one of its operands is made by that."""
@@ -133,7 +135,7 @@ class SlicedCall(RecordedCall):
         return written or ([result] if isinstance(result, Tensor) else list(result))
 
     def ancestry(self) -> Iterator["SlicedCall"]:
-        """Itself and the recipes that it reads, each as often as it is read."""
+        """Yields itself and the recipes that it reads, each as often as it is read."""
         pending, seen = [self], set()
         while pending:
             yield (recipe := pending.pop())
@@ -147,19 +149,19 @@ class SlicedCall(RecordedCall):
         return {base for base in bases if isinstance(base, Source)}
 
     def slices(self, slice_bytes: int) -> list[tuple[int, int]]:
-        """No tensor of a slice is much larger than this. The last takes in what would be left over."""
+        """Cuts the rows so that no tensor is much over `slice_bytes`. The last slice gets the remainder."""
         grain = math.lcm(*(each.grain_rows for each in self.ancestry() if each.rows == self.rows))
         rows = max(int(slice_bytes / self.widest_row_bytes()) // grain, 1) * grain
         starts = range(0, max(self.rows - grain, 0) + 1, rows)
         return list(zip(starts, (*starts[1:], self.rows), strict=True))
 
     def widest_row_bytes(self) -> float:
-        """Of all the recipes that it reads, for each of its own rows."""
+        """Returns the most bytes that any recipe in its chain has for one of this one's rows."""
         return max(each.row_bytes * each.rows / self.rows for each in self.ancestry())
 
     @property
     def row_bytes(self) -> int:
-        """Of its widest operand or result."""
+        """Returns the size of a row of its widest operand or result."""
         sliced = (each for each in self.operands if each.role is not Role.WHOLE)
         made = (each.size_bytes // self.rows for each in self.results if each and not self.is_summed)
         return max((*(each.row_items * each.layout.dtype.itemsize for each in sliced), *made, 1))

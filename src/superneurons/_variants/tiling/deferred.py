@@ -1,4 +1,4 @@
-"""Tensors whose bytes aren't made until something needs them, and then only as many at a time as it needs.
+"""Defers tensors: their bytes aren't made until something needs them, and then only some at a time.
 
 A deferred tensor has a hollow storage and a recipe. Recipes read other recipes and sources, never a tensor of
 the program's, so nothing that the program does later can change what a deferred tensor holds.
@@ -29,7 +29,7 @@ _EXPLANATION = (
     "the thread that made it, or raise the budget."
 )
 _KEPT_SOURCES_SHARE = 1.25
-"""Of a tensor's size. Its source may have a few rows more, as logits have before they are shifted."""
+"""A kept tensor's sources may be this many times its size, as logits are before they are shifted."""
 _MOST_SOURCES_IN_A_CHAIN = 3
 """A loss may read two models' logits. A chain that holds more than this many tensors is a running total."""
 _COPIED_GRAIN_BYTES = 4096
@@ -37,6 +37,8 @@ _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.s
 
 
 class Deferred:
+    """Keeps the recipe of each deferred tensor, and the sources that recipes read."""
+
     def __init__(self, memory: Memory, run: Callable[[SlicedJob], None]) -> None:
         self._memory, self._run = memory, run
         self._recipes: weakref.WeakKeyDictionary[UntypedStorage, SlicedCall] = weakref.WeakKeyDictionary()
@@ -47,7 +49,7 @@ class Deferred:
         return list(self._recipes)
 
     def storage_of(self, tensor: Tensor) -> UntypedStorage | None:
-        """If it is deferred."""
+        """Returns a tensor's storage if it is deferred."""
         if _identity_of(tensor) not in hollow.identities:
             return None
         storage = tensor.untyped_storage()

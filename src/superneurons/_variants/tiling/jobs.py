@@ -21,7 +21,7 @@ from superneurons._variants.tiling.reader import Reader, span_of, touching
 _SLICES_PER_BUDGET = 64
 _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = MIB, 512 * MIB
 _SLICES_AT_ONCE = 4
-"""Two operands, a result, and a copy of one of them."""
+"""A slice has two operands, a result, and a copy of one of them."""
 
 
 def slice_bytes(memory: Memory) -> int:
@@ -29,10 +29,12 @@ def slice_bytes(memory: Memory) -> int:
 
 
 class SlicedJob:
+    """Holds one run through a recipe's slices, which a trace sees as one op."""
+
     def __init__(
         self, memory: Memory, recipe: SlicedCall, heirs: list[UntypedStorage | None], *, may_be_away: bool
     ) -> None:
-        """`heirs` are hollow storages for the results. They change only once all the slices are made."""
+        """Takes `outputs`, the results' hollow storages, which change only once all the slices are made."""
         self._memory, self._recipe, self._heirs, self._may_be_away = memory, recipe, heirs, may_be_away
         self.name = f"{recipe.name} in slices"
         self._slice_bytes = slice_bytes(memory)
@@ -54,7 +56,7 @@ class SlicedJob:
         self.cost = OpCost(seconds, sum(made_bytes), sum(made_bytes) + self._work_bytes)
 
     def run(self) -> list[UntypedStorage]:
-        """Returns the storages that it has filled."""
+        """Makes every slice, and returns the storages that it has filled."""
         recipe, runner = self._recipe, self._memory.runner
         with unobserved(), runner.holding([layout.over(storage) for layout, storage in self._whole]):
             places = [

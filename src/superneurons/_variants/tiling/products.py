@@ -17,7 +17,7 @@ _op_named = cache(Op)
 
 
 def buffer_of(op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None:
-    """What a product writes into. None for other ops, and for calls that would resize it or change type."""
+    """Returns what a product writes into, or None for other ops and for calls that would resize or cast."""
     if not op.may_write or op.family not in ("mm", "addmm") or "out_dtype" in op.positions:
         return None
     *_, left, right = args

@@ -20,7 +20,7 @@ from superneurons._variants.tiling.calls import (
 _TAIL_ITEMS, _TAILS = 7, 512
 """A piece of the first size is too short for any vector loop."""
 _VECTOR_ITEMS = 64
-"""A multiple of what one turn of a CPU's vector loop takes, for numbers of two bytes or more."""
+"""This is a multiple of what one turn of a CPU's vector loop takes, for numbers of two bytes or more."""
 _THREAD_ITEMS = 32768
 """PyTorch uses another thread for each so many elements."""
 _FLAT_GRAINS = 64
@@ -55,7 +55,7 @@ def find_results(recipe: SlicedCall) -> list[SlicedResult | None]:
 
 
 def keeps_bits(recipe: SlicedCall, slice_bytes: int) -> bool:
-    """It may make the recipe's grain coarser to that end."""
+    """Says whether slices have the whole's bits. It may make the recipe's grain coarser to that end."""
     if recipe.doubt in (Doubt.NONE, Doubt.CERTAIN):
         return recipe.doubt is Doubt.NONE
     counts = sorted({stop - start for start, stop in recipe.slices(slice_bytes)})
@@ -75,7 +75,7 @@ def _describe(item: object) -> Hashable:
 
 
 def _numbers(operand: SlicedOperand, count: int, seed: int) -> Tensor:
-    """They are aligned as the operand is, and the user's random state has no part in them."""
+    """Makes numbers that are aligned as the operand is, without the user's random state."""
     dtype, shift = operand.layout.dtype, operand.layout.offset % GRAIN_ROWS
     generator = torch.Generator().manual_seed(seed)
     numbers = torch.randn(count + shift, generator=generator, dtype=torch.float32, device="cpu").mul_(3)
@@ -87,7 +87,7 @@ def _numbers(operand: SlicedOperand, count: int, seed: int) -> Tensor:
 
 
 def _runs_alike(recipe: SlicedCall) -> bool:
-    """Whether some rows come out the same together as in pieces."""
+    """Says whether some rows come out the same together as in pieces."""
     by_element = recipe.doubt is Doubt.POSITION
     piece_rows = _TAIL_ITEMS if by_element else recipe.grain_rows
     rows = piece_rows * _TAILS if by_element else piece_rows * (_FLAT_GRAINS if recipe.shape else 1) + 3
@@ -115,7 +115,7 @@ def _runs_alike(recipe: SlicedCall) -> bool:
 
 
 def _sums_alike(recipe: SlicedCall, counts: list[int]) -> bool:
-    """The rows overlap, so that as many as the whole tensor has take no more memory than a few."""
+    """Says whether rows have the same sums among few as among all. They overlap, to take little memory."""
     (operand,) = recipe.operands
     stride = GRAIN_ROWS + operand.row_items % GRAIN_ROWS
     numbers = _numbers(operand, recipe.rows * stride + operand.row_items, 0)
@@ -134,7 +134,7 @@ def _sums_alike(recipe: SlicedCall, counts: list[int]) -> bool:
 
 
 def _have_same_bits(left: Tensor, right: Tensor) -> bool:
-    """All NaNs count as one. The comparison is the host's, so it doesn't rest on the device in doubt."""
+    """Compares bits, with all NaNs as one. It does so on the host, and not on the device in doubt."""
     left, right = (
         torch.zeros(each.shape, dtype=each.dtype, device="cpu").copy_(each) for each in (left, right)
     )
@@ -144,7 +144,7 @@ def _have_same_bits(left: Tensor, right: Tensor) -> bool:
 
 
 def _avoid_tails(recipe: SlicedCall) -> bool:
-    """If each thread's share of the whole is a whole number of vectors, slices can be cut to be so too."""
+    """Cuts slices into whole vectors for each thread, and says whether the whole would be cut so too."""
     operands = [each for each in recipe.operands if each.role is not Role.WHOLE]
     row_items, threads = operands[0].row_items, torch.get_num_threads()
     unit_items = _VECTOR_ITEMS * threads

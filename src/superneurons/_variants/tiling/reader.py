@@ -39,7 +39,7 @@ def touching(
 
 
 class Reader:
-    """It lives for one slice, and keeps that slice of each `shared` recipe so as to make it only once."""
+    """Reads the operands of one slice. It keeps that slice of each `shared` recipe, to make it only once."""
 
     def __init__(self, memory: Memory, shared: Collection[SlicedCall], slice_bytes: int) -> None:
         self._memory = memory
@@ -72,7 +72,7 @@ class Reader:
         return (runs[0] if len(runs) == 1 else torch.cat(runs)).expand(-1, row_items)
 
     def _runs(self, layout: Layout, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Evenly spaced rows: the first one's offset, their count, and the stride from one to the next."""
+        """Yields runs of evenly spaced rows: the first one's offset, their count, and their stride."""
         dims: list[tuple[int, int]] = []  # innermost first
         for size, stride in zip(layout.shape[-2::-1], layout.strides[-2::-1], strict=True):
             if dims and stride == math.prod(dims[-1]):
@@ -93,7 +93,7 @@ class Reader:
             start += count
 
     def _span(self, operand: SlicedOperand, start: int, stop: int) -> Tensor:
-        """These items of its storage."""
+        """Returns these items of an operand's storage."""
         base, dtype = operand.base, operand.layout.dtype
         if isinstance(base, SlicedCall):
             return self._made_span(base, start, stop)

@@ -1,4 +1,4 @@
-"""Which ops can be sliced, and how. Each rule gives None for a call that it doesn't cover."""
+"""Says which ops can be sliced, and how. Each rule gives None for a call that it doesn't cover."""
 
 import math
 from collections.abc import Callable
@@ -93,7 +93,7 @@ def _rule_for(op: Op) -> Callable[[_NamedArguments], SlicedCall | None] | None:
 
 
 def _is_row_major(tensor: Tensor) -> bool:
-    """If every operand is, then the result is contiguous, and a few rows lie close together."""
+    """Says whether strides descend. If all operands' do, the result is contiguous and rows lie close."""
     # The stride of a single channel still tells a convolution that its input is channels-last.
     if tensor.dim() in _IMAGE_DIMS and any(a < b for a, b in pairwise(filter(None, tensor.stride()))):
         return False
@@ -186,7 +186,7 @@ def _row_wise(call: _NamedArguments) -> SlicedCall | None:
 
 
 def _norm(call: _NamedArguments) -> SlicedCall | None:
-    """The gradients of its weights are sums across rows."""
+    """Slices a norm, unless it makes the gradients of its weights, which are sums across rows."""
     sliced = [
         item for name, item in call.named.items() if isinstance(item, Tensor) and name not in _NORMS_WEIGHTS
     ]
@@ -200,7 +200,7 @@ def _norm(call: _NamedArguments) -> SlicedCall | None:
 
 
 def _nll_loss(call: _NamedArguments) -> SlicedCall | None:
-    """Each row's number is picked out, and the op itself then sums those in its usual order."""
+    """Picks out each row's number, and has the op itself sum those in its usual order."""
     scores, target, weight, _, ignore_index = call.named.values()
     if weight is not None or scores.dim() != 2 or not _same_rows([scores, target[:, None]]):
         return None
@@ -299,7 +299,7 @@ def _joined(call: _NamedArguments) -> SlicedCall | None:
 
 
 def _padded(call: _NamedArguments) -> SlicedCall | None:
-    """The backward of taking some rows."""
+    """Slices the backward of taking some rows."""
     gradient, sizes, dim, start, *rest = call.named.values()
     dim = range(len(sizes))[dim]
     if dim == len(sizes) - 1 or rest[1:] not in ([], [1]):
@@ -311,7 +311,7 @@ def _padded(call: _NamedArguments) -> SlicedCall | None:
 def _placed(
     call: _NamedArguments, parts: list[Tensor], dim: int, first: int, length: int
 ) -> SlicedCall | None:
-    """The parts lie along `dim` from `first` on, and zeros fill the rest."""
+    """Slices a result in which the parts lie along `dim` from `first` on, and zeros fill the rest."""
     shape = parts[0].shape
     if any((each.shape[:dim], each.shape[dim + 1 :]) != (shape[:dim], shape[dim + 1 :]) for each in parts):
         return None

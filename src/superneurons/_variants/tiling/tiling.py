@@ -36,9 +36,9 @@ from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import SlicedJob, slice_bytes
 
 _DEFERRED_SHARE = 0.4
-"""Of a result that didn't fit. It takes in the same numbers at half the width, less a few rows."""
+"""Results are deferred from this share of one that didn't fit: half as wide, less a few rows."""
 _MOST_WHOLE_SHARE = 0.25
-"""Of the budget."""
+"""A result over this share of the budget is always deferred."""
 _LEAST_SLICES = 4
 """An op whose tensors are smaller than this many slices isn't what fills the memory."""
 _INEXACT_REMEDY = "Or pass exact=False, which lets this op run slice by slice and round differently."
@@ -48,7 +48,7 @@ _SURE_OPS = allowlist.SOFTMAXES | {
     *("_to_copy", "clone", "slice_backward", "select_backward", "add", "add_", "sub", "mul", "div", "neg"),
     *("exp", "tanh", "tanh_backward", "unpack"),
 }
-"""What losses are made of. A saved tensor in such a chain isn't brought back either."""
+"""Losses are made of these. A saved tensor in such a chain isn't brought back either."""
 
 _may_cover = cache(rules.may_cover)
 
@@ -71,7 +71,7 @@ class Tiling:
 
     @property
     def is_active(self) -> bool:
-        """Whether ops have to pass through `intercept`."""
+        """Says whether ops have to pass through `intercept`."""
         return self._memory.is_slicing
 
     @is_active.setter
@@ -87,7 +87,7 @@ class Tiling:
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:
-        """If a pass begins unwatched, a node that turns watching on does so for itself alone."""
+        """Notes whether a pass begins watched. If not, a node that watches does so for itself alone."""
         outer = self._sees_every_node
         self._sees_every_node = outer and private.is_intercepting()
         try:
@@ -113,13 +113,13 @@ class Tiling:
             self._least_failed_bytes.clear()
 
     def sure_ops(self) -> frozenset[str]:
-        """The names of the ops that a prediction can count on being sliced."""
+        """Names the ops that a prediction can count on being sliced."""
         if not self._is_wanted or not hollow.is_possible():
             return frozenset()
         return _SURE_OPS if self._memory.runner.is_exact else _SURE_OPS | _PRODUCTS
 
     def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
-        """For an op that didn't fit, and has changed nothing. Raises `error` unless it can be sliced."""
+        """Slices an op that didn't fit and has changed nothing, or else raises `error`."""
         memory, tensors = self._memory, operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         buffer = products.buffer_of(op, args, kwargs)
@@ -157,7 +157,7 @@ class Tiling:
         return self._carry_out(op, args, recipe)
 
     def intercept(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        """Gives `NotImplemented` for an op that is to run as usual, and then its operands are whole."""
+        """Slices an op, or else makes its operands whole and returns `NotImplemented`."""
         deferred, tensors = self._deferred, operands_of(args, kwargs)
         self.note_stream(tensors)
         for tensor in op.written_tensors(args, kwargs) if op.may_write else ():
@@ -186,7 +186,7 @@ class Tiling:
         return NotImplemented
 
     def _fill(self, storages: list[UntypedStorage], *, may_be_away: bool) -> bool:
-        """Says whether there was room. An error would hold on to the memory that was taken before it."""
+        """Makes storages whole, and says whether there was room. An error would hold on to their memory."""
         try:
             for storage in storages:
                 self._deferred.fill(storage, may_be_away=may_be_away)
@@ -300,7 +300,7 @@ class Tiling:
             self.make_all_whole()
 
     def make_all_whole(self, most_bytes: Callable[[], float] = lambda: math.inf) -> None:
-        """Goes as far as there is room, up to a use of `most_bytes`. One whose op raises stops no other."""
+        """Makes tensors whole while there is room, up to a use of `most_bytes`. An error stops no other."""
 
         def fill(storage: UntypedStorage) -> None:
             if self._device.used_bytes() + storage.nbytes() <= most_bytes():
@@ -311,7 +311,7 @@ class Tiling:
                 stack.callback(fill, storage)
 
     def forget(self) -> None:
-        """What is still deferred can't be read from now on."""
+        """Drops the recipes, so that what is still deferred can't be read from now on."""
         self._deferred.forget()
 
 
