@@ -9,6 +9,7 @@ import functools
 import math
 import random
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -22,8 +23,9 @@ from superneurons._backends.cuda.device import CudaDevice
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
 from superneurons._engine.engine import Engine
-from superneurons._memory import victims
-from superneurons._memory.paging import state
+from superneurons._memory import reclaimer, table, victims
+from superneurons._memory.paging import pager
+from superneurons._ops.costs import OpCost
 from superneurons._plan import stretches
 from superneurons._plan.link import Link
 from superneurons._run import Run
@@ -40,7 +42,7 @@ PAGE, ALL = ("page",), (*BOTH, "page")
 
 HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
-HAS_PAGING = superneurons.budget(device="cpu")._engine.memory.store.state.is_enabled
+HAS_PAGING = superneurons.budget(device="cpu")._engine.memory.pager.is_enabled
 needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
 needs_cuda = pytest.mark.cuda
 needs_model_gpu = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs the model GPU")
@@ -63,9 +65,11 @@ class Squeezed:
     """A device on which the saved tensors in memory have `entries_bytes`, and nothing else counts."""
 
     def free_bytes(self):
-        entries = self.store.activations.entries()
-        held_bytes = sum(entry.version.size_bytes for entry in entries if entry.storage is not None)
-        listed = (reference() for reference in list(self.store.listed))
+        entries = self.memory.store.table.entries()
+        held_bytes = sum(
+            entry.size_bytes for entry in entries if entry.storage is not None and not entry.codec
+        )
+        listed = (reference() for reference in list(self.memory.saved.listed))
         tensors = [saved.tensor for saved in listed if saved and saved.step and not saved.entry]
         sizes = {private.storage_identity(tensor): tensor.nbytes for tensor in tensors}
         return self.entries_bytes - held_bytes - sum(sizes.values())
@@ -150,18 +154,35 @@ def squeezed_run(
     if isinstance(mover, str):
         pytest.skip(mover)
     engine = Engine(device, tiers, techniques, mover, exact, tolerance)
-    device.store, device.entries_bytes = engine.memory.store, room_bytes
+    device.memory, device.entries_bytes = engine.memory, room_bytes
     return Run(engine, AMPLE)
 
 
 @contextlib.contextmanager
 def evicting_any_size():
     with (
-        mock.patch.multiple(victims, MIN_EVICTED_BYTES=1, BATCH_BYTES=1),
-        mock.patch.object(state, "MIN_PAGE_BYTES", 4096),
+        mock.patch.object(victims, "MIN_EVICTED_BYTES", 1),
+        mock.patch.object(reclaimer, "BATCH_BYTES", 1),
+        mock.patch.object(table, "MIN_PAGE_BYTES", 4096),
+        mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(observer, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(recorder, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def fixed_speeds(link_bytes_per_second=2e9):
+    """Makes plans the same under any load. Ops' times stay what their sizes suggest."""
+    measured_link, link = Tiers.link, Link(link_bytes_per_second, link_bytes_per_second)
+
+    def fixed_link(tiers):
+        return (measured := measured_link(tiers)) and replace(link, capacity_bytes=measured.capacity_bytes)
+
+    with (
+        mock.patch.object(OpCost, "add_timing", return_value=None),
+        mock.patch.object(Tiers, "link", fixed_link),
     ):
         yield
 
@@ -174,7 +195,6 @@ def sparse_at_once(run):
     """
     engine = run._engine
     engine.steps.modes.steady.patience = 0
-    engine.tiers.link = lambda: Link(1e3, 1e3)
     engine.device.serves_unseen_ops = engine.device.torch_device.type == "cpu"
     watch, unwatched_ticks = engine.steps.watch, []
     begin_stretch = watch.begin_stretch
@@ -185,6 +205,7 @@ def sparse_at_once(run):
 
     watch.begin_stretch = noting
     with (
+        fixed_speeds(link_bytes_per_second=1e3),
         mock.patch.object(follower, "_UNPLANNED_SHARE", math.inf),
         mock.patch.object(known_steps, "_RECORDED_SIGHTINGS", ()),
         mock.patch.object(stretches, "_SHORTEST_UNWATCHED_OPS", 0),

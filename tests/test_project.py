@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "_batch_finder": USERS_CALL,
     "_engine": {"_hooks", "_step", "_variants", "_memory", "_ops", "_backends", "_tiers", "_report", "_plan"},
     "_hooks": {"_step", "_ops"},
-    "_step": {"_variants", "_memory", "_ops", "_plan", "_backends"},
+    "_step": {"_variants", "_memory", "_ops", "_plan", "_backends", "_tiers"},
     "_variants": {"_memory", "_ops", "_backends"},
     "_memory": {"_ops", "_backends", "_tiers", "_plan"},
     "_ops": set(),

@@ -13,6 +13,7 @@ import model_gpu
 import superneurons
 from superneurons._backends.cuda.clearing import _BYTES_PER_MOVE, cheapest_range
 from superneurons._base import torch_private as private
+from superneurons._memory.codecs.packing import packing_of
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -232,10 +233,11 @@ def test_packed_masks_are_moved_out_of_a_range():
         for _ in range(5):
             spacers.append(block(28))
             loss = loss + (wide := first.expand(9 * MIB)).masked_fill(wide < 0, 0)[0]
-            memory.store.hold_listed()
-            for entry in memory.store.activations.idle_entries():
-                memory.store.activations.pack(entry, memory.runner.allocate)
-        assert len(memory.store.activations.packed_storages()) == 5
+            memory.saved.hold_listed()
+            for entry in memory.store.table.resident():
+                if packing := packing_of(entry.version):
+                    memory.store.encode(entry, packing, memory.runner.allocate)
+        assert sum(entry.codec is not None for entry in memory.store.table.resident()) == 5
         spacers.clear()
         flushes = stat("num_alloc_retries")
         block(180)

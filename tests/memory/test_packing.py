@@ -42,7 +42,7 @@ def pack_everything(step, *_):
 def test_packing_loses_nothing(name, backend):
     run = squeezed_run(backend, RECOMPUTE)
     # The store would otherwise drop a mask before the plan could pack it.
-    run._engine.memory.victims.evict = lambda size_bytes: 0
+    run._engine.memory.reclaimer.free_some = lambda size_bytes: False
     with mock.patch("superneurons._step.known_steps.make_plan", pack_everything):
         middle = (PACKABLE | NOT_PACKABLE)[name]
         report = assert_same_bits(lambda: around(middle), run, device_of(backend))

@@ -29,7 +29,7 @@ pytestmark = needs_paging
 
 def page_out(run, *tensors):
     with run._engine.memory.lock:
-        while run._engine.memory.victims.evict(AMPLE):
+        while run._engine.memory.reclaimer.free_some(AMPLE):
             pass
     assert all(pages.is_out(tensor.untyped_storage()) for tensor in tensors)
 
@@ -160,7 +160,7 @@ def test_a_damaged_copy_raises_and_never_trains():
         page_out(run)
         tensor = torch.ones(MIB)
         page_out(run, tensor)
-        offset = pages.find(tensor.untyped_storage()).stand_in.spill.extent.lease.offset
+        offset = pages.find(tensor.untyped_storage()).spill.extent.lease.offset
         flip_one_bit(spill_path(run), offset)
         with pytest.raises(superneurons.SpillError, match="checksum"):
             tensor.sum()

@@ -8,7 +8,7 @@ from harness import CUDA, RECOMPUTE, device_of, differences, observe, squeezed_r
 from programs import batch, state_of
 
 from superneurons import BudgetError
-from superneurons._memory.activations import Activations
+from superneurons._memory.writes import Writes
 
 both_devices = pytest.mark.parametrize("backend", ["cpu", CUDA])
 
@@ -25,7 +25,7 @@ def _refuse_copies(monkeypatch):
     def refuse(*_):
         raise BudgetError("no room")
 
-    monkeypatch.setattr(Activations, "_copy", refuse)
+    monkeypatch.setattr(Writes, "_copy", refuse)
 
 
 @both_devices

@@ -196,7 +196,7 @@ def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion():
         first = hidden = torch.randn(16, requires_grad=True)
         for _ in range(10_000):
             hidden = hidden.sin()
-        run._engine.memory.room.reclaim(1 << 40)
+        run._engine.memory.reclaimer.reclaim(1 << 40)
         hidden.sum().backward()
         return first.grad
 

@@ -1,20 +1,16 @@
 """Each change of mode goes to the log, with its reason."""
 
 import logging
-import math
 
 import pytest
-from harness import BOTH, CUDA, OFFLOAD, PLAIN_CUDA, device_of, observe, squeezed_run
+from harness import BOTH, CUDA, OFFLOAD, PLAIN_CUDA, device_of, fixed_speeds, observe, squeezed_run
 from programs import batch, mlp
 
 from superneurons._base.streak import Streak
-from superneurons._step import follower
 
 
 @pytest.fixture
-def log_of(caplog, monkeypatch):
-    """How closely a plan fits depends on the ops' times, and so on the machine's load."""
-    monkeypatch.setattr(follower, "_UNPLANNED_SHARE", math.inf)
+def log_of(caplog):
     caplog.set_level(logging.DEBUG, "superneurons")
 
     def run_steps(backend, rows_of_each_step):
@@ -23,7 +19,8 @@ def log_of(caplog, monkeypatch):
             for rows in rows_of_each_step:
                 model(batch(rows)).square().mean().backward()
 
-        observe(program, squeezed_run(backend, BOTH, 1 << 20), device_of(backend))
+        with fixed_speeds():
+            observe(program, squeezed_run(backend, BOTH, 1 << 20), device_of(backend))
         return caplog.messages
 
     return run_steps
@@ -58,11 +55,11 @@ def test_steps_that_fit_go_unwatched_until_one_is_large(log_of, backend):
 def test_the_wait_grows_with_each_setback_and_shrinks_once_steps_are_steady():
     streak = Streak()
     for _ in range(10):
-        streak.regret()
+        streak.back_off()
     assert streak.patience == 128
     for _ in range(150):
         streak.count(went_well=True)
-    streak.regret()
+    streak.back_off()
     assert streak.patience == 8
 
 

@@ -1,6 +1,5 @@
 """Steps that repeat a plan skip most ops, and one that then differs still keeps the promises."""
 
-import math
 from collections import Counter
 
 import pytest
@@ -13,6 +12,7 @@ from harness import (
     assert_evicted,
     assert_same_bits,
     device_of,
+    fixed_speeds,
     needs_pool,
     sparse_at_once,
     sparse_steps,
@@ -20,7 +20,6 @@ from harness import (
 )
 from programs import batch, mlp, state_of
 
-from superneurons._step import follower
 from superneurons._step.mode import Mode
 from superneurons._step.observer import Observer
 
@@ -30,10 +29,10 @@ ROWS = 512
 planned_backends = pytest.mark.parametrize("backend", ["cpu", CUDA])
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    """How closely a plan fits depends on the ops' times, and so on the machine's load."""
-    monkeypatch.setattr(follower, "_UNPLANNED_SHARE", math.inf)
+@pytest.fixture(autouse=True)
+def _same_plans():
+    with fixed_speeds():
+        yield
 
 
 def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
@@ -47,7 +46,6 @@ def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
 
 
 @planned_backends
-@pytest.mark.usefixtures("lenient")
 def test_settled_steps_are_sparse_and_one_is_recorded_afresh(backend):
     run = squeezed_run(backend, BOTH, ROOM_BYTES)
     sparse = sparse_steps(run)
@@ -61,7 +59,6 @@ def test_settled_steps_are_sparse_and_one_is_recorded_afresh(backend):
 
 
 @pytest.mark.parametrize("options", [{"techniques": RECOMPUTE}, {"disk_limit": ROOM_BYTES}])
-@pytest.mark.usefixtures("lenient")
 def test_nothing_is_skipped_unless_everything_could_be_offloaded(options):
     run = squeezed_run(room_bytes=ROOM_BYTES, **options)
     sparse = sparse_steps(run)
@@ -86,7 +83,6 @@ ENDINGS = {
 
 @planned_backends
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.usefixtures("lenient")
 def test_a_step_that_differs_midway_is_noticed(backend, ending):
     def output_of(model, step):
         hidden = model[:8](batch(ROWS))

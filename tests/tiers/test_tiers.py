@@ -8,7 +8,8 @@ from programs import mlp, train
 
 from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.spill_settings import SpillSettings
-from superneurons._memory.activations import Activations
+from superneurons._memory.records import Location
+from superneurons._memory.store import Store
 from superneurons._tiers import spill_file
 from superneurons._tiers.ranges import ALIGNMENT, Ranges, aligned
 
@@ -46,17 +47,17 @@ def test_bytes_come_back_from_disk(size_bytes, direct, monkeypatch):
 
 def test_planned_copies_run_on_other_threads_ahead_of_need(monkeypatch):
     threads, on_demand, fetches = set(), [], []
-    write, start_fetch = spill_file.SpillFile.write, Activations.start_fetch
+    write, fetch = spill_file.SpillFile.write, Store.fetch
 
-    def note_fetch(activations, entry, allocate):
-        if entry.storage is None:
+    def note_fetch(store, entry, allocate):
+        if entry.location is Location.TIER:
             (on_demand if allocate.__name__ == "allocate" else fetches).append(1)
-        start_fetch(activations, entry, allocate)
+        return fetch(store, entry, allocate)
 
     model = mlp(16)
     with squeezed_run("cpu", OFFLOAD, room_bytes=200_000):
         train(model)
-        monkeypatch.setattr(Activations, "start_fetch", note_fetch)
+        monkeypatch.setattr(Store, "fetch", note_fetch)
         monkeypatch.setattr(
             spill_file.SpillFile,
             "write",

@@ -23,13 +23,13 @@ class Clearing(Protocol):
 
 
 class Evictor(Protocol):
-    def evict(self, size_bytes: int) -> int:
-        """Frees about this much by any means, and returns how much it did. It is for use between kernels."""
+    def evict(self, size_bytes: int) -> bool:
+        """Frees about this much by any means, between kernels, and returns whether it freed any."""
 
     def evict_saved(self) -> bool:
         """Evicts every idle saved tensor if memory has been short before, and returns whether it has."""
 
-    def reclaim(self, size_bytes: int, is_needed: bool = True) -> int:
+    def reclaim(self, size_bytes: int, is_needed: bool = True) -> bool:
         """Does as `evict` does, from inside a kernel. Bytes that aren't needed are freed only at no cost."""
 
     def clear_range(self, clearing: Clearing) -> bool:

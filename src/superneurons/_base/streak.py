@@ -19,7 +19,7 @@ class Streak:
         if self.steps >= self.patience + _PAYING_STEPS:
             self.patience = min(self.patience, _FIRST_PATIENCE_STEPS)
 
-    def regret(self) -> None:
+    def back_off(self) -> None:
         """Lengthens the wait, since a step that has to recover is slow and teaches nothing."""
         self.steps = 0
         self.patience = min(4 * self.patience, _MOST_PATIENCE_STEPS)

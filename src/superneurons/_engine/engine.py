@@ -69,11 +69,11 @@ class Engine:
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
-        device, room, state = self.device, self.memory.room, self.memory.store.state
+        device, reclaimer, pager = self.device, self.memory.reclaimer, self.memory.pager
         interception.intercept_new_ops()
-        if state.is_enabled and device.used_bytes() > budget_bytes:
+        if pager.is_enabled and device.used_bytes() > budget_bytes:
             self._page_out_on_entry(budget_bytes)
-        with self._leaving_tensors_whole(), device.limit(budget_bytes, room):
+        with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer):
             if (used_bytes := device.used_bytes()) > budget_bytes:
                 raise explain_entry(device, used_bytes)
             self._entered_at = time.perf_counter()
@@ -81,8 +81,8 @@ class Engine:
             try:
                 with self._observation:
                     self.steps.modes.enter()
-                    room.is_limiting = True
-                    state.enter()
+                    self.memory.store.is_limiting = True
+                    pager.enter()
                     hooks = interception.observing(self._observer, self._saver, self._updates, self._backward)
                     if not self._observation.enter_context(hooks):
                         device.note(_HOOKS_NOTE, is_problem=True)
@@ -90,7 +90,7 @@ class Engine:
                     self.steps.early_update.enter()
                     self.tiling.enter()
                     self.steps.unwatched.enter()
-                    if state.is_awake:
+                    if pager.is_active:
                         self.steps.unwatched.interrupt("another run has left state paged")
                     yield
                     if not self._is_forked_copy:
@@ -112,7 +112,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _leaving_tensors_whole(self) -> Iterator[None]:
-        """A deferred tensor that neither the budget nor a tier had room for is made after the limit."""
+        """Makes whole, once the limit is lifted, what neither the budget nor a tier had room for."""
         try:
             yield
         finally:
@@ -123,10 +123,12 @@ class Engine:
                 self.tiling.forget()
 
     def _page_out_on_entry(self, budget_bytes: int) -> None:
-        """Before the run's peak is first taken."""
-        with self.device.limit(budget_bytes, self.memory.room), self.memory.lock:
+        """Brings what is in use under the budget, before the run's peak is first taken."""
+        reclaimer = self.memory.reclaimer
+        with self.device.limit(budget_bytes, reclaimer), self.memory.lock:
             self.tiers.recover()
-            while (shortfall := self.device.trim_to_fit(0)) > 0 and self.memory.victims.evict(shortfall):
+            self.memory.store.table.adopt_pages()
+            while (shortfall := self.device.trim_to_fit(0)) > 0 and reclaimer.free_some(shortfall):
                 pass
             if self.tiers.failure and shortfall > 0:
                 raise explain_shortage(self.device, self.tiers, "entering the budget", 0, pages=True)
@@ -170,7 +172,7 @@ class Engine:
     def _warn_of_wear(self) -> None:
         if not self._has_warned_of_wear and self.tally.page_written_bytes >= TELLING_BYTES:
             self.update_tally()
-            if text := wear_warning(self.memory):
+            if text := wear_warning(self.tally, self.tiers):
                 self._has_warned_of_wear = True
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
 
@@ -181,9 +183,9 @@ class Engine:
                 self.steps.close()
                 self.tiers.drain()
                 protect_surviving_graphs(memory)
-                memory.store.state.forget_copies()
+                memory.pager.forget_copies()
             finally:
-                memory.room.is_limiting = False
+                memory.store.is_limiting = False
                 self.steps.modes.leave()
                 private.set_intercepting(False)
                 self.tiers.close()
@@ -209,16 +211,16 @@ class Engine:
             self.tiling.before_addresses_are_taken()
 
     def abandon_after_fork(self) -> None:
-        """A child has none of our threads, and its memory is not what the budget measures."""
+        """Turns everything off in a child, which has none of our threads, and whose memory isn't ours."""
         self._is_forked_copy = True
-        self.memory.room.is_limiting = False
+        self.memory.store.is_limiting = False
         self.memory.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.steps.modes.leave()
         self._observation.close()
 
 
 def _interrupt(reference: weakref.ref[Engine]) -> None:
-    """With a cycle among the parts, a finished run would keep its pinned memory until a full collection."""
+    """Reports a shortage. A cycle would keep a finished run's pinned memory until a full collection."""
     if engine := reference():
         engine.steps.unwatched.interrupt("memory ran short")
 

@@ -1,9 +1,10 @@
 """Writes a report's notes: why something is off, and what paging does to a drive."""
 
 from superneurons._base.sizes import format_size
-from superneurons._memory.memory import Memory
+from superneurons._base.tally import Tally
 from superneurons._step.mode import Mode, Modes
 from superneurons._tiers.disk import DiskTier
+from superneurons._tiers.tiers import Tiers
 
 _ENDURANCE_BYTES = 600e12
 """An ordinary drive of 1 TB is made to take this much writing."""
@@ -13,21 +14,24 @@ _DAY_SECONDS = 24 * 60 * 60
 _SETTLING_STEPS = 8
 
 
-def remarks(memory: Memory, modes: Modes) -> list[str]:
-    return [text for text in (_unplanned(memory, modes), _unpaged(memory), _disk_writes(memory)) if text]
+def remarks(tally: Tally, tiers: Tiers, modes: Modes, *, was_short: bool, fixed_bytes: int) -> list[str]:
+    texts = (
+        _unplanned(tally, modes) if was_short else "",
+        _unpaged(tally, fixed_bytes),
+        _disk_writes(tally, tiers),
+    )
+    return [text for text in texts if text]
 
 
-def _unplanned(memory: Memory, modes: Modes) -> str:
-    tally = memory.tally
-    is_learning = modes.latest in (Mode.RECORDING, Mode.RECOVERING) and memory.room.reclaims
+def _unplanned(tally: Tally, modes: Modes) -> str:
+    is_learning = modes.latest in (Mode.RECORDING, Mode.RECOVERING)
     if tally.steps < _SETTLING_STEPS or 2 * tally.planned_steps > tally.steps or not is_learning:
         return ""
     return f"Most steps ran without a plan, which is slower. In the latest, {modes.reason}."
 
 
-def _unpaged(memory: Memory) -> str:
-    state = memory.store.state
-    if not memory.tally.page_written_bytes or not (size_bytes := state.fixed_bytes()):
+def _unpaged(tally: Tally, size_bytes: int) -> str:
+    if not tally.page_written_bytes or not size_bytes:
         return ""
     return (
         f"{format_size(size_bytes)} isn't paged, since other code keeps its address or owns its memory, as "
@@ -35,15 +39,14 @@ def _unpaged(memory: Memory) -> str:
     )
 
 
-def _bytes_per_day(memory: Memory) -> float:
-    tally, tiers = memory.tally, memory.tiers.members
-    if not tally.page_written_bytes or not tally.seconds or not isinstance(tiers[0], DiskTier):
+def _bytes_per_day(tally: Tally, tiers: Tiers) -> float:
+    if not tally.page_written_bytes or not tally.seconds or not isinstance(tiers.members[0], DiskTier):
         return 0
     return (tally.page_written_bytes + tally.offloaded_bytes.total()) / tally.seconds * _DAY_SECONDS
 
 
-def _disk_writes(memory: Memory) -> str:
-    if not (size_bytes := _bytes_per_day(memory)):
+def _disk_writes(tally: Tally, tiers: Tiers) -> str:
+    if not (size_bytes := _bytes_per_day(tally, tiers)):
         return ""
     return (
         f"At this pace the disk takes {size_bytes / 1e12:.3g} TB of writes a day. An ordinary drive is made "
@@ -51,7 +54,8 @@ def _disk_writes(memory: Memory) -> str:
     )
 
 
-def wear_warning(memory: Memory) -> str:
-    if 365 * _bytes_per_day(memory) < _ENDURANCE_BYTES:
+def wear_warning(tally: Tally, tiers: Tiers) -> str:
+    if 365 * _bytes_per_day(tally, tiers) < _ENDURANCE_BYTES:
         return ""
-    return f"{_disk_writes(memory)} To spare it, raise the budget, or set spill_dir to a drive that may wear."
+    remedy = "To spare it, raise the budget, or set spill_dir to a drive that may wear."
+    return f"{_disk_writes(tally, tiers)} {remedy}"

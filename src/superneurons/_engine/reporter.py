@@ -16,6 +16,8 @@ from superneurons._report.rows import fold, make_rows, pattern_of
 def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Report:
     tally, facts = engine.tally, _facts(engine, budget_bytes)
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
+    was_short, fixed_bytes = engine.memory.reclaimer.reclaims > 0, engine.memory.pager.fixed_bytes()
+    ours = remarks(tally, engine.tiers, engine.steps.modes, was_short=was_short, fixed_bytes=fixed_bytes)
     return Report(
         budget_bytes=budget_bytes,
         peak_bytes=tally.peak_bytes,
@@ -37,7 +39,7 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
         recompute_seconds=tally.replay_seconds,
         waiting_seconds=tally.waiting_seconds,
         substitutions=_substitutions(tally),
-        notes=(*problems, *failures, *engine.device.all_notes(), *remarks(engine.memory, engine.steps.modes)),
+        notes=(*problems, *failures, *engine.device.all_notes(), *ours),
         _tiers=tuple(tier.describe() for tier in engine.tiers.members if tier in engine.tiers.used),
         _rows=make_rows(tally, facts),
         _unbudgeted_peak_bytes=facts.held_bytes + facts.step.peak_bytes
@@ -51,14 +53,14 @@ def _facts(engine: Engine, budget_bytes: int) -> StepFacts | None:
     """Gathers what a prediction needs about the largest step so far, if there has been one."""
     if (kind := engine.steps.known.largest()) is None:
         return None
-    known, state, recording = engine.steps.known, engine.memory.store.state, engine.steps.recording
+    known, pager, recording = engine.steps.known, engine.memory.pager, engine.steps.recording
     # An update is learned when the next step begins, which a report mustn't have to wait for.
     is_first = recording and recording.is_update and not (known.update and known.update.updating_ops)
     update = recording if is_first else None
     traced = known.trace(kind, update)
     held_bytes = kind.held_bytes + (update.state_made_bytes() if update else 0)
-    if state.is_enabled and kind.unpageable_bytes is None:
-        kind.unpageable_bytes = min(state.unpageable_bytes(), held_bytes)
+    if pager.is_enabled and kind.unpageable_bytes is None:
+        kind.unpageable_bytes = min(pager.unpageable_bytes(), held_bytes)
     followed = kind.followed if kind.followed and kind.followed.scale == 1 and not update else None
     trace, means = traced.trace, known.means()
     if trace.host.runs_ahead and kind.host_slowness:

@@ -1,1 +1,1 @@
-"""Every change made to PyTorch, and its undoing."""
+"""Makes every change to PyTorch, and undoes it."""

@@ -174,7 +174,7 @@ def _reporting_read(original: Kernel) -> Kernel:
 
 
 def _reporting_writes(original: Kernel) -> Kernel:
-    """Compiled code announces the inputs that it is about to modify."""
+    """Hears of the inputs that compiled code announces it is about to modify."""
 
     def announce(tensors: Any) -> Any:
         tensors = list(tensors)
@@ -188,7 +188,7 @@ def _reporting_writes(original: Kernel) -> Kernel:
 
 
 def _is_watched(function: type) -> bool:
-    """PyTorch's own functions, such as the one behind backward hooks, do nothing unseen."""
+    """Tells a user's function from PyTorch's own, which do nothing unseen."""
     return private.is_intercepting() and not function.__module__.startswith("torch.nn.")
 
 
@@ -252,7 +252,7 @@ def _as_optimizer_hook(tell: Callable[[Optimizer, bool], Optimizer | None]) -> K
 
 
 class _Hooks:
-    """Our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
+    """Holds our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
 
     def __init__(self, saver: Saver) -> None:
         self._pack, self._unpack = saver.pack, saver.unpack

@@ -14,7 +14,7 @@ from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_i
 def need_bytes(
     device: Device, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
 ) -> int:
-    """Beyond what is in use now. `asked_bytes` is what the op had come to when it was stopped."""
+    """Returns the need beyond what is in use. The op had come to `asked_bytes` when it was stopped."""
     operands = [tensor for tensor in operands_of(args, kwargs) if device.is_plain(tensor)]
     storages = {tensor.untyped_storage() for tensor in operands}
     away_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
@@ -25,7 +25,7 @@ def need_bytes(
 
 
 def _result_bytes(op: Op, args: Arguments, kwargs: Keywords) -> int:
-    """From the op's kernel for tensors without data. Zero if it has no such kernel."""
+    """Sizes the results by the op's kernel for tensors without data, or returns zero if it has none."""
     if op.is_in_place or op.fills_its_results or op.is_collective:
         return 0
     if op.has_known_size:

@@ -6,14 +6,13 @@ from torch import UntypedStorage
 
 from superneurons._backends.evictor import Clearing
 from superneurons._base import torch_private as private
-from superneurons._memory.paging import pages
-from superneurons._memory.paging.pages import Page
-from superneurons._memory.records import Entry
-from superneurons._memory.store import Item, Store
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.records import Entry, Location
+from superneurons._memory.store import Store
 from superneurons._plan.step import MIN_PAGE_BYTES
 
 Move = Callable[[UntypedStorage], bool]
-Evict = Callable[[Item], int]
+Evict = Callable[[Entry], int]
 
 _BUSY_COST = 4
 """Against a plain move. Compute has to wait for the copy that is under way."""
@@ -23,28 +22,24 @@ _MOST_TRIES = 8
 
 
 class Occupants:
-    def __init__(self, store: Store) -> None:
-        self._store, self._activations, self._state = store, store.activations, store.state
-        self._entries: dict[int, Entry] = {}
-        self._pages: dict[int, Page] = {}
-        self._packed: dict[int, UntypedStorage] = {}
-        """All are by address. A saved tensor that the program also holds is an entry and a page."""
+    def __init__(self, store: Store, pager: Pager) -> None:
+        self._store, self._pager = store, pager
+        self._by_address: dict[int, list[Entry]] = {}
 
     def compact(self, move_down: Move) -> None:
         """Moves what the program holds to lower addresses. Nothing that is being copied is waited for."""
-        if self._state.may_relocate and not self._state.is_awake:
-            self._state.find_all()
+        if self._pager.may_relocate and not self._pager.is_active:
+            self._pager.find_all()
         costs = self._survey()
         for address in sorted(costs, reverse=True):
             if costs[address] != _BUSY_COST:
-                self._vacate(address, move_down, lambda item: 0)
+                self._vacate(address, move_down, lambda entry: 0)
 
     def clear_range(self, clearing: Clearing, evict: Evict) -> bool:
         """Returns whether the range is free now. The program's tensors are searched for only if need be."""
-        self._store.hold_listed()
         if self._clear(clearing, evict):
             return True
-        return self._state.may_relocate and self._state.search() and self._clear(clearing, evict)
+        return self._pager.may_relocate and self._pager.search() and self._clear(clearing, evict)
 
     def _clear(self, clearing: Clearing, evict: Evict) -> bool:
         stuck: list[int] = []
@@ -65,54 +60,41 @@ class Occupants:
     def _survey(self) -> dict[int, float]:
         """Returns what it would cost to empty each block that can be, by its address.
 
-        A step may do this for one request in twenty, so it looks at each record only once, and briefly.
+        A step may do this for one request in twenty, so it looks at each entry only once, and briefly.
         """
-        state, entries = self._state, self._activations.resident_entries()
-        if not state.may_relocate:
-            entries = [each for each in entries if _is_busy(each) or self._activations.is_idle(each)]
-        self._entries = {_address(entry.storage): entry for entry in entries}
-        self._pages = {
-            _block_of(page): page
-            for page in (pages.everything() if state.may_relocate else ())
-            if page.arrival or not page.stand_in
-        }
-        costs: dict[int, float] = dict.fromkeys(self._pages, _HELD_COST) | dict.fromkeys(self._entries, 1)
-        self._packed = {_address(storage): storage for storage in self._activations.packed_storages()}
-        costs.update(dict.fromkeys(self._packed, 1))
-        for items in (self._entries, self._pages):
-            costs.update(
-                {address: _BUSY_COST for address, item in items.items() if item.arrival or item.is_leaving}
-            )
-        for page in state.immovable(self._store.clock) if state.may_relocate else ():
-            costs.pop(_block_of(page), None)
+        store, may_relocate = self._store, self._pager.may_relocate
+        operands = store.in_use.operands() if may_relocate else ()
+        costs: dict[int, float] = {}
+        immovable, self._by_address = [], {}
+        for entry in store.table.resident():
+            is_busy = entry.location is not Location.DEVICE
+            if not may_relocate and (entry.is_state or not (is_busy or store.is_idle(entry))):
+                continue
+            self._by_address.setdefault(address := _address_of(entry), []).append(entry)
+            cost = _BUSY_COST if is_busy else _HELD_COST if entry.is_state else 1
+            costs[address] = max(cost, costs.get(address, 0))
+            if entry.is_state and (entry in operands or not store.in_use.may_move(entry, store.clock)):
+                immovable.append(address)
+        for address in immovable:
+            costs.pop(address, None)
         return costs
 
     def _vacate(self, address: int, move: Move, evict: Evict) -> bool:
         """Evicts only what no hole can take, so that blocks mostly live as long as the plan has them."""
-        if address in self._packed:
-            return move(self._packed[address])
-        state, entry, page = self._state, self._entries.get(address), self._pages.get(address)
-        for item in (entry, page):
-            if item:
-                self._store.finish_copies(item)
-        if entry and self._activations.is_idle(entry):
-            return (entry.storage is not None and move(entry.storage)) or evict(entry) > 0
-        storage = page.storage() if page else entry.storage if entry else None
-        if storage is None or not state.may_relocate or storage.nbytes() < MIN_PAGE_BYTES:
+        store, entries = self._store, self._by_address[address]
+        for entry in entries:
+            store.finish_copies(entry)
+        if idle := next(filter(store.is_idle, entries), None):
+            return (idle.storage is not None and move(idle.storage)) or evict(idle) > 0
+        storage = entries[0].version.live_storage()
+        if storage is None or not self._pager.may_relocate or storage.nbytes() < MIN_PAGE_BYTES:
             return False
-        page = state.page_of(storage)
-        if page.stand_in or not state.may_move(page, self._store.clock):
-            return False
-        return move(storage) or (state.is_awake and evict(page) > 0)
+        page = store.table.page_of(storage)
+        return store.may_leave(page) and (move(storage) or (self._pager.is_active and evict(page) > 0))
 
 
-def _is_busy(entry: Entry) -> bool:
-    return entry.arrival is not None or entry.is_leaving
-
-
-def _block_of(page: Page) -> int:
-    return _address(page.arrival[0] if page.arrival else page.storage())
-
-
-def _address(storage: UntypedStorage | None) -> int:
+def _address_of(entry: Entry) -> int:
+    if entry.arrival:
+        return private.address_of(entry.arrival[0])
+    storage = entry.version.live_storage() if entry.is_state else entry.storage
     return 0 if storage is None else private.address_of(storage)

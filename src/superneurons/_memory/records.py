@@ -1,4 +1,4 @@
-"""What the runtime knows about storages and the ops that filled them.
+"""Defines what the runtime knows about storages and the ops that filled them.
 
 Strong references run one way: saved tensor -> Entry -> Version -> Call -> earlier Versions. So reference
 counting alone frees memory, disk space and bookkeeping when autograd lets go, with the collector off.
@@ -6,11 +6,14 @@ counting alone frees memory, disk space and bookkeeping when autograd lets go, w
 
 import weakref
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
+from superneurons._backends.movers import Copy
+from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin
 from superneurons._memory.codecs.base import Codec
@@ -27,7 +30,7 @@ UNREADABLE = -1
 """In place of a fingerprint that couldn't be taken."""
 
 _shared_origin = lru_cache(maxsize=256)(Origin)
-_NOWHERE = Origin("", "")
+UNKNOWN_ORIGIN = Origin("", "")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -39,7 +42,7 @@ class Name:
     """For a weight. Its gradient is a new storage in each step, so each takes this name in turn."""
     weight: "weakref.ref[UntypedStorage] | None" = None
     """For a gradient."""
-    origin: Origin = _NOWHERE
+    origin: Origin = UNKNOWN_ORIGIN
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
@@ -102,52 +105,85 @@ class Call(RecordedCall):
     outputs: "list[weakref.ref[Version]]" = field(default_factory=list)
 
 
-class Packed(NamedTuple):
-    codec: Codec
-    storage: UntypedStorage
+class Location(Enum):
+    """Where an entry's bytes are. Only the store changes it."""
 
-
-class Encoded(NamedTuple):
-    codec: Codec
-    full_bytes: int
+    DEVICE = auto()
+    LEAVING = auto()
+    """They are on the device and have a copy, which may still be under way. Their memory may be taken."""
+    TIER = auto()
+    ARRIVING = auto()
+    """They are on a tier, and are being copied into memory that the entry can't use yet."""
+    NOWHERE = auto()
+    """An activation was dropped, and will be replayed. Or the storage of state has died."""
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Entry:
-    """A version that autograd or a dropped entry will need. It is resident, offloaded, packed or dropped."""
+    """The store's record of bytes that it may evict.
+
+    An activation's entry holds its storage, and lives while autograd or a dropped entry needs it. An entry
+    for state, also called a page, lives as long as the program's storage, and its version stands for all
+    that this storage will hold. A saved tensor that the program still holds can have one of each.
+    """
 
     version: Version
-    storage: UntypedStorage | None
-    last_used: int = 0
+    size_bytes: int
+    """What it takes on the device. While it is encoded, that is the size of its code."""
+    storage: UntypedStorage | None = None
+    """An activation's bytes or code, while those are on the device."""
+    is_state: bool = False
+    location: Location = Location.DEVICE
     spill: Spill | None = None
-    arrival: Transfer | None = None
-    """Set while `storage` is being filled from `spill`."""
-    packed: Packed | None = None
-    encoded: Encoded | None = None
-    """Set while its version, its storage and its spill are those of a lossy code."""
+    """Its bytes on a tier, for as long as those are current."""
+    arrival: tuple[UntypedStorage, Transfer] | None = None
+    last_used: int = 0
+    next_use: int = 0
+    """A guess. Both are by the store's clock."""
+
+    # For an activation, which may be encoded or dropped because nobody else can see that
+
+    codec: Codec | None = None
     is_rounded: bool = False
-    """It has been encoded, and errors mustn't add up by its being encoded again."""
+    """It has lost precision once, and errors mustn't add up."""
     saves: "list[weakref.ref[Saved]] | None" = None
-    """Only with a tolerance."""
+    """They are listed only with a tolerance."""
     sources: "list[Entry] | None" = None
-    """Set while it is dropped: what it is rebuilt from."""
-    replay_seconds: float = 0.0
-    sample: bytes = b""
+    """What it is rebuilt from, while it is dropped."""
     dependents: "list[weakref.ref[Entry]] | None" = None
     """Entries that list it among their sources, or once did."""
+    replay_seconds: float = 0.0
+    sample: bytes = b""
     locks: int = 0
     """Replays under way that will read it. It may be offloaded meanwhile, but not dropped."""
     is_dropped_each_time: bool = False
     """A replay that only passes through it lets go of it again."""
-    is_leaving: bool = False
+
+    # For state, whose storage has to stay valid wherever its bytes are
+
+    copy: Copy | None = None
+    """Owns `spill`, and can take the place of the storage's memory."""
+    counter: Tensor | None = None
+    """Shares a version counter with a tensor on it, which shows what other threads' ops have written."""
+    copied_writes: int = 0
+    pageable_extent: tuple[int, int] | None = None
+    """The address and size at which it was found fit for paging."""
+    is_fixed: bool = False
+    """It must never move."""
+    is_frozen: bool = False
+    """It is a weight that takes no gradient, so a kernel that is given its address only reads it."""
+    is_planned: bool = False
+    """Its uses are a plan's ticks."""
+    paged_out_bytes: int = 0
+    """The total so far."""
 
     @property
-    def size_bytes(self) -> int:
-        return self.version.size_bytes
+    def is_away(self) -> bool:
+        return self.location is Location.TIER or self.location is Location.ARRIVING
 
     @property
-    def full_bytes(self) -> int:
-        return self.encoded.full_bytes if self.encoded else self.size_bytes
+    def writes(self) -> int:
+        return 0 if self.counter is None else private.version_of(self.counter)
 
     def dropped_dependents(self) -> "list[Entry]":
         entries = (reference() for reference in self.dependents or ())

@@ -1,7 +1,6 @@
 """Runs ops and our own allocations inside the budget, with their operands in memory."""
 
 import contextlib
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,11 +11,13 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device, Result
 from superneurons._base.errors import BudgetError
+from superneurons._memory.codecs.encoder import Encoder
+from superneurons._memory.in_use import NOTHING_RUNNING
 from superneurons._memory.needs import need_bytes
 from superneurons._memory.paging import pages
-from superneurons._memory.paging.pages import Page
-from superneurons._memory.paging.state import NOTHING_RUNNING
-from superneurons._memory.room import Room
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.reclaimer import Reclaimer
+from superneurons._memory.records import Entry
 from superneurons._memory.shortage import explain_shortage, explain_unwatched_refusal
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
@@ -28,38 +29,45 @@ _INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need les
 
 class Runner:
     def __init__(
-        self, device: Device, tiers: Tiers, store: Store, room: Room, lock: threading.RLock, *, is_exact: bool
+        self,
+        device: Device,
+        tiers: Tiers,
+        store: Store,
+        pager: Pager,
+        reclaimer: Reclaimer,
+        encoder: Encoder | None,
+        *,
+        is_exact: bool,
     ) -> None:
-        self._device = device
-        self._tiers = tiers
-        self._store, self._state = store, store.state
-        self._room = room
-        self._lock = lock
+        self._device, self._tiers, self._store, self._in_use = device, tiers, store, store.in_use
+        self._pager, self._reclaimer, self._encoder = pager, reclaimer, encoder
         self.is_exact = is_exact
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
-        state = self._state
-        outer, state.running = state.running, (*state.running[:2], get_ident())
+        in_use = self._in_use
+        outer, in_use.running = in_use.running, (*in_use.running[:2], get_ident())
         try:
             return self._attempt(partial(self._device.allocate, size_bytes), size_bytes, is_exact=True)
         finally:
-            state.running = outer
+            in_use.running = outer
 
     def attempt(self, work: Callable[[], Result], size_bytes: int = 0) -> Result:
         """Does work of our own that can be repeated, and allocates about this much if that is known."""
-        state = self._state
-        outer, state.running = state.running, (*state.running[:2], None)  # Its kernels' operands are unknown.
+        in_use = self._in_use
+        outer, in_use.running = (
+            in_use.running,
+            (*in_use.running[:2], None),
+        )  # Its kernels' operands are unknown.
         try:
             return self._attempt(work, size_bytes, is_exact=False)
         finally:
-            state.running = outer
+            in_use.running = outer
 
     def _attempt(self, work: Callable[[], Result], size_bytes: int, *, is_exact: bool) -> Result:
-        room = self._room
-        if not room.is_limiting:
+        if not self._store.is_limiting:
             return work()
-        if size_bytes and room.encoder:
-            room.encode_for(OpCost(0, 0, size_bytes, runs=is_exact))
+        if size_bytes and self._encoder:
+            self._reclaimer.round_for(OpCost(0, 0, size_bytes, runs=is_exact))
         try:
             return self._device.attempt(work, size_bytes, is_exact=is_exact)
         except RuntimeError as error:
@@ -70,15 +78,15 @@ class Runner:
     @contextlib.contextmanager
     def holding(self, tensors: list[Tensor]) -> Iterator[None]:
         """Brings these into memory, and keeps them there."""
-        state = self._state
-        outer, state.running = state.running, ((*state.running[0], *tensors), {}, None)
+        in_use = self._in_use
+        outer, in_use.running = in_use.running, ((*in_use.running[0], *tensors), {}, None)
         try:
-            if state.is_awake and self._room.is_limiting:
-                with self._lock:
-                    self._store.use(pages.known_pages(tensors), [], self.allocate)
+            if self._pager.is_active and self._store.is_limiting:
+                with self._store.lock:
+                    self._pager.use(pages.known_pages(tensors), [], self.allocate)
             yield
         finally:
-            state.running = outer
+            in_use.running = outer
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
         """Brings an op's operands into memory and runs it. With a `cost`, the op is measured."""
@@ -88,23 +96,23 @@ class Runner:
     def run_paged_in(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None, is_timed: bool = False
     ) -> Any:
-        state, room = self._state, self._room
-        state.running = (args, kwargs, get_ident())
+        in_use = self._in_use
+        in_use.running = (args, kwargs, get_ident())
         try:
-            if not room.is_limiting:
+            if not self._store.is_limiting:
                 return op.kernel(*args, **kwargs)
             if (
-                room.encoder
-                and room.encoder.is_needed
+                self._encoder
+                and self._encoder.is_needed
                 and (cost := cost or self._device.cost_of(op, args, kwargs))
             ):
-                room.encode_for(cost)
+                self._reclaimer.round_for(cost)
             return self._device.run(op, args, kwargs, cost, is_timed)
         except RuntimeError as error:
             if (asked_bytes := self._refused_bytes(error)) is None:
                 raise
         finally:
-            state.running = NOTHING_RUNNING
+            in_use.running = NOTHING_RUNNING
         raise self._shortage(op, args, kwargs, cost, asked_bytes)
 
     def page_in(
@@ -113,29 +121,29 @@ class Runner:
         args: Arguments,
         kwargs: Keywords,
         cost: OpCost | None,
-        on_use: Callable[[list[Page]], None] | None = None,
+        on_use: Callable[[list[Entry]], None] | None = None,
     ) -> None:
         """Brings back the state that an op reads, and first tells `on_use` of it."""
-        state, room = self._state, self._room
-        if not state.is_awake or op.reads_only_shape or not room.is_limiting:
+        in_use = self._in_use
+        if not self._pager.is_active or op.reads_only_shape or not self._store.is_limiting:
             return
         tensors = operands_of(args, kwargs)
         if not (used := pages.known_pages(tensors)):
             return
-        state.running = (args, kwargs, None)
+        in_use.running = (args, kwargs, None)
         try:
-            with self._lock:
-                state.follow_versions(tensors, used)
+            with self._store.lock:
+                self._pager.follow_versions(tensors, used)
                 if on_use:
                     on_use(used)
                 written = pages.known_pages(op.written_tensors(args, kwargs)) if op.may_write else []
                 try:
-                    self._store.use(used, written, self.allocate)
+                    self._pager.use(used, written, self.allocate)
                 except BudgetError:
                     raise self._shortage(op, args, kwargs, cost, 0) from None
         except BaseException:
             # Otherwise the operands stay until the op has run.
-            state.running = NOTHING_RUNNING
+            in_use.running = NOTHING_RUNNING
             raise
 
     # Refusals
@@ -144,7 +152,7 @@ class Runner:
         if (
             not isinstance(error, RuntimeError)
             or isinstance(error, BudgetError)
-            or not self._room.is_limiting
+            or not self._store.is_limiting
         ):
             return None
         return self._device.take_refusal(error)
@@ -157,15 +165,15 @@ class Runner:
         return self.explain(op.name, size_bytes, _INEXACT_REMEDY if is_avoidable else "")
 
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
-        with self._lock:  # the watchdog may be trying a failed disk again
+        with self._store.lock:  # the watchdog may be trying a failed disk again
             return explain_shortage(
-                self._device, self._tiers, doing, size_bytes, pages=self._state.is_enabled, hint=hint
+                self._device, self._tiers, doing, size_bytes, pages=self._pager.is_enabled, hint=hint
             )
 
     def translate(self, error: BaseException) -> Exception | None:
-        """Our error for an allocation that the limit refused outside any op that we ran."""
+        """Returns our error for an allocation that the limit refused outside any op that we ran."""
         if (asked_bytes := self._refused_bytes(error)) is None:
             return None
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        with self._lock:
+        with self._store.lock:
             return explain_unwatched_refusal(self._device, self._tiers, asked_bytes, frame)

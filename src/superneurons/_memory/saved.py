@@ -1,15 +1,18 @@
-"""What autograd holds in place of a saved tensor."""
+"""Defines what autograd holds in place of a saved tensor."""
 
 import weakref
+from collections import deque
 from functools import cache
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout, unobserved
 from superneurons._base.tally import Origin, Place
 from superneurons._memory.records import Entry
+from superneurons._memory.store import Store
 
 
 @cache
@@ -19,7 +22,7 @@ def _nothing(device: torch.device) -> Tensor:
 
 
 def counter_of(tensor: Tensor) -> Tensor:
-    """An empty tensor that shares this one's version counter, and not its memory."""
+    """Returns an empty tensor that shares this one's version counter, and not its memory."""
     with private.tracking_versions():
         counter = tensor.detach()
     counter.data = _nothing(tensor.device)
@@ -47,13 +50,13 @@ class Saved:
         self.version = version
 
     def leave_with_autograd(self) -> None:
-        """Holding an op's own output would tie it and its node in a cycle."""
+        """Detaches the tensor, since holding an op's own output would tie it and its node in a cycle."""
         if not self.tensor.is_leaf:
             with private.tracking_versions():
                 self.tensor = self.tensor.detach()
 
     def hand_over(self, entry: Entry) -> None:
-        """May run on another thread, so readers take `tensor` before they look at `entry`."""
+        """Swaps the tensor for an entry. Any thread may, so readers take `tensor` before `entry`."""
         tensor = self.tensor
         self.layout = Layout.of(tensor)
         # Autograd saves a leaf itself, so assigning to its `.data` changes what backward reads.
@@ -62,7 +65,7 @@ class Saved:
         self.entry, self.tensor = entry, counter
 
     def modified_error(self) -> RuntimeError:
-        """Any saved-tensor hook turns off autograd's check for in-place edits, so we make it instead."""
+        """Builds autograd's error for an in-place edit, since any saved-tensor hook turns its check off."""
         tensor = self.tensor
         shape = "nested" if tensor.is_nested else list(self.layout.shape if self.entry else tensor.shape)
         return RuntimeError(
@@ -74,7 +77,7 @@ class Saved:
         )
 
     def view(self, storage: UntypedStorage, *, is_only_read: bool) -> Tensor:
-        """To be called with torch functions off."""
+        """Returns the saved tensor over its restored storage. Torch functions must be off."""
         if self._leaf and (leaf := self._leaf()) is not None:
             return leaf
         with private.only_kernels():
@@ -87,3 +90,36 @@ class Saved:
         with private.only_kernels():
             tensor.data = view
         return tensor
+
+
+class SavedTensors:
+    """Hands saved tensors over to the store. Until there is a reason to, they can be left with autograd."""
+
+    def __init__(self, device: Device, store: Store, *, lists_saves: bool) -> None:
+        self._device, self._store, self._lists_saves = device, store, lists_saves
+        self.listed: deque[weakref.ref[Saved]] = deque()
+
+    def hold(self, saved: Saved) -> Entry:
+        if (entry := saved.entry) is None:
+            storage, version = saved.tensor.untyped_storage(), self._store.tracker.track(saved.tensor)
+            if saved.origin:
+                version.module, version.op_name = saved.origin
+            entry = self._store.table.activation_of(version, storage)
+            entry.last_used = max(entry.last_used, saved.clock)
+            if self._lists_saves:
+                entry.saves = entry.saves or []
+                entry.saves.append(weakref.ref(saved))
+            saved.hand_over(entry)
+        return entry
+
+    def hold_listed(self) -> list[Entry]:
+        """Hands over all that were left with autograd. It may be called from any thread."""
+        entries = []
+        with private.no_torch_function(), private.not_intercepting():
+            while self.listed:
+                if (saved := self.listed.popleft()()) and self._device.is_plain(saved.tensor):
+                    entries.append(self.hold(saved))
+        return entries
+
+    def prune_listed(self) -> None:
+        self.listed = deque(reference for reference in self.listed if reference())

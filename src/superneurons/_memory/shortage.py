@@ -1,4 +1,4 @@
-"""The error for a budget that can't be met."""
+"""Writes the errors for a budget that can't be met."""
 
 import sys
 from types import FrameType
@@ -12,7 +12,7 @@ from superneurons._tiers.tiers import Tiers
 
 
 def needed_budget_bytes(device: Device, use_bytes: int) -> int:
-    """A budget that leaves this much below its margin, with some to spare for run-to-run noise."""
+    """Returns a budget that leaves this much below its margin, and some for run-to-run noise."""
     fixed_bytes, share = device.margin()
     return max(int((use_bytes + fixed_bytes) / (1 - share)), device.budget_bytes) + 8 * MIB
 
@@ -58,7 +58,7 @@ def explain_unwatched_refusal(device: Device, tiers: Tiers, need_bytes: int, fra
 def _stopped_at(
     device: Device, place: str, need_bytes: int, *, held: str, other_remedies: str
 ) -> BudgetError:
-    """`held` describes the bytes that are in use, and `other_remedies` goes on from the first one."""
+    """Builds the error. `held` describes what is in use, and `other_remedies` follows the first remedy."""
     used_bytes = device.used_bytes()
     needed_bytes = needed_budget_bytes(device, used_bytes + need_bytes)
     needed = format_size(needed_bytes, round_up=True)
@@ -76,7 +76,7 @@ def _stopped_at(
 
 
 def _other_remedies(tiers: Tiers, pages: bool, is_update: bool) -> str:
-    """An optimizer's need doesn't depend on the batch, nor on what happens to saved tensors."""
+    """Lists ways out. An optimizer's need depends neither on the batch nor on saved tensors."""
     batch = "" if is_update else " or use a smaller batch"
     if shortage := next((tier.shortage for tier in tiers.members if tier.shortage), None):
         return f"{batch}. {shortage.explain().removesuffix('.')}"

@@ -1,192 +1,360 @@
-"""The one place that moves bytes. Activations and state leave and come back by the same three verbs."""
+"""Moves entries' bytes. Activations and state leave and come back by the same verbs.
+
+An activation leaves when the store lets go of a storage that nobody else holds. So a running op locks its
+operands just by holding them. State leaves when its copy takes the place of its memory. Either way, no
+tensor that the program can reach is ever invalid.
+
+Allocating can evict, and Ctrl-C can strike at any call. So each method allocates before it changes anything,
+and leaves the entry restorable at every call.
+"""
 
 import contextlib
-import math
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 
 from torch import UntypedStorage
 
 from superneurons._backends.base import Device
-from superneurons._backends.movers import Mover
+from superneurons._backends.movers import Copy, Mover
 from superneurons._base import torch_private as private
-from superneurons._base.errors import BudgetError
+from superneurons._base.errors import SpillError
 from superneurons._base.tally import Tally
-from superneurons._memory.activations import Activations
-from superneurons._memory.codecs.base import Allocate
-from superneurons._memory.paging.page_moves import PageMoves
-from superneurons._memory.paging.pages import Page
-from superneurons._memory.paging.state import State
-from superneurons._memory.records import Entry
+from superneurons._memory.codecs.base import Allocate, Codec
+from superneurons._memory.in_use import InUse
+from superneurons._memory.paging import pages
+from superneurons._memory.records import Entry, Location
 from superneurons._memory.replay.recipes import Recipe, find_recipe
-from superneurons._memory.saved import Saved
+from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
 
-Item = Entry | Page
-
-_ADDRESS_LIFE = 64
-"""For so many ops, saves and loads, an address is good that was taken between steps or of a frozen weight."""
+TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Store:
-    def __init__(
-        self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, *, lists_saves: bool = False
-    ) -> None:
-        self._lists_saves = lists_saves
-        self._device, self._tiers = device, tiers
-        self.tracker = Tracker()
-        self.activations = Activations(device, tiers, self.tracker, tally)
-        self.state = State(device, PageMoves(mover, tiers, tally) if mover else None)
+    def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally) -> None:
+        self._device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
+        self.lock = threading.RLock()
+        """Guards all of the memory's parts. It is free while kernels run, as their threads may evict."""
+        self.tracker, self.table = Tracker(), Table(device)
+        self.in_use = InUse(self.table)
+        self.is_limiting = False
+        """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
         self.clock = 0
         """Advances with each op that is seen, and each save and load."""
-        self.listed: deque[weakref.ref[Saved]] = deque()
-        """Saved tensors that are left with autograd until there is a reason to hold them."""
-        self._leaving: deque[weakref.ref[Item]] = deque()
+        self._leaving: deque[weakref.ref[Entry]] = deque()
 
-    # Saved tensors
-
-    def hold(self, saved: Saved) -> Entry:
-        if (entry := saved.entry) is None:
-            storage, version = saved.tensor.untyped_storage(), self.tracker.track(saved.tensor)
-            if saved.origin:
-                version.module, version.op_name = saved.origin
-            entry = self.activations.hold(version, storage)
-            entry.last_used = max(entry.last_used, saved.clock)
-            if self._lists_saves:
-                entry.saves = entry.saves or []
-                entry.saves.append(weakref.ref(saved))
-            saved.hand_over(entry)
-        return entry
-
-    def hold_listed(self) -> list[Entry]:
-        """May be called from any thread."""
-        entries = []
-        with private.no_torch_function(), private.not_intercepting():
-            while self.listed:
-                if (saved := self.listed.popleft()()) and self._device.is_plain(saved.tensor):
-                    entries.append(self.hold(saved))
-        return entries
-
-    def prune_listed(self) -> None:
-        self.listed = deque(reference for reference in self.listed if reference())
-
-    # Leaving
-
-    def may_leave(self, item: Item) -> bool:
-        if isinstance(item, Entry):
-            return self.activations.is_idle(item)
-        return not item.stand_in and item.storage() is not None and self.state.may_move(item, self.clock)
-
-    def write(self, item: Item) -> bool:
-        """Starts a copy, unless there is a current one. Its memory may be taken from then on."""
-        if item.is_leaving:
-            return True
-        if isinstance(item, Entry):
-            is_copied = item.spill is not None and item.storage is not None
-            item.is_leaving = is_copied or (self.may_leave(item) and self.activations.start_offload(item))
-        else:
-            item.is_leaving = self.may_leave(item) and self.state.moves.start_leaving(item)
-        if item.is_leaving:
-            self._leaving.append(weakref.ref(item))
-        return item.is_leaving
-
-    def free(self, item: Item) -> int:
-        """Writes it if need be, and waits for the copy. Returns the bytes freed."""
-        if not self.write(item):
-            return 0
-        item.is_leaving = False
-        if isinstance(item, Entry):
-            return item.size_bytes if item.spill and self.activations.finish_offload(item) else 0
-        return self.state.moves.finish_leaving(item)
-
-    def free_leaving(self, wanted_bytes: int, *, may_wait: bool = True) -> int:
-        freed_bytes, leaving = 0, self._leaving
-        staying = self.state.staying() if self.state.is_awake and leaving else ()
-        while leaving and freed_bytes < wanted_bytes:
-            if (item := leaving[0]()) and item.is_leaving and not may_wait and not _is_written(item):
-                break
-            leaving.popleft()
-            if item and item in staying:
-                item.is_leaving = False
-            elif item and item.is_leaving:
-                freed_bytes += self.free(item)
-        return freed_bytes
-
-    def leaving(self) -> set[Item]:
-        return {item for reference in self._leaving if (item := reference()) and item.is_leaving}
-
-    def drop(self, entry: Entry, recipe: Recipe | None = None) -> int:
-        if entry.locks or entry.spill or not self.may_leave(entry):
-            return 0
-        recipe = recipe or find_recipe(entry)
-        return entry.size_bytes if recipe and self.activations.drop(entry, recipe) else 0
-
-    def finish_copies(self, item: Item) -> None:
-        """Has compute wait for any copy of its memory, after which that memory may be reused."""
-        if isinstance(item, Entry):
-            self.activations.finish_fetch(item)
-        elif item.arrival:
-            self.state.moves.finish_return(item)
-        if item.spill:
-            self._tiers.confirm(item.spill)
-
-    def end_step(self) -> None:
-        self._leaving = deque(map(weakref.ref, sorted(self.leaving(), key=lambda item: item.last_used)))
-        self.state.end_step()
-
-    # Coming back
-
-    def fetch(self, item: Item, allocate: Callable[[int], UntypedStorage | None]) -> bool:
-        """Starts to bring it back. False if it stays away because `allocate` gave no memory."""
-        item.is_leaving = False
-        item.last_used = self.clock
-        if isinstance(item, Entry):
-            self.activations.start_fetch(item, allocate)
-            return item.storage is not None or not item.spill
-        item.next_use = self.clock
-        if not item.stand_in or not self.state.may_move(item, self.clock):
-            return True
-        self.state.moves.start_return(item, allocate)
-        return item.arrival is not None
-
-    def use(self, used: list[Page], written: list[Page], allocate: Allocate) -> None:
-        """Brings back an op's operands."""
-        state, clock = self.state, self.clock
-        for page in used:
-            # In a loop, the wait for the next use is most likely that since the last.
-            wait = clock - page.last_used if page.last_used and not page.arrival else 0
-            page.is_leaving, page.last_used, page.next_use = False, clock, clock + wait
-            if page.stand_in and state.may_move(page, clock):
-                state.moves.start_return(page, allocate)
-        for page in used:
-            if page.arrival:
-                state.moves.finish_return(page)
-        for page in written if state.trusts_copies else used:
-            state.moves.outdate(page)
-
-    def use_unseen(self, page: Page, allocate: Allocate | None, *, is_write: bool) -> None:
-        """For a kernel that is no op's. It can reach a page that is away, so that isn't worth an error."""
-        state = self.state
-        if (
-            allocate
-            and page.stand_in
-            and 2 * state.bytes_kept_in_place(self.clock) < self._device.budget_bytes
-        ):
-            with contextlib.suppress(BudgetError):
-                self.use([page], [], allocate)
-        page.is_leaving = False
-        if is_write:
-            state.moves.abandon_return(page)
-            state.moves.outdate(page)
-
-    def give_address(self, page: Page, *, is_for_the_step: bool) -> None:
-        self.state.keep_in_place(
-            page, self.clock, math.inf if is_for_the_step else self.clock + _ADDRESS_LIFE
+    def is_idle(self, entry: Entry) -> bool:
+        """Returns whether letting go of an entry's storage would free memory."""
+        return (
+            entry.storage is not None
+            and entry.version.owns_memory
+            and private.is_sole_owner(entry)
+            and not pages.is_out(entry.storage)
         )
 
+    def may_leave(self, entry: Entry) -> bool:
+        if not entry.is_state:
+            return self.is_idle(entry)
+        is_here = entry.location is Location.DEVICE or entry.location is Location.LEAVING
+        return is_here and self.in_use.may_move(entry, self.clock)
 
-def _is_written(item: Item) -> bool:
-    spill = item.spill
-    return spill is None or spill.written.is_done()
+    # Leaving for a tier
+
+    def write(self, entry: Entry) -> bool:
+        """Starts a copy, unless there is a current one. Returns whether the memory may now be taken."""
+        if entry.location is Location.DEVICE:
+            if entry.writes != entry.copied_writes:
+                self.forget_copy(entry)
+            if entry.spill or (self.may_leave(entry) and self._start_copy(entry)):
+                self._leaving.append(weakref.ref(entry))
+                entry.location = Location.LEAVING
+        return entry.location is Location.LEAVING
+
+    def _start_copy(self, entry: Entry) -> bool:
+        if entry.storage is not None:
+            size_bytes = entry.size_bytes = entry.storage.nbytes()  # It may have been resized unseen.
+            counted, totals = {entry.version.origin: size_bytes}, self._tally.offloaded_bytes
+            if spill := self._tiers.store(entry.storage, partial(totals.subtract, counted)):
+                entry.spill = spill
+                totals.update(counted)
+        else:
+            writes = entry.writes
+            if copy := self._copy_page(entry):
+                entry.copy, entry.spill, entry.copied_writes = copy, copy.spill, writes
+                entry.size_bytes = copy.size_bytes
+        return entry.spill is not None
+
+    def _copy_page(self, page: Entry) -> Copy | None:
+        storage, mover, tiers = page.version.live_storage(), self._mover, self._tiers
+        if storage is None or mover is None or not tiers.is_usable:
+            return None
+        # Once paged, memory no longer shows where it came from.
+        extent = private.address_of(storage), storage.nbytes()
+        try:
+            if extent != page.pageable_extent and not mover.can_page(storage):
+                page.is_fixed = True
+                return None
+            page.pageable_extent = extent
+            if not page.version.owns_memory and not page.is_away and not mover.is_resident(storage):
+                return None
+            copy = mover.start_copy(storage)
+        except SpillError as error:
+            tiers.fail(error)
+            return None
+        if copy is None:
+            tiers.ran_out = True
+            return None
+        self._count_written(copy.size_bytes)
+        tiers.keep_until_done(copy.spill.written, partial(self._count_written, -copy.size_bytes))
+        return copy
+
+    def _count_written(self, size_bytes: int) -> None:
+        self._tally.page_written_bytes += size_bytes
+
+    def free(self, entry: Entry) -> int:
+        """Writes an entry if need be, waits for the copy and frees its memory. Returns the bytes freed."""
+        if entry.location is Location.ARRIVING:
+            return self.cancel_fetch(entry)
+        # A page may turn out to have been written since it was copied.
+        for _ in range(2):
+            if not self.write(entry):
+                return 0
+            self.keep(entry)
+            if not self._confirm(entry) or not self.may_leave(entry):
+                return 0
+            if not entry.copy:
+                entry.storage, entry.location = None, Location.TIER
+                return entry.size_bytes
+            if self._page_out(entry, entry.copy):
+                return entry.size_bytes
+            self.forget_copy(entry)
+        entry.is_fixed = not entry.version.owns_memory  # Its lender keeps on writing it.
+        return 0
+
+    def _confirm(self, entry: Entry) -> bool:
+        """Waits until an entry's copy is written, and forgets a copy that has failed."""
+        with self._tally.waiting():
+            if entry.spill and not self._tiers.confirm(entry.spill):
+                self.forget_copy(entry)
+        return entry.spill is not None
+
+    def _page_out(self, page: Entry, copy: Copy) -> bool:
+        if (storage := page.version.live_storage()) is None or page.writes != page.copied_writes:
+            return False
+        before = page.location, page.copy, page.spill
+        # This comes first: after a Ctrl-C in between, the copy must not be freed from under the storage.
+        page.location, page.copy, page.spill = Location.TIER, copy, copy.spill
+        if not copy.page_out(storage):
+            page.location, page.copy, page.spill = before
+            return False
+        self._tally.paged_out_bytes[page.version.origin] += copy.size_bytes
+        page.paged_out_bytes += copy.size_bytes
+        return True
+
+    def free_leaving(self, wanted_bytes: int, *, may_wait: bool = True) -> int:
+        """Frees entries in the order in which they were written, and returns the bytes freed."""
+        freed_bytes, leaving = 0, self._leaving
+        operands: Collection[Entry] | None = None
+        while leaving and freed_bytes < wanted_bytes:
+            if (entry := leaving[0]()) and entry.location is Location.LEAVING:
+                if not may_wait and entry.spill and not entry.spill.written.is_done():
+                    break
+                if entry.is_state and operands is None:
+                    operands = self.in_use.operands()
+                if entry in (operands or ()):
+                    self.keep(entry)
+                else:
+                    freed_bytes += self.free(entry)
+            leaving.popleft()
+        return freed_bytes
+
+    def leaving(self) -> set[Entry]:
+        entries = (reference() for reference in self._leaving)
+        return {entry for entry in entries if entry and entry.location is Location.LEAVING}
+
+    def keep(self, entry: Entry) -> None:
+        """Takes back the leave to free an entry's memory. Its copy stays."""
+        if entry.location is Location.LEAVING:
+            entry.location = Location.DEVICE
+
+    def forget_copy(self, entry: Entry) -> None:
+        """Gives up the copy of an entry that may be written to. A page that is away is written in place."""
+        if (spill := entry.spill) and not entry.is_away:
+            entry.location, entry.spill, entry.copy = Location.DEVICE, None, None
+            spill.written.cancel()
+
+    def end_step(self) -> None:
+        self._leaving = deque(map(weakref.ref, sorted(self.leaving(), key=lambda entry: entry.last_used)))
+        self.in_use.end_step()
+
+    # Coming back from a tier
+
+    def fetch(self, entry: Entry, allocate: TryToAllocate, *, must: bool = False) -> bool:
+        """Starts to bring an entry back, and returns False if `allocate` gave no memory for it.
+
+        A page whose address the program has stays away, unless it `must` come.
+        """
+        self.keep(entry)
+        if entry.arrival and entry.writes != entry.copied_writes:
+            self.cancel_fetch(entry)
+        if entry.location is not Location.TIER or not (must or self.in_use.may_move(entry, self.clock)):
+            return True
+        if (memory := allocate(entry.size_bytes)) is None:
+            return False
+        if entry.spill:  # A page may have died meanwhile.
+            self.table.note_resident(entry)
+            entry.copied_writes, transfer = entry.writes, self._tiers.load(entry.spill, memory)
+            entry.location, entry.arrival = Location.ARRIVING, (memory, transfer)
+            self._tally.page_read_bytes += entry.size_bytes * entry.is_state
+        return True
+
+    def finish_fetch(self, entry: Entry) -> None:
+        """Waits for an entry that is arriving, and gives it its memory."""
+        if not entry.arrival or entry.writes != entry.copied_writes:
+            self.cancel_fetch(entry)
+            return
+        memory, transfer = entry.arrival
+        entry.location, entry.arrival = Location.TIER, None
+        with self._tally.waiting():
+            transfer.wait()
+        if not entry.is_state:
+            self.install(entry, memory, entry.codec)
+        elif (storage := entry.version.live_storage()) is not None and (copy := entry.copy):
+            is_current = copy.page_in(storage, memory)
+            if not copy.is_mapped():
+                entry.location = Location.DEVICE
+                if not is_current:
+                    self.forget_copy(entry)
+
+    def cancel_fetch(self, entry: Entry) -> int:
+        """Returns the bytes that this frees."""
+        if not (arrival := entry.arrival):
+            return 0
+        entry.location, entry.arrival = Location.TIER, None
+        arrival[1].cancel()
+        with contextlib.suppress(SpillError):
+            arrival[1].wait()
+        return entry.size_bytes
+
+    def finish_copies(self, entry: Entry) -> None:
+        """Has compute wait for any copy of an entry's memory, after which that memory may be reused."""
+        self.finish_fetch(entry)
+        self._confirm(entry)
+
+    def install(self, entry: Entry, storage: UntypedStorage, codec: Codec | None = None) -> None:
+        """Gives an activation its bytes or, with a codec, its code."""
+        self._device.streams.share(storage)
+        self.table.note_resident(entry)
+        if not codec:
+            self.tracker.bind(entry.version, storage)
+        entry.size_bytes = storage.nbytes()
+        entry.location, entry.storage, entry.codec, entry.sources = Location.DEVICE, storage, codec, None
+
+    # What only an activation's sole owner may do
+
+    def drop(self, entry: Entry, recipe: Recipe | None = None) -> int:
+        """Frees an activation that can be replayed, and holds its sources. Returns the bytes freed."""
+        if entry.locks or entry.spill or entry.codec or not self.is_idle(entry):
+            return 0
+        if not (recipe := recipe or find_recipe(entry)):
+            return 0
+        sources = []
+        for version in recipe.sources:
+            if (source := version.live_entry()) is None:
+                if (storage := version.live_storage()) is None:
+                    return 0  # Another thread let go of it just now.
+                source = self.table.activation_of(version, storage)
+            sources.append(source)
+        for source in sources:
+            source.dependents = [reference for reference in source.dependents or () if reference()]
+            source.dependents.append(weakref.ref(entry))
+        assert entry.storage is not None
+        self._device.streams.share(entry.storage)
+        entry.sample, entry.replay_seconds = self._device.sample(entry.storage), recipe.seconds
+        entry.location, entry.storage, entry.sources = Location.NOWHERE, None, sources
+        return entry.size_bytes
+
+    def encode(self, entry: Entry, codec: Codec, allocate: Allocate) -> int:
+        """Replaces an activation's bytes by a code, which can be offloaded in turn. Returns the bytes freed.
+
+        A lossy code gets a version of its own, so a recipe that needs the exact bytes finds them gone, and
+        replays them or gives up.
+        """
+        if entry.codec or not self.is_idle(entry):
+            return 0
+        storage, exact, tally = entry.storage, entry.version, self._tally
+        assert storage is not None
+        self._device.streams.share(storage)
+        size_bytes = exact.size_bytes = storage.nbytes()
+        code = codec.encode(storage, allocate)
+        self._device.streams.share(code)
+        self.forget_copy(entry)
+        entry.size_bytes, freed_bytes = code.nbytes(), size_bytes - code.nbytes()
+        if not codec.error_bound:
+            entry.storage, entry.codec = code, codec
+            tally.packed_bytes[exact.origin] += size_bytes
+        elif entry.dropped_dependents():
+            entry.size_bytes = size_bytes
+            return 0  # Making room for the code has dropped something that is rebuilt from this.
+        else:
+            rounded = replace(exact, storage=None, call=None, name=None, fingerprint=None)
+            entry.version, entry.storage, entry.codec, entry.is_rounded = rounded, code, codec, True
+            exact.entry = None
+            tally.encoded_bytes[exact.origin] += size_bytes
+            tally.encoding_saved_bytes += freed_bytes
+            tally.largest_error = max(tally.largest_error, codec.error_bound)
+        return freed_bytes
+
+    def decode(self, entry: Entry, allocate: Allocate) -> None:
+        """Replaces an activation's code, which must be on the device, by its bytes."""
+        code, codec = entry.storage, entry.codec
+        if code is not None and codec:
+            storage = codec.decode(code, entry.version.size_bytes, allocate)
+            self.forget_copy(entry)
+            self.install(entry, storage)
+
+    # State that kernels use where it lies
+
+    def allocate_away(self, size_bytes: int) -> UntypedStorage | None:
+        """Returns a storage that starts out on a tier, for what is too large ever to be on the device."""
+        if not self._mover or not self._tiers.is_usable:
+            return None
+        if not (allocation := self._mover.allocate_away(size_bytes)):
+            self._tiers.ran_out = True
+            return None
+        self._count_written(size_bytes)
+        self._put_away(self.table.page_of(allocation[0]), allocation[1])
+        return allocation[0]
+
+    def hand_over(self, storage: UntypedStorage, heir: UntypedStorage) -> None:
+        """Passes a storage's copy on to the one that is about to take over its address."""
+        if (page := pages.find(storage)) and page.is_away and (copy := page.copy):
+            self._put_away(self.table.page_of(heir, page.version.origin), copy)
+            page.location, page.copy, page.spill = Location.DEVICE, None, None
+            copy.rebind(heir)
+
+    def _put_away(self, page: Entry, copy: Copy) -> None:
+        page.location, page.copy, page.spill = Location.TIER, copy, copy.spill
+        page.size_bytes = copy.size_bytes
+
+    def release_pages(self, page: Entry, start: int, stop: int, *, is_written: bool) -> None:
+        """Gives back the memory that a kernel took by using these bytes of a page that is away."""
+        if page.is_away and (copy := page.copy):
+            # A forked child reads the copy as it was at the fork.
+            copy.release_pages(start, stop, is_written=is_written and not pages.is_lent(copy))
+            self._tally.page_read_bytes += stop - start
+            self._count_written((stop - start) * is_written)
+
+    def write_back(self, page: Entry) -> int:
+        """Pages out again what was written to a page while it was away. Returns the bytes freed."""
+        if page.location is not Location.TIER or not page.copy or not (dirty := page.copy.dirty_bytes()):
+            return 0
+        if not (copy := self._copy_page(page)):
+            return 0
+        with self._tally.waiting():
+            return dirty if self._tiers.confirm(copy.spill) and self._page_out(page, copy) else 0

@@ -12,7 +12,7 @@ from superneurons._memory.records import Version
 
 
 class Tracker:
-    """A storage keeps its Python object for as long as it lives, so that object's death is the storage's."""
+    """Hears of a storage's death through its Python object, which the storage keeps all its life."""
 
     def __init__(self) -> None:
         self._versions: dict[int, Version] = {}
@@ -27,7 +27,7 @@ class Tracker:
         return version if version and version.storage and version.storage() is storage else None
 
     def known_storage(self, tensor: Tensor) -> UntypedStorage | None:
-        """A tensor's storage, if it is tracked.
+        """Returns a tensor's storage, if it is tracked.
 
         Asking the tensor would give any storage a Python object, which counts as a second owner for good.
         Autograd would then sum gradients into a new tensor, where it could have added in place.
@@ -71,7 +71,7 @@ class Tracker:
         return new
 
     def collect(self) -> Iterator[Version]:
-        """The versions whose storage has died since the last call."""
+        """Yields the versions whose storage has died since the last call."""
         while self.deaths:
             try:
                 identity, version = self._watched.pop(self.deaths.popleft())
@@ -89,7 +89,7 @@ class Tracker:
         return list(self._versions.values())
 
     def cut_recipes(self) -> None:
-        """A running total or a carried state would otherwise keep every call that ever led to it."""
+        """Forgets how unsaved storages were made, or a running total would keep every call that led to it."""
         self.trusted.clear()
         for version in self.versions():
             if version.call and not version.live_entry() and (storage := version.live_storage()) is not None:

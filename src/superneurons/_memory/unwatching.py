@@ -17,13 +17,13 @@ from superneurons._plan.step import SMALL_SOURCE_BYTES
 
 
 def stop_trusting(memory: Memory) -> bool:
-    """Within a step. False if that would take a large copy, so that ops have to stay watched."""
-    activations, trusted = memory.store.activations, memory.store.tracker.trusted
+    """Copies the sources of a step's recipes, and returns False if that would take a large copy."""
+    store, trusted = memory.store, memory.store.tracker.trusted
     while trusted:
         version = next(iter(trusted))
         entry = version.live_entry()
         # A spill is made of an idle entry, and forgotten if that is handed to code that might write it.
-        is_safe = entry and (entry.storage is None or entry.spill or activations.is_idle(entry))
+        is_safe = entry and (entry.storage is None or entry.spill or entry.codec or store.is_idle(entry))
         if not is_safe and (storage := version.live_storage()) is not None:
             if entry and version.size_bytes > SMALL_SOURCE_BYTES and entry.dropped_dependents():
                 return False
@@ -36,10 +36,10 @@ def stop_trusting(memory: Memory) -> bool:
 def protect_surviving_graphs(memory: Memory) -> None:
     for version in memory.store.tracker.versions():
         entry = version.live_entry()
-        if (entry and memory.store.activations.is_idle(entry)) or (storage := version.live_storage()) is None:
+        if (entry and memory.store.is_idle(entry)) or (storage := version.live_storage()) is None:
             continue
         if not _try_to_copy(memory, version, storage):
-            memory.store.activations.seal(version, storage, _fingerprint_of(memory, storage))
+            memory.writes.seal(version, storage, _fingerprint_of(memory, storage))
 
 
 def _try_to_copy(memory: Memory, version: Version, storage: UntypedStorage) -> bool:
@@ -47,7 +47,7 @@ def _try_to_copy(memory: Memory, version: Version, storage: UntypedStorage) -> b
     if entry and entry.dropped_dependents() and version.is_weight and version.size_bytes > SMALL_SOURCE_BYTES:
         return False
     try:
-        memory.store.activations.prepare_write(version, storage, version.op_name, memory.runner.allocate)
+        memory.writes.prepare(version, storage)
     except (BudgetError, SpillError):
         return False
     return True
@@ -55,8 +55,8 @@ def _try_to_copy(memory: Memory, version: Version, storage: UntypedStorage) -> b
 
 def _fingerprint_of(memory: Memory, storage: UntypedStorage) -> int:
     try:
-        if memory.store.state.is_enabled and (page := pages.find(storage)):
-            memory.store.use([page], [], memory.runner.allocate)
+        if memory.pager.is_enabled and (page := pages.find(storage)):
+            memory.pager.use([page], [], memory.runner.allocate)
         return memory.runner.attempt(partial(memory.device.fingerprint, storage))
     except (BudgetError, SpillError):
         return UNREADABLE

@@ -3,24 +3,39 @@
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 
-from superneurons._memory.memory import Memory
+from superneurons._memory.reclaimer import Unplanned
 from superneurons._memory.saved import Saved
 from superneurons._step.known_steps import MAX_SCALE, KnownSteps, Planned, Save, StepKind
 from superneurons._step.mode import Mode, Modes
 from superneurons._step.moves import Moves
-from superneurons._step.weights import Weights
+from superneurons._tiers.tiers import Tiers
 
 _SCALE_DRIFT = 0.075
 _UNPLANNED_SHARE = 0.1
-"""Of the bytes that are saved or paged. A step that evicts more beside its plan isn't going to plan."""
+"""A step isn't going to plan if, beside it, it evicts more than this share of what is saved or paged."""
+
+MakeMoves = Callable[[Planned, StepKind, list[weakref.ref[Saved]]], Moves]
 
 
 class Follower:
-    """For one step, from its first save to the end of backward."""
+    """Follows one step, from its first save to the end of backward."""
 
-    def __init__(self, memory: Memory, known: KnownSteps, modes: Modes, weights: Weights) -> None:
-        self._memory, self._known, self._modes, self._weights = memory, known, modes, weights
+    def __init__(
+        self,
+        known: KnownSteps,
+        modes: Modes,
+        tiers: Tiers,
+        unplanned: Unplanned,
+        make_moves: MakeMoves,
+        room_bytes: int,
+    ) -> None:
+        self._known, self._modes, self._tiers = known, modes, tiers
+        self._unplanned, self._make_moves = unplanned, make_moves
+        self.room_bytes = room_bytes
+        """What would be free with the whole of the model's state in memory."""
+        self.kind = None if modes.has_missed_writes else known.expect()
         self.token = object()
         """Saved tensors outlive their step, and mustn't keep all of this alive."""
         self.saves: list[Save] = []
@@ -36,21 +51,14 @@ class Follower:
         self._scaling_bytes = 0
         self._scale = 0.0  # of this step's tensors against the trace's
 
-        device = memory.device
-        self.kind = None if modes.has_missed_writes else known.expect()
-        memory.store.state.begin_step()
-        device.begin_step()
-        self.room_bytes = device.free_bytes() - (known.away_bytes(self.kind) if self.kind else 0)
-        """With the whole of the model's state in memory."""
-
     @property
     def planned(self) -> Planned | None:
-        """If the step has a plan that evicts."""
+        """Gives the step's plan, if that evicts."""
         return self.moves.planned if self.moves and self.moves.planned.plan.instructions else None
 
     @property
     def was_abandoned(self) -> bool:
-        """Most of what it saved has died unread, as after a forward pass whose loss was thrown away."""
+        """Says whether most saves have died unread, as after a forward pass whose loss was thrown away."""
         return 2 * (len(self.deaths) - self.loads) > len(self.saves)
 
     @property
@@ -84,7 +92,7 @@ class Follower:
         return kind.values[number] in self.moves.touched
 
     def _find_another_kind(self) -> StepKind | None:
-        """Only once in a step, since each guess may cost a plan."""
+        """Looks for a kind that begins as this step has, once only, since each guess may cost a plan."""
         kind = None if self.departure else self._known.find(self.saves)
         self.kind, self.moves, self._scale, self.departure = kind, None, 0, "it saved another kind of tensor"
         scales = self.kind.scales if self.kind else ()
@@ -99,7 +107,7 @@ class Follower:
         self._scale = scale
         planned = self._known.plan(kind, self.room_bytes, scale)
         if not self.moves or self.moves.planned is not planned:
-            self.moves = Moves(self._memory, planned, kind, self._saved, self._weights)
+            self.moves = self._make_moves(planned, kind, self._saved)
 
     # The mode
 
@@ -120,20 +128,19 @@ class Follower:
     def _reason_to_watch(self, kind: StepKind) -> str:
         if not self._modes.steady.is_long_enough:
             return "the step is a known one, and has yet to settle"
-        if not self._memory.tiers.could_take(kind.saved_bytes):
+        if not self._tiers.could_take(kind.saved_bytes):
             return "the tiers couldn't take all that the step saves"
         return ""
 
     def trouble(self) -> str:
-        """Why the step isn't going to plan, if it isn't."""
-        memory = self._memory
+        """Says why the step isn't going to plan, if it isn't."""
         if self.departure or not self.kind or not self.moves:
             return f"the step left its trace: {self.departure}"
-        if unplanned_bytes := memory.victims.unplanned_bytes:
+        if unplanned_bytes := self._unplanned.evicted_bytes:
             paged_bytes = self.moves.planned.outcome.paged_bytes
             if unplanned_bytes > _UNPLANNED_SHARE * (self.kind.saved_bytes + paged_bytes):
                 return "much was evicted that the plan keeps"
-        return "a tier has failed" if memory.tiers.failure else ""
+        return "a tier has failed" if self._tiers.failure else ""
 
     def begin_backward(self) -> None:
         simulated_seconds = self.planned.outcome.host_forward_seconds if self.planned else 0
@@ -141,6 +148,6 @@ class Follower:
             self.kind.host_slowness.append((time.perf_counter() - self.began_at) / simulated_seconds)
 
     def repeated_kind(self) -> StepKind | None:
-        """At the end of the step: its kind, if it saved what the trace did and went to plan."""
+        """Returns the kind of a finished step, if it saved what the trace did and went to plan."""
         kind = self.kind
         return kind if kind and len(self.saves) == len(kind.saves) and not self.trouble() else None

@@ -1,4 +1,4 @@
-"""The kinds of step that a run has seen, the update that follows them, and the plans made for each."""
+"""Remembers the kinds of step that a run has seen, the update that follows them, and their plans."""
 
 import math
 from collections import deque
@@ -9,11 +9,11 @@ from itertools import accumulate
 import torch
 
 from superneurons._backends import reserves
+from superneurons._backends.base import Device
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
-from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._memory.records import Name
+from superneurons._memory.records import Location, Name
 from superneurons._plan.plan import Plan
 from superneurons._plan.planner import DraftSettings, Means, make_plan
 from superneurons._plan.simulator import Outcome
@@ -22,6 +22,7 @@ from superneurons._plan.stretches import complete
 from superneurons._plan.trace import Event, Host
 from superneurons._step.recorder import Recording
 from superneurons._step.traces import Traced, make_trace
+from superneurons._tiers.tiers import Tiers
 
 MAX_SCALE = 1.25
 """A step whose tensors are larger than this against its kind's trace is recorded in its place."""
@@ -31,7 +32,7 @@ _TIMED_STEPS = 9
 _RECORDED_SIGHTINGS = (2, 16, 256)
 """A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up."""
 _BRIEF_EFFORT = 0.2
-"""For a plan that serves one step, until its ops have been timed again."""
+"""The planner's effort for a plan that serves one step, until its ops have been timed again."""
 _SCALE_STEP = 1.12
 """Plans for other shapes are made at powers of this."""
 _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
@@ -55,11 +56,11 @@ class Planned:
     room_bytes: int
     scale: float
     names: dict[int, Name]
-    """Of the state, if the plan pages."""
+    """The names of the state's values, if the plan pages."""
 
     @cached_property
     def ticks(self) -> dict[Event, dict[int, int]]:
-        """Of saves and of loads, by the save's number."""
+        """Gives the ticks of saves and of loads, by the save's number."""
         ticks: dict[Event, dict[int, int]] = {event: {} for event in Event}
         for number, tick in enumerate(self.plan.ticks):
             ticks[tick.event][tick.save] = number
@@ -67,7 +68,7 @@ class Planned:
 
     @cached_property
     def uses(self) -> dict[int, list[int]]:
-        """By state value: the ticks at which it is the first that an op reads."""
+        """Gives, for each value of state, the ticks at which it is the first that an op reads."""
         uses: dict[int, list[int]] = {}
         for number, tick in enumerate(self.plan.ticks):
             if tick.event is Event.USE:
@@ -76,7 +77,7 @@ class Planned:
 
     @cached_property
     def touched(self) -> frozenset[int]:
-        """The values that it moves, or replays from."""
+        """Gives the values that the plan moves, or replays from."""
         sources = (source for replay in self.plan.replays.values() for source in replay.sources)
         return frozenset((*sources, *(instruction.value for instruction in self.plan.instructions)))
 
@@ -93,7 +94,7 @@ class StepKind:
         step = Step(trace)
         self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
         self.values = [tick.value for tick in trace.ticks if tick.event is Event.SAVE]
-        """By save, as are the next two."""
+        """The value of each save. The next two lists go by save as well."""
         self.scales = [index not in trace.fixed_values for index in self.values]
         self.scaling_bytes_so_far = list(accumulate(map(int.__mul__, sizes, self.scales)))
         self.saves_of: dict[int, list[int]] = {}
@@ -103,12 +104,12 @@ class StepKind:
         self.accumulates = any(step.lifetimes[index].born < 0 for index in gradients)
         self.plans: list[Planned] = []
         self.held_bytes = 0
-        """In use, or paged out, when the latest such step began."""
+        """What was in use, or paged out, when the latest such step began."""
         self.hole_bytes = 0
         """What its plans leave unused, so that requests find holes."""
         self.unpageable_bytes: int | None = None
         self.followed: Planned | None = None
-        """By the latest such step that evicted by a plan, unless that step was recorded afresh."""
+        """The plan by which the latest such step evicted, unless that step was recorded afresh."""
         self.is_stale = self.varies = False
         self.wants = 0
         self.host_slowness: deque[float] = deque(maxlen=_TIMED_STEPS)
@@ -116,14 +117,14 @@ class StepKind:
 
     @property
     def is_due_for_recording(self) -> bool:
-        """Where shapes vary, a new trace would be no better, and would cost a plan for each scale."""
+        """Says whether to record the next such step. Where shapes vary, a new trace would be no better."""
         return self.is_stale or self.sightings + 1 in _RECORDED_SIGHTINGS[: 1 if self.varies else None]
 
 
 class KnownSteps:
-    def __init__(self, memory: Memory, may_recompute: bool) -> None:
-        self._memory = memory
-        self._may_recompute = may_recompute
+    def __init__(self, device: Device, tiers: Tiers, *, may_recompute: bool, may_page: bool) -> None:
+        self._device, self._tiers = device, tiers
+        self._may_recompute, self._may_page = may_recompute, may_page
         self._kinds: dict[Saves, StepKind] = {}  # least recently seen first
         self._successors: dict[Saves, Saves] = {}
         self._last: Saves = ()
@@ -146,7 +147,7 @@ class KnownSteps:
         )
 
     def kind_that_covers(self, saves: Saves, saved_bytes: int) -> StepKind | None:
-        """The kind of a step that has nothing to teach."""
+        """Returns a step's kind, if recording the step would add nothing to it."""
         kind = self._kinds.get(saves)
         if kind is None or kind.is_due_for_recording:
             return None
@@ -182,7 +183,7 @@ class KnownSteps:
         return kind
 
     def learn_update(self, update: Recording) -> None:
-        """One that is much longer than the last is taken to have a validation in it."""
+        """Keeps a new update. One that is much longer than the last is taken to have a validation in it."""
         if known := self.update:
             is_outdated = not known.updating_ops or any(kind.is_stale for kind in self._kinds.values())
             is_same = len(update.rows) == len(known.rows) and update.state().keys() == known.state().keys()
@@ -200,7 +201,7 @@ class KnownSteps:
             kind.held_bytes += update.state_made_bytes()
 
     def forget_update(self) -> None:
-        """It has moved into backward, or out of it."""
+        """Discards the update, which has moved into backward or out of it."""
         self.update = None
         self._state.clear()
         for kind in self._kinds.values():
@@ -209,36 +210,36 @@ class KnownSteps:
     # Planning
 
     def means(self) -> Means:
-        tiers, may_page = self._memory.tiers, self._memory.store.state.is_enabled
-        return Means(tiers.link(), tiers.takes_activations, self._may_recompute, may_page)
+        return Means(self._tiers.link(), self._tiers.takes_activations, self._may_recompute, self._may_page)
 
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
-        """With the ops' latest times. It isn't kept, since that would come out of the user's budget."""
-        return make_trace(kind.recording, update or self.update, _may_page, self._memory.device.host)
+        """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
+        return make_trace(kind.recording, update or self.update, _is_pageable, self._device.host)
 
     def away_bytes(self, kind: StepKind) -> int:
-        """Of the state that its trace counts on being in memory from the start."""
-        if not self._memory.store.state.is_awake:
-            return 0
+        """Returns how much is paged out, or yet to be made, of the state that a kind's trace starts with."""
+        return sum(size_bytes for name, size_bytes in self._first_state(kind).items() if _is_away(name))
+
+    def check_state(self, kind: StepKind) -> None:
+        """Marks a kind as stale if the program has replaced much of the state in its trace."""
+        state = self._first_state(kind)
+        gone_bytes = sum(size for name, size in state.items() if name.storage() is None and not name.weight)
+        kind.is_stale |= 10 * gone_bytes > sum(state.values())
+
+    def _first_state(self, kind: StepKind) -> dict[Name, int]:
         if kind not in self._state:
-            step = self.trace(kind)
-            made = {index for op in step.trace.ops for index in op.makes}
-            sizes = {name: step.trace.values[index].size_bytes for index, name in step.names.items()}
-            self._state[kind] = {name: sizes[name] for index, name in step.names.items() if index not in made}
-        away_bytes = gone_bytes = 0
-        for name, size_bytes in self._state[kind].items():
-            if (storage := name.storage()) is None and not name.weight:
-                gone_bytes += size_bytes
-            elif storage is None or ((page := pages.find(storage)) and page.stand_in and not page.arrival):
-                away_bytes += size_bytes
-        kind.is_stale |= 10 * gone_bytes > sum(self._state[kind].values())
-        return away_bytes
+            trace, names, *_ = self.trace(kind)
+            made = {index for op in trace.ops for index in op.makes}
+            self._state[kind] = {
+                name: trace.values[index].size_bytes for index, name in names.items() if index not in made
+            }
+        return self._state[kind]
 
     def plan(self, kind: StepKind, room_bytes: int, scale: float) -> Planned:
-        """`scale` is of the step's tensors against the trace's."""
+        """Finds or makes a plan for a step whose tensors are `scale` times as large as the trace's."""
         room_bytes -= kind.hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
-            self._memory.device.room_bytes() if self._searched and self._searched.plan.pages else room_bytes,
+            self._device.room_bytes() if self._searched and self._searched.plan.pages else room_bytes,
             1,
         )
 
@@ -259,7 +260,7 @@ class KnownSteps:
         return self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
 
     def plan_what_was_put_off(self) -> None:
-        """For the end of backward, when a GPU still has work queued and so doesn't wait for the host."""
+        """Makes a plan that could wait. At the end of backward a GPU has work queued, and so stays busy."""
         if put_off := self._put_off:
             self._put_off = None
             self._make_plan(*put_off)
@@ -268,7 +269,7 @@ class KnownSteps:
         searched = self._searched
         if not searched or abs(len(step.profile) - self._searched_ops) > self._searched_ops // 50:
             return None
-        is_alike = abs(room_bytes - searched.room_bytes) <= self._memory.device.room_bytes() // 10
+        is_alike = abs(room_bytes - searched.room_bytes) <= self._device.room_bytes() // 10
         return searched.settings if is_alike else None
 
     def _make_plan(self, kind: StepKind, room_bytes: int, scale: float) -> Planned:
@@ -294,9 +295,15 @@ class KnownSteps:
         return planned
 
 
-def _may_page(name: Name) -> bool:
+def _is_pageable(name: Name) -> bool:
     storage = name.storage()
     return storage is None or not ((page := pages.find(storage)) and page.is_fixed)
+
+
+def _is_away(name: Name) -> bool:
+    if (storage := name.storage()) is None:
+        return name.weight is not None
+    return (page := pages.find(storage)) is not None and page.location is Location.TIER
 
 
 def _log(planned: Planned, step: Step) -> None:

@@ -1,4 +1,4 @@
-"""How much of a step enters Python, and when that changes."""
+"""Defines how much of a step enters Python, and when that may change."""
 
 from enum import Enum, auto
 
@@ -35,7 +35,7 @@ _TRANSITIONS = {
 
 
 class Modes:
-    """Only `change` sets the mode."""
+    """Holds the mode, which only `change` sets."""
 
     def __init__(self) -> None:
         self.current = Mode.OFF
@@ -71,6 +71,6 @@ class Modes:
         previous, self.current = self.current, mode
         logger.debug("%s -> %s: %s", previous.name, mode.name, reason)
 
-    def note_missed_lesson(self) -> None:
-        """A step went on in a new way after a backward pass that wasn't written down."""
+    def record_next_steps(self) -> None:
+        """Has the next steps recorded, after one that differed only in a backward pass that wasn't."""
         self.watchful_steps = _WATCHFUL_STEPS

@@ -17,7 +17,7 @@ from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._memory.paging.state import is_frozen_weight
+from superneurons._memory.paging.pager import is_frozen_weight
 from superneurons._memory.records import Call, Version
 from superneurons._memory.replay.calls import CallRecorder
 from superneurons._ops.costs import OpCost
@@ -38,9 +38,9 @@ class Observer:
         self._memory = memory
         self._device = device = memory.device
         self._store = store = memory.store
-        self._tracker, self._state, self._runner, self._lock = (
+        self._tracker, self._pager, self._runner, self._lock = (
             store.tracker,
-            store.state,
+            memory.pager,
             memory.runner,
             memory.lock,
         )
@@ -54,8 +54,8 @@ class Observer:
         self._convolutions = None if memory.runner.is_exact else Convolutions(device, memory.tally, store)
 
     def in_groups(self, group: Callable[..., Any]) -> Callable[..., Any] | None:
-        """What is to stand in for the function that groups an optimizer's tensors, if anything."""
-        return splitting_groups(group, self._memory) if self._state.is_enabled else None
+        """Returns what is to stand in for the function that groups an optimizer's tensors, if anything."""
+        return splitting_groups(group, self._memory) if self._pager.is_enabled else None
 
     def copying(self, copy: private.Kernel) -> private.Kernel:
         """Returns what is to copy storages, given PyTorch's own method."""
@@ -70,7 +70,7 @@ class Observer:
         if not is_on_main and device.streams.is_capturing():
             # A captured graph holds its operands' addresses for good.
             for tensor in filter(device.is_plain, operands_of(args, kwargs)):
-                self._state.fix(tensor.untyped_storage(), lambda size_bytes: None)
+                self._pager.fix(tensor.untyped_storage(), lambda size_bytes: None)
                 device.lend_address(tensor.untyped_storage())
             return op.kernel(*args, **kwargs)
         if self._early_update.untouchable:
@@ -84,9 +84,9 @@ class Observer:
         is_passed = is_simple and replayed is not None and op.name not in replayed
         try:
             # Most ops that a settled step sees end here.
-            if is_passed and not (self._state.is_awake and pages.any_needs_care(args, kwargs)):
+            if is_passed and not (self._pager.is_active and pages.any_needs_care(args, kwargs)):
                 return self._runner.run_paged_in(op, args, kwargs)
-            if self._unwatched.is_blind:
+            if self._unwatched.is_skipping_ops:
                 return self._runner.run(op, args, kwargs, None)
             result = (self._run_variant if op.has_variants else self._observe)(op, args, kwargs)
         except BudgetError as error:
@@ -95,14 +95,14 @@ class Observer:
             result = self._rescue(op, args, kwargs, error)
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
-                self._state.fix(tensor.untyped_storage(), self._runner.allocate)
+                self._pager.fix(tensor.untyped_storage(), self._runner.allocate)
         if not is_on_main:
             self.tiling.note_stream(operands_of(args, kwargs))
             device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if op.is_listwise and self._state.is_enabled and not private.is_tracing():
+        if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
             calls = split_call(op, args, kwargs, group_bytes(self._memory))
             results = [self._observe_or_slice(op, *call) for call in calls]
             if len(results) == 1 or not results[0]:
@@ -169,9 +169,9 @@ class Observer:
             reads = [self._version_of(tensor) for tensor in plain]
             call = self._record_call(op, cost, args, kwargs) if cost else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
-            if steps.follower and (steps.recording or self._state.is_awake):
+            if steps.follower and (steps.recording or self._pager.is_active):
                 steps.weights.note(plain)
-        if self._state.is_awake and not is_sparse:
+        if self._pager.is_active and not is_sparse:
             self._note_operands(plain, place)
 
         self._runner.page_in(op, args, kwargs, cost, steps.on_use)
@@ -185,7 +185,7 @@ class Observer:
             made = self._track_results(op, result, call)
             for version in (*made, *written):
                 version.module = place.module
-            if self._state.is_awake and not is_sparse:
+            if self._pager.is_active and not is_sparse:
                 self._note_results(op, result, place)
             if recording := steps.recording:
                 recording.place = place
@@ -197,8 +197,8 @@ class Observer:
         return result
 
     def _run_unrecorded(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        state, steps = self._state, self._steps
-        if state.is_awake and steps.follower and torch.is_grad_enabled():
+        pager, steps = self._pager, self._steps
+        if pager.is_active and steps.follower and torch.is_grad_enabled():
             steps.weights.note(operands_of(args, kwargs))
         written = []
         if op.may_write:
@@ -208,20 +208,20 @@ class Observer:
         self._runner.page_in(op, args, kwargs, None, steps.on_use)
         result = self._runner.run_paged_in(op, args, kwargs)
         _update_sizes(written)
-        if state.is_awake and self._watch.replayed is None:
+        if pager.is_active and self._watch.replayed is None:
             self._note_results(op, result, Place())
         return result
 
     def _note_operands(self, tensors: list[Tensor], place: Place) -> None:
         for tensor in tensors:
-            for page in self._state.pages_of([tensor]):
+            for page in self._store.table.pages_of([tensor]):
                 if private.is_of_parameter(tensor):
                     page.is_frozen = is_frozen_weight(tensor)
-                if not page.origin.module and torch.is_grad_enabled():
-                    page.origin = Origin(place.module, "")
+                if not page.version.module and torch.is_grad_enabled():
+                    page.version.module, page.version.op_name = place.module, ""
 
     def _note_results(self, op: Op, result: Any, place: Place) -> None:
-        for page in self._state.pages_of(tensors_in([result]), Origin(place.module, op.name)):
+        for page in self._store.table.pages_of(tensors_in([result]), Origin(place.module, op.name)):
             page.last_used = self._store.clock
 
     def _place(self) -> Place:
@@ -264,16 +264,14 @@ class Observer:
         storage_of = Tensor.untyped_storage if op.is_collective else self._tracker.known_storage
         storages = dict.fromkeys(storage for storage in map(storage_of, tensors) if storage is not None)
         for storage in storages if op.is_collective else ():
-            self._state.fix(storage, self._runner.allocate)
+            self._pager.fix(storage, self._runner.allocate)
         return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
 
     def _prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
         old = self._tracker.find(storage) or (self._tracker.adopt(storage) if exposure else None)
         if old is None:
             return None
-        new = self._store.activations.prepare_write(
-            old, storage, op_name or old.op_name, self._runner.allocate
-        )
+        new = self._memory.writes.prepare(old, storage, op_name)
         new.exposure = max(new.exposure, exposure)
         if recording := self._steps.recording:
             recording.add_overwrite(old, new)
@@ -309,7 +307,7 @@ class Observer:
 
     @refusals.announcing
     def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
-        """Code that we can't watch is about to write here, or with an `exposure`, may at any time."""
+        """Prepares for a write by code that we can't watch. With an `exposure`, it may come at any time."""
         if self.tiling.is_active:
             self.tiling.before_unseen_use(target, is_write=True)
         with private.no_torch_function(), private.not_intercepting(), self._lock:
@@ -335,13 +333,13 @@ class Observer:
 
     def _ready_page(self, storage: UntypedStorage, tensor: Tensor | None, exposure: Exposure) -> bool:
         """Returns whether it has to stay where it is for the rest of the step."""
-        state, store = self._state, self._store
-        if not state.must_see_uses or storage.nbytes() < MIN_PAGE_BYTES:
+        pager, store = self._pager, self._store
+        if not pager.must_see_uses or storage.nbytes() < MIN_PAGE_BYTES:
             return False
         if exposure > Exposure.ADDRESS:
-            state.fix(storage, self._runner.allocate)
+            pager.fix(storage, self._runner.allocate)
             return False
-        page = state.page_of(storage)
+        page = self._store.table.page_of(storage)
         if tensor is not None and private.is_of_parameter(tensor):
             page.is_frozen = is_frozen_weight(tensor)
         is_in_step = self._steps.follower is not None
@@ -351,12 +349,12 @@ class Observer:
         )
         is_for_the_step = bool(exposure) and is_in_step and not page.is_frozen
         # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
-        if tensor is not None and state.is_awake:
+        if tensor is not None and pager.is_active:
             self._steps.on_use([page])
-        store.use_unseen(page, self._runner.allocate if tensor is not None else None, is_write=is_write)
+        pager.use_unseen(page, self._runner.allocate if tensor is not None else None, is_write=is_write)
         if exposure:
-            store.give_address(page, is_for_the_step=is_for_the_step)
-        return is_for_the_step and not state.is_in_region
+            pager.give_address(page, is_for_the_step=is_for_the_step)
+        return is_for_the_step and not store.in_use.is_in_region
 
     def on_custom_function(self, args: Arguments) -> None:
         for tensor in tensors_in(args):
@@ -368,8 +366,13 @@ class Observer:
         """Surrounds the forward or the backward of a custom function."""
         is_compiled = private.is_compiled(function)
         self._watch.has_met_compiled_code |= is_compiled
-        needs_room = is_compiled and self._memory.room.is_limiting and not self._device.streams.is_capturing()
-        with self._device.room_for_compiled_code() if needs_room else nullcontext(), self._state.region():
+        needs_room = (
+            is_compiled and self._memory.store.is_limiting and not self._device.streams.is_capturing()
+        )
+        with (
+            self._device.room_for_compiled_code() if needs_room else nullcontext(),
+            self._store.in_use.region(),
+        ):
             yield
 
     def on_custom_backward(self, gradients: Arguments) -> None:
@@ -378,7 +381,7 @@ class Observer:
 
 
 def _update_sizes(written: list[Version]) -> None:
-    """An op may resize what it writes."""
+    """Reads the sizes again, since an op may resize what it writes."""
     for version in written:
         if (storage := version.live_storage()) is not None:
             version.size_bytes = storage.nbytes()

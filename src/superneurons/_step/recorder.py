@@ -73,7 +73,7 @@ class Recording:
         self.rows.append(_Row(name, read, made, cost, replayable, self.place))
 
     def add_unseen_result(self, version: Version) -> None:
-        """In an update, a storage that hasn't been met before is the optimizer's."""
+        """Notes a storage that hasn't been met before. In an update, that is the optimizer's own."""
         if not self.is_update:
             self.add_op("unseen code", [], [version], None, False)
 
@@ -101,18 +101,18 @@ class Recording:
                 self._packed_bytes[index] = packing.encoded_bytes(self.sizes[index])
 
     def add_load(self, version: Version, number: int | None) -> None:
-        """It has a `number` if this is the first load of one of this step's saves."""
+        """Notes a load, which has a `number` if it is the first of one of this step's saves."""
         if number is not None:
             self.ticks.append(Tick(len(self.rows), Event.LOAD, self._index(version), number))
         self.add_op("unpack", [version], [], None, False)
 
     def add_encodable(self, entry: Entry, describe: Callable[[Entry], Encodable | None]) -> None:
-        """At its first load, all that saved it are known, and none has let go of it."""
+        """Describes an entry at its first load, when all that saved it are known and none has let go."""
         if (index := self._index(entry.version)) not in self._encodable:
             self._encodable[index] = describe(entry)
 
     def add_release(self, version: Version) -> None:
-        """The program no longer holds it."""
+        """Notes that the program no longer holds a version."""
         self._held_until.setdefault(self._index(version), len(self.rows) - 1)
 
     def add_entry_death(self, version: Version) -> None:
@@ -120,13 +120,13 @@ class Recording:
             self._kept_until[version.index_in_step] = len(self.rows) - 1
 
     def poll_releases(self, is_idle: Callable[[Entry], bool]) -> None:
-        """Nothing signals that only autograd holds a storage, so ask, less often the longer it has taken."""
+        """Asks which storages only autograd holds, as nothing signals it. Old ones are asked less often."""
         now, polls = len(self.ticks), self._polls
         while polls and polls[0][0] <= now:
             _, index, since, reference = heapq.heappop(polls)
             if (entry := reference()) is None:
                 continue
-            if entry.storage is None or entry.spill or entry.encoded or is_idle(entry):
+            if entry.storage is None or entry.spill or entry.codec or is_idle(entry):
                 self.add_release(entry.version)
             else:
                 heapq.heappush(polls, (now + 1 + (now - since) // 16, index, since, reference))
@@ -134,7 +134,7 @@ class Recording:
     # What a trace is made of
 
     def final_ticks(self) -> tuple[Tick, ...]:
-        """A saved tensor follows its storage through writes."""
+        """Returns the ticks, with each saved tensor following its storage through writes."""
         successors = {before: after for after, before in self._overwrites.items()}
         ticks = []
         for tick in self.ticks:
@@ -145,7 +145,7 @@ class Recording:
         return tuple(ticks)
 
     def values(self, first_op: int, first_value: int, end: int) -> Iterator[Value]:
-        """For a trace of `end` ops, in which this recording's ops and values start where it says."""
+        """Yields the values for a trace of `end` ops, in which this recording starts where it says."""
 
         def position(positions: dict[int, int], index: int) -> int:
             return first_op + positions[index] if index in positions else end
@@ -164,7 +164,7 @@ class Recording:
             )
 
     def state(self) -> dict[Name, list[int]]:
-        """The storages that later steps will meet again, each with its versions in order."""
+        """Returns the storages that later steps will meet again, each with its versions in order."""
         storages: dict[int, list[int]] = {}
         for index in self._names:
             versions = storages.pop(self._overwrites.get(index, -1), [])

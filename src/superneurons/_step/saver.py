@@ -1,4 +1,4 @@
-"""The saved-tensor hooks: what autograd saves goes into the store, and comes back when backward reads it."""
+"""Puts what autograd saves into the store, and brings it back when backward reads it."""
 
 import weakref
 
@@ -25,7 +25,7 @@ class Saver:
         )
 
     def pack(self, tensor: Tensor) -> Saved:
-        """This is all that an unwatched step pays for, so it is kept short."""
+        """Wraps a tensor that autograd saves. This is all that an unwatched step pays for, so it is short."""
         unwatched = self._unwatched
         with private.no_torch_function():
             version = private.version_of(tensor)
@@ -35,11 +35,11 @@ class Saver:
             is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
             is_sparse = self._modes.current is Mode.SPARSE and self._steps.follower
             if not is_sparse and unwatched.count_save(tensor.nbytes if is_dense else 0):
-                if not unwatched.is_blind:
+                if not unwatched.is_skipping_ops:
                     unwatched.stop_watching()
                 # Holding an op's own output would tie it and its node in a cycle.
                 saved = Saved(tensor if is_leaf else tensor.detach(), version)
-                self._store.listed.append(weakref.ref(saved))
+                self._memory.saved.listed.append(weakref.ref(saved))
                 return saved
             device = self._device
             if not (
@@ -59,9 +59,12 @@ class Saver:
 
     def _is_managed(self, tensor: Tensor) -> bool:
         device = self._device
-        if not self._memory.room.is_limiting or device.streams.is_capturing():
+        if not self._memory.store.is_limiting or device.streams.is_capturing():
             return False
+        before = device.torch_device
         device.move_to_gpu_of(tensor)
+        if device.torch_device is not before:
+            self._memory.pager.enter()
         if (is_plain := device.is_plain(tensor)) and not device.streams.is_on_main():
             device.streams.note_side_use([tensor])
         return is_plain
@@ -96,13 +99,11 @@ class Saver:
             return tensor
 
     def _expect_edits(self, entry: Entry, storage: UntypedStorage) -> None:
-        """Only PyTorch's own backward nodes are known to leave a saved tensor as it is."""
-        memory, activations = self._memory, self._store.activations
+        """Prepares for a write, since only PyTorch's own nodes are known to leave a saved tensor alone."""
+        store = self._store
         with self._lock:
-            activations.forget_spill(entry)
-            if memory.room.is_limiting:
-                self._store.tracker.trusted[entry.version] = None
+            store.forget_copy(entry)
+            if store.is_limiting:
+                store.tracker.trusted[entry.version] = None
             else:
-                activations.prepare_write(
-                    entry.version, storage, entry.version.op_name, memory.runner.allocate
-                )
+                self._memory.writes.prepare(entry.version, storage)

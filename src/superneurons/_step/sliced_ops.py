@@ -11,19 +11,17 @@ from superneurons._variants.tiling.jobs import SlicedJob
 
 
 def run_job(memory: Memory, steps: Steps, job: SlicedJob) -> None:
-    store, tracker, device = memory.store, memory.store.tracker, memory.device
+    tracker, device = memory.store.tracker, memory.device
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:
         steps.collect()
         read = {storage: tracker.find(storage) or tracker.adopt(storage) for storage in ours}
         made = []
         for storage in job.writes:
-            made.append(
-                store.activations.prepare_write(read[storage], storage, job.name, memory.runner.allocate)
-            )
+            made.append(memory.writes.prepare(read[storage], storage, job.name))
             if recording := steps.recording:
                 recording.add_overwrite(read[storage], made[-1])
-        if store.state.is_awake:
+        if memory.pager.is_active:
             steps.on_use([page for storage in ours if (page := pages.find(storage))])
 
     cost = replace(job.cost)

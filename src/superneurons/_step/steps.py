@@ -5,18 +5,19 @@ and its update is whatever comes from there to the next step.
 """
 
 import weakref
+from functools import partial
 
 from superneurons._backends import reserves
 from superneurons._base.places import current_place
 from superneurons._memory.memory import Memory
-from superneurons._memory.paging.pages import Page
+from superneurons._memory.records import Entry
 from superneurons._memory.saved import Saved
 from superneurons._memory.shortage import explain_thrashing
 from superneurons._plan.simulator import MAX_REPLAYS_PER_OP
 from superneurons._step.follower import Follower
-from superneurons._step.known_steps import KnownSteps, StepKind
+from superneurons._step.known_steps import KnownSteps, Planned, StepKind
 from superneurons._step.mode import Mode, Modes
-from superneurons._step.moves import Moves, fetch_in_reverse
+from superneurons._step.moves import Moves
 from superneurons._step.recorder import Recording
 from superneurons._step.unwatched import Unwatched
 from superneurons._step.watch import Watch
@@ -28,7 +29,7 @@ _MAX_OPS = 500_000
 _LEAST_UPDATE_OPS, _UPDATE_OPS_PER_OP = 1000, 4
 """An update is recorded up to this length. What goes on for longer is generation or validation."""
 _MAX_WAITS_FOR_UPDATE = 64
-"""With accumulation, most steps have no update."""
+"""How many steps' ends are recorded in search of an update. With accumulation, most have none."""
 _OPS_PER_SAVE = 4
 _PATIENCE_SECONDS = 5.0
 
@@ -39,13 +40,15 @@ class Steps:
         self._encoder = memory.encoder
         self.modes = Modes()
         self.unwatched = Unwatched(memory, self.modes)
-        self.known = KnownSteps(memory, may_recompute)
+        self.known = KnownSteps(
+            memory.device, memory.tiers, may_recompute=may_recompute, may_page=memory.pager.is_enabled
+        )
         self.early_update = EarlyUpdate(memory, self._forget_update, is_wanted=may_update_early)
         self.watch = Watch(memory)
-        self.weights = Weights(memory)
+        self.weights = Weights(memory.device, memory.store.tracker)
         self.follower: Follower | None = None
         self.recording: Recording | None = None
-        """Of the step or of its update, if ops are being written down."""
+        """The recording of the step or of its update, if ops are being written down."""
         self._update_moves: Moves | None = None
         self._most_rows = _MAX_OPS
         self._waits_for_update = 0
@@ -59,8 +62,8 @@ class Steps:
             for version in store.tracker.collect():
                 if recording:
                     recording.add_release(version)
-        if store.activations.deaths:
-            for version in store.activations.collect():
+        if store.table.deaths:
+            for version in store.table.collect():
                 if recording:
                     recording.add_entry_death(version)
         if recording and len(recording.rows) > self._most_rows:
@@ -84,10 +87,10 @@ class Steps:
         if self.recording:
             self._record_save(self.recording, saved)
         elif is_touched or self.modes.current is not Mode.SPARSE:
-            store.hold(saved)
+            self._memory.saved.hold(saved)
         else:
             saved.leave_with_autograd()
-            store.listed.append(weakref.ref(saved))
+            self._memory.saved.listed.append(weakref.ref(saved))
         if (moves := follower.moves) and (tick := moves.save_ticks.get(saved.number)) is not None:
             self._reach(follower, moves, tick)
             self.begin_stretch(tick)
@@ -96,10 +99,10 @@ class Steps:
     def _record_save(self, recording: Recording, saved: Saved) -> None:
         store = self._store
         self.collect()
-        recording.poll_releases(store.activations.is_idle)
+        recording.poll_releases(store.is_idle)
         if not store.tracker.find(storage := saved.tensor.untyped_storage()):
             recording.add_unseen_result(store.tracker.adopt(storage))
-        recording.add_save(store.hold(saved), saved.number)
+        recording.add_save(self._memory.saved.hold(saved), saved.number)
         saved.place = current_place()
 
     def on_load(self, saved: Saved) -> int | None:
@@ -116,7 +119,7 @@ class Steps:
             follower.loads += 1
         if (recording := self.recording) and saved.entry:
             self.collect()
-            recording.poll_releases(self._store.activations.is_idle)
+            recording.poll_releases(self._store.is_idle)
             recording.place = saved.place or recording.place
             if self._encoder:
                 recording.add_encodable(saved.entry, self._encoder.describe)
@@ -126,13 +129,13 @@ class Steps:
             self.watch.look_closely()
         elif (moves := follower.moves) and (tick := moves.load_ticks.get(saved.number)) is not None:
             self._reach(follower, moves, tick)
-        if self._memory.victims.unplanned_offloads:
-            fetch_in_reverse(self._memory)
+        if self._memory.reclaimer.unplanned.offloads:
+            self._memory.executor.prefetch_unplanned()
         return tick
 
-    def on_use(self, used: list[Page]) -> None:
+    def on_use(self, used: list[Entry]) -> None:
         moves = self.follower.moves if self.follower else self._update_moves
-        if moves and self._store.state.trusts_copies and (tick := moves.tick_of_use(used)) is not None:
+        if moves and self._memory.pager.trusts_copies and (tick := moves.tick_of_use(used)) is not None:
             moves.reach(tick)
             self.begin_stretch(tick)
 
@@ -151,11 +154,21 @@ class Steps:
     def _begin_step(self) -> Follower:
         self.collect()
         self.close()
-        self._memory.victims.reset()
+        memory, known = self._memory, self.known
+        memory.reclaimer.begin_step()
         if self._encoder:
             self._encoder.begin_step()
         self._replays_before = (self._tally.replayed_ops, self._tally.replay_seconds)
-        self.follower = Follower(self._memory, self.known, self.modes, self.weights)
+        memory.pager.begin_step()
+        memory.device.begin_step()
+        room_bytes = memory.device.free_bytes()
+        if memory.pager.is_active and not self.modes.has_missed_writes and (kind := known.expect()):
+            known.check_state(kind)
+            room_bytes -= known.away_bytes(kind)
+        make_moves = partial(_make_moves, memory, self.weights)
+        self.follower = Follower(
+            known, self.modes, memory.tiers, memory.reclaimer.unplanned, make_moves, room_bytes
+        )
         return self.follower
 
     def _watch_as_the_mode_says(self, follower: Follower) -> None:
@@ -168,7 +181,7 @@ class Steps:
         if self.modes.current is Mode.SPARSE and (trouble := follower.trouble()):
             self.modes.change(Mode.RECOVERING, trouble)
             self.watch.watch_all()
-            self._store.hold_listed()
+            self._memory.saved.hold_listed()
 
     def _begin_backward(self, follower: Follower) -> None:
         modes = self.modes
@@ -200,12 +213,12 @@ class Steps:
     def on_backward_end(self) -> None:
         self.collect()
         unwatched, follower, kind = self.unwatched, self.follower, None
-        was_watched = not unwatched.is_blind and not self.modes.has_missed_writes
+        was_watched = not unwatched.is_skipping_ops and not self.modes.has_missed_writes
         if has_ended := follower is not None and follower.is_mostly_read:
             assert follower
             kind = self._end_step(follower, was_watched=was_watched)
         if kind:
-            reclaims_before, self._reclaims_before = self._reclaims_before, self._memory.room.reclaims
+            reclaims_before, self._reclaims_before = self._reclaims_before, self._memory.reclaimer.reclaims
             has_fitted = reclaims_before == self._reclaims_before and not kind.followed
             has_fitted = has_fitted and not self.early_update.has_to_see_every_op
             unwatched.after_step(kind.peak_bytes if has_fitted else None)
@@ -222,7 +235,7 @@ class Steps:
         modes.steady.count(went_well=repeated is not None)
         modes.watchful_steps = max(modes.watchful_steps - 1, 0)
         if follower.began_sparse and not repeated:
-            modes.steady.regret()
+            modes.steady.back_off()
         self.weights.end_step(recording)
         self.close()  # first, so that after a Ctrl-C nothing is added to a recording that was learned
         if not was_watched:
@@ -242,16 +255,16 @@ class Steps:
             self._waits_for_update = _MAX_WAITS_FOR_UPDATE
         else:
             if not follower.began_sparse:
-                modes.note_missed_lesson()
+                modes.record_next_steps()
             return None
         device = self._memory.device
         kind.held_bytes = device.room_bytes() - follower.room_bytes
         if follower.planned:
-            victims = self._memory.victims
+            unplanned = self._memory.reclaimer.unplanned
             # Earlier steps are still moving the optimizer's new state into place.
-            displaced_bytes = victims.displaced_bytes if follower.began_sparse else 0
+            displaced_bytes = unplanned.displaced_bytes if follower.began_sparse else 0
             kind.hole_bytes = reserves.hole_bytes(
-                kind.hole_bytes, victims.cleared_bytes, displaced_bytes, device.room_bytes()
+                kind.hole_bytes, unplanned.cleared_bytes, displaced_bytes, device.room_bytes()
             )
         if kind.recording is recording:
             # A first step also loads libraries' code and fills their buffers, and those stay.
@@ -273,7 +286,7 @@ class Steps:
         self.known.forget_update()
 
     def abandon(self) -> None:
-        """After an error or a Ctrl-C, which may have left the recording half written."""
+        """Ends the step after an error or a Ctrl-C, which may have left the recording half written."""
         with self._memory.lock:
             self.recording = None
             self.close()
@@ -293,3 +306,21 @@ class Steps:
             self._store.end_step()
             self._store.tracker.cut_recipes()
             self._memory.device.finish_step()
+
+
+def _make_moves(
+    memory: Memory, weights: Weights, planned: Planned, kind: StepKind, saves: list[weakref.ref[Saved]]
+) -> Moves:
+    def find(value: int) -> Entry | None:
+        if name := planned.names.get(value):
+            storage = weights.storage_of(name)
+            return None if storage is None else memory.store.table.page_of(storage, name.origin)
+        entry = None
+        for number in kind.saves_of.get(value, ()):
+            if number < len(saves) and (saved := saves[number]()):
+                entry = memory.saved.hold(saved)
+        return entry
+
+    if planned.plan.pages:
+        memory.pager.activate()
+    return Moves(memory.executor, planned, find, len(kind.recording.rows))

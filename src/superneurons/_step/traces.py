@@ -23,7 +23,7 @@ class Traced(NamedTuple):
 def make_trace(
     step: Recording, update: Recording | None, may_page: Callable[[Name], bool], host: Host
 ) -> Traced:
-    """The step's values keep their indices. Of state's versions, the first stands for all."""
+    """Joins the recordings. The step's values keep their indices. State's first version stands for all."""
     parts = [step, update] if update else [step]
     end = sum(len(part.rows) for part in parts)
     ops: list[TracedOp] = []
@@ -61,7 +61,7 @@ def make_trace(
 
 
 def _hold_new_gradients(step: Recording, ops: list[TracedOp], values: list[Value]) -> None:
-    """A gradient is found through its weight, which has it only once backward has gone on to other nodes."""
+    """Holds each gradient until backward reaches another node. Only then is it found through its weight."""
     loads = [*(tick.position for tick in step.ticks if tick.event is Event.LOAD), len(step.rows)]
     for position, op in enumerate(ops[: len(step.rows)]):
         for index in op.makes:

@@ -1,4 +1,4 @@
-"""The UNWATCHED mode: stops watching ops once steps are known to fit, and starts again when one may not.
+"""Stops watching ops once steps are known to fit, and starts again when one may not.
 
 Saved tensors are only listed. If room runs short they are handed over to the store, which can offload them.
 Their making wasn't seen, so the rest of that step replays nothing.
@@ -24,7 +24,7 @@ class Unwatched:
         self._memory = memory
         self._device = memory.device
         self._modes = modes
-        self.is_blind = False
+        self.is_skipping_ops = False
         """Whether ops go unwatched just now."""
         self.saved_bytes = 0
         """Since the last backward pass, weights aside."""
@@ -38,10 +38,10 @@ class Unwatched:
 
     def enter(self) -> None:
         self._thread = threading.get_ident()
-        private.set_intercepting(self._is_guarded or not self.is_blind)
+        private.set_intercepting(self._is_guarded or not self.is_skipping_ops)
 
     def count_save(self, size_bytes: int) -> bool:
-        """Whether the step may go on unwatched: at this pace, it fits."""
+        """Adds a save, and returns whether the step fits at this pace and so may go on unwatched."""
         totals, is_on = self._totals, self._modes.current is Mode.UNWATCHED
         if is_on and not totals:
             self._device.begin_step()
@@ -63,31 +63,31 @@ class Unwatched:
     def stop_watching(self) -> None:
         with self._memory.lock:
             self._memory.store.tracker.cut_recipes()
-            self.is_blind = True
+            self.is_skipping_ops = True
             private.set_intercepting(self._is_guarded)
 
     def interrupt(self, reason: str) -> None:
-        """May be called from any thread, in any mode."""
+        """Starts watching again. It may be called from any thread, in any mode."""
         modes = self._modes
         if modes.current is Mode.UNWATCHED:
-            if self.is_blind:
-                modes.has_missed_writes, self.is_blind = True, False
-                modes.fitting.regret()
+            if self.is_skipping_ops:
+                modes.has_missed_writes, self.is_skipping_ops = True, False
+                modes.fitting.back_off()
             modes.fitting.count(went_well=False)
             modes.change(Mode.RECOVERING if modes.has_missed_writes else Mode.RECORDING, reason)
             self._hold_listed()
         # Inside a kernel that began unseen, the ops that it calls would pass for all that is running.
-        is_safe = not self._memory.store.state.is_in_unseen_kernel
+        is_safe = not self._memory.store.in_use.is_in_unseen_kernel
         if modes.has_missed_writes and is_safe and threading.get_ident() == self._thread:
             private.set_intercepting(True)
 
     def _hold_listed(self) -> None:
-        for entry in self._memory.store.hold_listed():
+        for entry in self._memory.saved.hold_listed():
             if entry.storage is not None:
                 self._device.streams.note_unseen_use(entry.storage)
 
     def after_step(self, peak_bytes: int | None) -> None:
-        """For a watched step. No `peak_bytes` if it was short of room."""
+        """Learns the pace of a watched step, which has no `peak_bytes` if it was short of room."""
         streak = self._modes.fitting
         if peak_bytes is not None:
             shares = [total / max(peak_bytes, 1) for total in (*self._totals[:-1], self.saved_bytes)]
@@ -102,8 +102,8 @@ class Unwatched:
         modes = self._modes
         saved_bytes, self.saved_bytes = self.saved_bytes, 0
         self._totals.clear()
-        self._memory.store.prune_listed()
-        if self.is_blind:
+        self._memory.saved.prune_listed()
+        if self.is_skipping_ops:
             self._device.finish_step()
             modes.fitting.count(went_well=True)
         if threading.get_ident() != self._thread or not is_between_steps:
@@ -118,10 +118,10 @@ class Unwatched:
         # Only a watched op can be sliced, and a validation that needed it once will come again.
         may_slice_again = self._memory.tally.sliced_ops > 0
         if modes.current is Mode.UNWATCHED and self._device.serves_unseen_ops and not may_slice_again:
-            if not self.is_blind:
+            if not self.is_skipping_ops:
                 self.stop_watching()
             return
-        self.is_blind = self._is_guarded = False
+        self.is_skipping_ops = self._is_guarded = False
         private.set_intercepting(True)
         if modes.current is not Mode.UNWATCHED:
             self._hold_listed()
@@ -133,10 +133,10 @@ class Unwatched:
         store = memory.store
         if (
             not can_offload
-            or store.state.is_awake
+            or memory.pager.is_active
             or memory.is_slicing
             or not memory.runner.is_exact
-            or store.activations.entries()
+            or store.table.has_activations()
         ):
             return False
         self._measure_room()

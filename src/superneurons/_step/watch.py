@@ -1,4 +1,4 @@
-"""How closely the ops up to the next tick are watched. In a settled step, most aren't seen at all.
+"""Decides how closely the ops up to the next tick are watched. In a settled step, most aren't seen.
 
 The writes of an op that isn't seen go unnoticed. So the dispatch key is off only while no recipe trusts a
 storage that the program can reach, and nothing is paged or sliced.
@@ -23,7 +23,7 @@ class Watch:
     def begin_sparse(self, *, may_turn_off: bool) -> None:
         self._is_sparse, self._may_turn_off = True, may_turn_off and self._memory.device.serves_unseen_ops
         store = self._memory.store
-        if store.activations.has_entries():
+        if store.table.has_activations():
             # The recipes of an earlier graph are still alive.
             store.tracker.trusted.update(dict.fromkeys(store.tracker.versions()))
 
@@ -35,19 +35,19 @@ class Watch:
             self.is_off = (
                 watched is None
                 and self._may_turn_off
-                and not memory.store.state.is_awake
+                and not memory.pager.is_active
                 and not self.has_met_compiled_code
                 and not memory.is_slicing
                 and stop_trusting(memory)
             )
 
     def apply(self) -> None:
-        """Set in a save, the key holds from the next op on. Set in a load, it holds for that node alone."""
+        """Sets the key. From a save it holds from the next op on, and from a load for that node alone."""
         if self._is_sparse:
             private.set_intercepting(not self.is_off)
 
     def look_closely(self) -> None:
-        """Until the next tick."""
+        """Sees every op until the next tick."""
         self.is_off = False
         self.apply()
 

@@ -4,20 +4,21 @@ from collections.abc import Iterable
 
 from torch import Tensor, UntypedStorage
 
+from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
-from superneurons._memory.memory import Memory
 from superneurons._memory.records import Name, Version
+from superneurons._memory.tracker import Tracker
 from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._step.recorder import Recording
 
 
 class Weights:
-    """It holds weights only while a step's graph does: a weak reference would make `swap_tensors` raise."""
+    """Holds weights only while a step's graph does, as a weak reference would make `swap_tensors` raise."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._device, self._tracker = memory.device, memory.store.tracker
+    def __init__(self, device: Device, tracker: Tracker) -> None:
+        self._device, self._tracker = device, tracker
         self._of_this_step: dict[int, Tensor] = {}
-        """By the identity of the storage."""
+        """The weights that this step has used, by the identity of their storage."""
 
     def note(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:

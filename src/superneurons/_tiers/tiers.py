@@ -32,7 +32,6 @@ class Tiers:
         self.used: set[Tier] = set()
         """Those that have taken an activation."""
         self._in_flight: deque[_Pending] = deque()
-        self._kept: deque[_Pending] = deque()
 
     @property
     def is_usable(self) -> bool:
@@ -87,19 +86,18 @@ class Tiers:
     def keep_until_done(self, transfer: Transfer, if_unwritten: Callable[[], object] | None = None) -> None:
         """For a copy that was started elsewhere, whose owner may let go of it while it is under way."""
         self.reap()
-        self._kept.append(_Pending(transfer, if_unwritten))
+        self._in_flight.append(_Pending(transfer, if_unwritten))
 
     def reap(self) -> None:
         """Lets finished copies release what they hold."""
-        for transfers in (self._in_flight, self._kept):
-            while transfers and transfers[0].transfer.is_done():
-                self._finish_oldest(transfers)
+        while self._in_flight and self._in_flight[0].transfer.is_done():
+            self._finish_oldest()
 
     def drain(self) -> bool:
-        """Waits for every copy of an activation, and says whether there were any."""
+        """Waits for every copy, and says whether there were any."""
         had_copies = bool(self._in_flight)
         while self._in_flight:
-            self._finish_oldest(self._in_flight)
+            self._finish_oldest()
         return had_copies
 
     def take_stalled_seconds(self) -> float:
@@ -115,13 +113,11 @@ class Tiers:
 
     def close(self) -> None:
         self.drain()
-        while self._kept:
-            self._finish_oldest(self._kept)
         for tier in self.members:
             tier.close()
 
-    def _finish_oldest(self, transfers: deque[_Pending]) -> None:
-        transfer, if_unwritten = transfers[0]
+    def _finish_oldest(self) -> None:
+        transfer, if_unwritten = self._in_flight[0]
         try:
             transfer.wait()
         except SpillError as error:
@@ -130,4 +126,4 @@ class Tiers:
                 if_unwritten()
                 if error.errno is not None:
                     self.past_failures.setdefault(error.errno, str(error))
-        transfers.popleft()
+        self._in_flight.popleft()

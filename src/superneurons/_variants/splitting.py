@@ -19,7 +19,7 @@ def group_bytes(memory: Memory) -> int:
     """Returns how much of a list is worked on at once. While paging, it is the same from step to step."""
     device = memory.device
     paged_bytes = min(max(device.budget_bytes // 64, _LEAST_GROUP_BYTES), _MOST_GROUP_BYTES)
-    return paged_bytes if memory.store.state.is_awake else max(paged_bytes, device.free_bytes() // 2)
+    return paged_bytes if memory.pager.is_active else max(paged_bytes, device.free_bytes() // 2)
 
 
 def _slices(lists: Sequence[Sequence[Any]], limit_bytes: int, *, has_two_paths: bool = True) -> list[slice]:

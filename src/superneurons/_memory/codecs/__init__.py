@@ -1,1 +1,1 @@
-"""Smaller forms of a saved tensor: packed without loss, or rounded within a tolerance."""
+"""Makes saved tensors smaller, by packing them without loss or rounding them within a tolerance."""

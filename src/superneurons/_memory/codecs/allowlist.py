@@ -1,4 +1,4 @@
-"""What may be rounded, by the backward node that saves it and the name under which it does.
+"""Lists what may be rounded, by the backward node that saves it and the name under which it does.
 
 Left out on purpose: the place of a weight in a product, a convolution or a norm; a norm's statistics;
 attention's queries, keys, mask and log-sum-exp; softmax and the losses; whatever `exp`, `log`, `div`, `pow`

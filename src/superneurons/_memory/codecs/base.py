@@ -1,4 +1,4 @@
-"""The interface that every codec offers."""
+"""Defines the interface that every codec offers."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -13,7 +13,7 @@ class Codec(Protocol):
 
     @property
     def error_bound(self) -> float:
-        """The most that an element can change, as a share of the largest magnitude in its block."""
+        """Gives the most that an element can change, as a share of the largest magnitude in its block."""
 
     def encoded_bytes(self, size_bytes: int) -> int: ...
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def _fields(bits: int, count: int) -> Iterator[tuple[int, int, slice]]:
-    """Each field's lowest bit, its width, and the bytes that hold it."""
+    """Yields each field's lowest bit, its width, and the bytes that hold it."""
     lowest = 0
     while lowest < bits:
         width = min(1 << (bits - lowest).bit_length() - 1, 8)
@@ -20,7 +20,7 @@ def _fields(bits: int, count: int) -> Iterator[tuple[int, int, slice]]:
 
 
 def write_codes(codes: Tensor, bits: int, into: Tensor) -> None:
-    """It keeps the lowest `bits` of each code."""
+    """Writes the lowest `bits` of each code."""
     for lowest, width, place in _fields(bits, len(codes)):
         field = (codes >> lowest if lowest else codes).to(torch.uint8) & (1 << width) - 1
         filled = width

@@ -11,7 +11,6 @@ from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
 from superneurons._memory.codecs.vetting import Vetting
 from superneurons._memory.records import Entry
-from superneurons._memory.replay.recipes import find_recipe
 from superneurons._memory.saved import Saved
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
@@ -58,8 +57,8 @@ class Encoder:
     # What may be encoded
 
     def describe(self, entry: Entry) -> Encodable | None:
-        """For a trace."""
-        size_bytes = entry.full_bytes
+        """Returns what a trace has to know to plan an entry's rounding, if it may be rounded."""
+        size_bytes = entry.version.size_bytes
         if not (codecs := self._codecs(entry)):
             return None
         coarsest = codecs[0]
@@ -72,8 +71,8 @@ class Encoder:
         )
 
     def _codecs(self, entry: Entry) -> list[Rounding]:
-        """Coarsest first. One save that can't take an error keeps the whole storage exact."""
-        size_bytes, saves = entry.full_bytes, _saves_of(entry)
+        """Lists an entry's codecs, coarsest first. One save that can't take an error rules out all."""
+        size_bytes, saves = entry.version.size_bytes, _saves_of(entry)
         if size_bytes < MIN_ENCODED_BYTES or not saves or not all(map(self._vetting.may_round, saves)):
             return []
         layouts = [saved.layout for saved in saves]
@@ -97,16 +96,18 @@ class Encoder:
     # Encoding
 
     def encode(self, entry: Entry, least_bits: int, allocate: Allocate) -> int:
-        """Returns the bytes freed, which is zero if that isn't safe just now."""
-        activations = self._store.activations
-        if self._is_encoding or not activations.may_encode(entry) or not (codecs := self._codecs(entry)):
+        """Rounds an activation, and returns the bytes freed. That is zero if it isn't safe just now."""
+        # A replay has to start from exact bytes, and what has a copy can leave without an error.
+        if self._is_encoding or entry.is_rounded or entry.spill or entry.locks or entry.dropped_dependents():
+            return 0
+        if not (codecs := self._codecs(entry)):
             return 0
         codec = next((each for each in codecs if each.bits >= least_bits), codecs[-1])
         # The seed doesn't depend on which other tensors were encoded.
         parts = self._step_seed, _saves_of(entry)[0].number
         self._is_encoding = True
         try:
-            return activations.encode(entry, replace(codec, seed=hash(parts) % (1 << 63)), allocate)
+            return self._store.encode(entry, replace(codec, seed=hash(parts) % (1 << 63)), allocate)
         finally:
             self._is_encoding = False
 
@@ -114,38 +115,18 @@ class Encoder:
 
     @property
     def is_needed(self) -> bool:
-        """Whether a shortage could be more than the tiers can deal with."""
+        """Says whether a shortage could be more than the tiers can deal with."""
         return not self._tiers.could_take(self._saved_bytes)
 
-    def make_room(self, cost: OpCost) -> None:
-        """Before an op. Encoding allocates, so it can't wait until the allocator calls back from inside it.
+    def bytes_to_free_for(self, cost: OpCost) -> int | None:
+        """Returns how much has to be free before an op, or None if rounding isn't called for.
 
         A step with no plan also keeps room for the next encoding, and for an op that outgrows its guess.
         """
-        if self._is_encoding or not self.is_needed or not self._store.activations.has_entries():
-            return
-        need_bytes = cost.peak_bytes
-        if not self._has_plan:
-            need_bytes += self._reserve_bytes + (0 if cost.runs else cost.peak_bytes)
-        if (shortfall := self._device.trim_to_fit(need_bytes)) > 0:
-            self.evict(shortfall - self._store.free_leaving(shortfall))
-
-    def evict(self, wanted_bytes: int) -> int:
-        """Encodes what has been idle for longest, and leaves what a replay could bring back exactly."""
-        freed_bytes = 0
-        idle = [entry for entry in self._store.activations.idle_entries() if not entry.is_rounded]
-        for entry in sorted(idle, key=lambda entry: entry.last_used):
-            if freed_bytes >= wanted_bytes:
-                break
-            if find_recipe(entry):
-                continue
-            try:
-                freed_bytes += self.encode(entry, 0, self._device.allocate)
-            except RuntimeError as error:
-                # A smaller one may yet fit.
-                if self._device.take_refusal(error) is None:
-                    raise
-        return freed_bytes
+        if self._is_encoding or not self.is_needed or not self._store.table.has_activations():
+            return None
+        spare_bytes = 0 if self._has_plan else self._reserve_bytes + (0 if cost.runs else cost.peak_bytes)
+        return cost.peak_bytes + spare_bytes
 
 
 def _saves_of(entry: Entry) -> list[Saved]:

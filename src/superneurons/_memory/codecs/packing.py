@@ -32,7 +32,7 @@ class Packing(NamedTuple):
         return 0
 
     def encoded_bytes(self, size_bytes: int) -> int:
-        """A mask's bits come after its one value."""
+        """Returns the size of the code. A mask's bits come after its one value."""
         header_bytes = self.item_bytes if self.packed_bits == 1 else 0
         return header_bytes + size_bytes // self.item_bytes * self.packed_bits // 8
 
@@ -74,7 +74,7 @@ def packing_of(version: Version) -> Packing | None:
 
 
 def _dropout_mask_type(version: Version) -> torch.dtype | None:
-    """On a CPU, dropout fills a tensor with `bernoulli_` and scales it with `div_`."""
+    """Recognizes a CPU's dropout mask, which `bernoulli_` fills and `div_` scales."""
     call = version.call
     if call is None or call.op.name not in ("bernoulli_", "div_"):
         return None

@@ -22,7 +22,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class RelativeRounding(Rounding):
-    """A code has a sign, a bit that says whether it counts down from 1, an exponent and a mantissa."""
+    """Rounds to a sign, a bit that says whether it counts down from 1, an exponent and a mantissa."""
 
     __slots__ = ()
     widths = (12, 13, 14, 16)

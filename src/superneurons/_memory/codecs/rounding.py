@@ -132,7 +132,7 @@ class Rounding:
 
     @property
     def _noise_levels(self) -> int:
-        """So few that noise and a code add up without rounding in float32."""
+        """Returns a number of levels so small that noise and a code add up exactly in float32."""
         return 1 << min(15, 24 - self.bits)
 
     def _blocks(self, size_bytes: int) -> int:
@@ -145,7 +145,7 @@ class Rounding:
     def _pieces(
         self, storage: UntypedStorage, encoded: UntypedStorage, scratch: UntypedStorage
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...]]]:
-        """Each piece's elements, its grids' ends, its codes, and buffers. A partial block comes alone."""
+        """Yields each piece's elements, grids' ends, codes and buffers. A partial block comes alone."""
         items, blocks = as_bytes(storage).view(self.dtype), self._blocks(storage.nbytes())
         data, ends_bytes = as_bytes(encoded), self._ends_per_block * blocks * self.dtype.itemsize
         ends = data[:ends_bytes].view(self.dtype).view(self._ends_per_block, blocks, 1)
@@ -162,12 +162,12 @@ class Rounding:
             )
 
     def _grid(self, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """The span is a hair short, so that the last point can't round up to infinity."""
+        """Returns each grid. Its span is a hair short, so that the last point can't round up to infinity."""
         low, high = ends.to(self._working_type)
         return low, (high - low).mul_(1 - 2 * torch.finfo(self._working_type).eps)
 
     def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """By code: what the grid's start is multiplied by, and what its span is."""
+        """Returns, by code, what the grid's start is multiplied by, and what its span is."""
         top = -self._nan_code
         codes = torch.arange(-top, top, dtype=self._working_type, device=device)
         signs = codes.sign()
@@ -209,7 +209,7 @@ class Rounding:
     def _between_narrow_points(
         self, magnitudes: Tensor, steps: Tensor, ends: Tensor, spare: Tensor
     ) -> Tensor:
-        """A 16-bit type moves each grid point as it is decoded. The odds have to go by where they land."""
+        """Corrects the odds for a 16-bit type, which moves each grid point as it is decoded."""
         low, span = self._grid(ends)
         steps.floor_().clamp_(0, self._intervals - 1)
         below, above = torch.empty((2, *steps.shape), dtype=self.dtype, device=steps.device)

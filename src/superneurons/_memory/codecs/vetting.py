@@ -237,6 +237,6 @@ def _is_weight(saved: Saved) -> bool:
 
 
 def _is_statistic(saved: Saved) -> bool:
-    """Fused attention, norms and losses save a log-sum-exp or a variance that has to match their inputs."""
+    """Recognizes a saved log-sum-exp or variance, which has to match the inputs of its op."""
     dtype = saved.layout.dtype if saved.entry else saved.tensor.dtype
     return dtype.is_floating_point and not (saved.takes_gradient or _is_weight(saved))

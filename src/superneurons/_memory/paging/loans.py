@@ -9,10 +9,10 @@ from superneurons._backends.movers import Copy
 
 
 class Loans:
-    """Each child holds one end of a pipe, which closes however it ends."""
+    """Tracks the copies that forked children read. Each child holds a pipe, which closes however it ends."""
 
-    def __init__(self, standing_in: Callable[[], list[Copy]]) -> None:
-        self._standing_in = standing_in
+    def __init__(self, mapped_copies: Callable[[], list[Copy]]) -> None:
+        self._mapped_copies = mapped_copies
         self._by_pipe: dict[int, list[Copy]] = {}
         self._for_good: list[Copy] = []
         self._childs_ends: list[int] = []
@@ -40,7 +40,7 @@ class Loans:
         self._lock.acquire()
         # Programs also fork where no step ends, as in evaluation and after the `with`.
         self.end_finished()
-        if copies := self._standing_in():
+        if copies := self._mapped_copies():
             try:
                 ours, theirs = os.pipe()
             except OSError:

@@ -1,6 +1,5 @@
 """Brings entries back into memory, by fetching them or by replaying the calls that made them."""
 
-import threading
 import warnings
 from collections import Counter
 from functools import partial
@@ -11,51 +10,39 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends.base import Device
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
-from superneurons._memory.activations import Activations
-from superneurons._memory.records import IN_PLACE, UNREADABLE, Call, Entry, Version
+from superneurons._memory.records import IN_PLACE, UNREADABLE, Call, Entry, Location, Version
 from superneurons._memory.replay.calls import tensor_for
 from superneurons._memory.runner import Runner
+from superneurons._memory.store import Store
 from superneurons._ops.op import tensors_in
 
 _WAY_OUT = 'Clone the tensor before editing it, or pass techniques=["offload"].'
 
 
 class Restorer:
-    def __init__(
-        self, device: Device, activations: Activations, runner: Runner, tally: Tally, lock: threading.RLock
-    ) -> None:
-        self.device = device
-        self.activations = activations
-        self.runner = runner
-        self.tally = tally
-        self.lock = lock
+    def __init__(self, device: Device, store: Store, runner: Runner, tally: Tally) -> None:
+        self.device, self.store, self.runner, self.tally = device, store, runner, tally
 
     def restore(self, entry: Entry) -> UntypedStorage:
-        with self.lock:
-            entry.is_leaving = False
-            if entry.packed:
-                self.runner.attempt(lambda: self.activations.unpack(entry, self.runner.allocate))
-            if entry.storage is None:
-                self.activations.start_fetch(entry, self.runner.allocate)
-            storage = entry.storage
-            if storage is not None:
-                if entry.arrival:
-                    self.activations.finish_fetch(entry)
+        store, runner = self.store, self.runner
+        with store.lock:
+            if entry.location is not Location.DEVICE:
+                store.fetch(entry, runner.allocate)
+                store.finish_fetch(entry)
+            if (storage := entry.storage) is not None:
                 self.device.streams.share(storage)
-                return self._decode(entry) if entry.encoded else storage
+                if entry.codec:
+                    runner.attempt(partial(store.decode, entry, runner.allocate))
+                assert entry.storage is not None
+                return entry.storage
             rebuild = _Rebuild(self, entry)
         # The lock is free while kernels run, since their worker threads may need to evict.
         with unobserved(), torch.enable_grad():
             return rebuild.run()
 
-    def _decode(self, entry: Entry) -> UntypedStorage:
-        self.runner.attempt(lambda: self.activations.decode(entry, self.runner.allocate))
-        assert entry.storage is not None
-        return entry.storage
-
 
 class _Rebuild:
-    """One replay of a chain of calls, in their first order. It loops, since chains can be very long."""
+    """Replays a chain of calls once, in their first order. It loops, since chains can be very long."""
 
     def __init__(self, restorer: Restorer, target: Entry) -> None:
         self._restorer = restorer
@@ -73,7 +60,7 @@ class _Rebuild:
         while pending:
             version = pending.pop()
             entry = version.live_entry()
-            if entry and (entry.storage is not None or entry.spill or entry.packed):
+            if entry and entry.location is not Location.NOWHERE:
                 self._sources[version] = entry
             elif version.call is None:
                 raise RuntimeError(f"A tensor needed to recompute {self._target.version.op_name} is gone.")
@@ -145,14 +132,14 @@ class _Rebuild:
             return
         restorer, entry = self._restorer, version.live_entry()
         stays = False
-        if entry and entry.storage is None and entry.sources is not None:
+        if entry and entry.location is Location.NOWHERE:
             assert result is not None
             _check_replay(entry, restorer.device, storage, result)
             stays = entry is self._target or not entry.is_dropped_each_time
             restorer.tally.rebuilt_bytes[version.origin] += version.size_bytes
             if stays:
-                with restorer.lock:
-                    restorer.activations.install(entry, storage)
+                with restorer.store.lock:
+                    restorer.store.install(entry, storage)
         if self._uses[version]:
             self._at_hand[version] = storage
             if not stays:
@@ -173,7 +160,7 @@ def _modified_outside_error(version: Version) -> RuntimeError:
 
 
 def _check_replay(entry: Entry, device: Device, storage: UntypedStorage, result: Tensor) -> None:
-    """A last defence against writes that nothing announces, such as an extension's or another thread's."""
+    """Compares a sample, to catch writes that nothing announces, such as an extension's or a thread's."""
     sample, same_size = device.sample(storage), storage.nbytes() == entry.version.size_bytes
     if same_size and sample == entry.sample:
         return

@@ -74,7 +74,6 @@ class Deferred:
 
     def bind(self, recipe: SlicedCall) -> None:
         """Points its operands at the recipes of those that are deferred."""
-        state = self._memory.store.state
         for operand in recipe.operands:
             assert isinstance(operand.base, Source)
             storage = operand.base.storage
@@ -96,9 +95,9 @@ class Deferred:
                     continue
                 self.fill(storage, may_be_away=operand.role is not Role.WHOLE)
             operand.base = self._sources.setdefault(private.identity_of(storage), operand.base)
-            if state.is_enabled:
+            if self._memory.pager.is_enabled:
                 # The program may let go of its own tensor, and then no search would find this.
-                for page in state.pages_of([operand.layout.over(storage)]):
+                for page in self._memory.store.table.pages_of([operand.layout.over(storage)]):
                     page.last_used = self._memory.store.clock
 
     def defer(self, recipe: SlicedCall, tensor: Tensor | None = None) -> Tensor:
@@ -163,8 +162,8 @@ class Deferred:
         recipe.results = [SlicedResult(shape, torch.uint8, operand.device)]
         (copy,) = self.make_now(recipe)
         assert copy is not None
-        if self._memory.store.state.is_enabled:
-            self._memory.store.state.pages_of([copy])
+        if self._memory.pager.is_enabled:
+            self._memory.store.table.pages_of([copy])
         return copy.untyped_storage()
 
 

@@ -13,10 +13,9 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import MIB
 from superneurons._base.storages import unobserved
 from superneurons._memory.memory import Memory
-from superneurons._memory.paging import pages
 from superneurons._ops.costs import OpCost
 from superneurons._variants.tiling.calls import Role, SlicedCall, SlicedResult, Source
-from superneurons._variants.tiling.reader import Reader, span_of, touching
+from superneurons._variants.tiling.reader import Reader, span_of
 
 _SLICES_PER_BUDGET = 64
 _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = MIB, 512 * MIB
@@ -73,7 +72,7 @@ class SlicedJob:
             filled = [pair for pair in zip(self._heirs, places, strict=False) if pair[0] is not None]
             with self._memory.lock:
                 return [
-                    _hand_down(place, heir)
+                    self._hand_down(place, heir)
                     for heir, place in filled
                     if heir is not None and place is not None
                 ]
@@ -86,25 +85,20 @@ class SlicedJob:
 
     def _allocate(self, result: SlicedResult) -> UntypedStorage:
         memory, size_bytes = self._memory, result.size_bytes
-        state, copy = memory.store.state, None
         if result.device != memory.device.torch_device:
             return UntypedStorage(size_bytes, device=result.device)
         try:
             storage = self._allocate_beside_a_slice(size_bytes, memory.runner.allocate)
         except BudgetError:
             with memory.lock:
-                away = (
-                    state.moves.allocate_away(size_bytes)
-                    if state.is_enabled and self._may_be_away and not self._recipe.is_summed
-                    else None
-                )
-            if not away:
+                may_be_away = self._may_be_away and not self._recipe.is_summed
+                away = memory.store.allocate_away(size_bytes) if may_be_away else None
+            if away is None:
                 raise
-            storage, copy = away
-        if state.is_enabled:
+            storage = away
+        if memory.pager.is_enabled:
             # Paging would lose track of it when its memory is handed down.
-            page = state.page_of(storage)
-            page.is_fixed, page.stand_in = True, copy
+            memory.store.table.page_of(storage).is_fixed = True
         return storage
 
     def _allocate_beside_a_slice(
@@ -120,8 +114,8 @@ class SlicedJob:
             for place, part in zip(places, self._make(start, stop), strict=True):
                 if place is not None and part is not None:
                     first, last = (row * (part.numel() // (stop - start)) for row in (start, stop))
-                    with touching(
-                        self._memory, place, first * part.itemsize, last * part.itemsize, is_written=True
+                    with self._memory.pager.touching(
+                        place, first * part.itemsize, last * part.itemsize, is_written=True
                     ):
                         span_of(place, part.dtype, first, last).view(part.shape).copy_(part)
             del part
@@ -153,13 +147,10 @@ class SlicedJob:
                         (layout.offset + row * operand.row_items) * layout.dtype.itemsize
                         for row in (start, stop)
                     )
-                    stack.enter_context(touching(self._memory, storage, *edges, is_written=True))
+                    stack.enter_context(self._memory.pager.touching(storage, *edges, is_written=True))
                 self._make(start, stop)
 
-
-def _hand_down(place: UntypedStorage, heir: UntypedStorage) -> UntypedStorage:
-    if (page := pages.find(place)) and (copy := page.stand_in):
-        pages.add(heir, page.origin).stand_in, page.stand_in = copy, None
-        copy.rebind(heir)
-    hollow.give_memory(heir, place)
-    return heir
+    def _hand_down(self, place: UntypedStorage, heir: UntypedStorage) -> UntypedStorage:
+        self._memory.store.hand_over(place, heir)
+        hollow.give_memory(heir, place)
+        return heir

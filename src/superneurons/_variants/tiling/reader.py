@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -18,24 +17,6 @@ _ALIGNMENT_ITEMS = 64
 
 def span_of(storage: UntypedStorage, dtype: torch.dtype, start: int, stop: int) -> Tensor:
     return Layout(dtype, (stop - start,), (1,), start, False, False).over(storage)
-
-
-@contextmanager
-def touching(
-    memory: Memory, storage: UntypedStorage, start: int, stop: int, *, is_written: bool
-) -> Iterator[None]:
-    """For a kernel that uses these bytes wherever they are."""
-    state = memory.store.state
-    if not state.is_enabled or not (page := pages.find(storage)):
-        yield
-        return
-    if page.stand_in and page.stand_in.takes_memory_when_used and memory.room.is_limiting:
-        memory.device.make_room(stop - start)
-    with memory.lock:
-        memory.store.use_unseen(page, None, is_write=is_written)
-    yield
-    with memory.lock:
-        state.moves.settle(page, start, stop, is_written=is_written)
 
 
 class Reader:
@@ -100,11 +81,13 @@ class Reader:
         memory = self._memory
         memory.device.streams.share(base.storage)
         page = pages.find(base.storage)
-        if not page or not page.stand_in or operand.role is Role.WRITTEN:
+        if not page or not page.is_away or operand.role is Role.WRITTEN:
             return span_of(base.storage, dtype, start, stop)
         first = start // _ALIGNMENT_ITEMS * _ALIGNMENT_ITEMS
         span = torch.empty(stop - first, dtype=dtype, device=base.storage.device)
-        with touching(memory, base.storage, first * dtype.itemsize, stop * dtype.itemsize, is_written=False):
+        with memory.pager.touching(
+            base.storage, first * dtype.itemsize, stop * dtype.itemsize, is_written=False
+        ):
             return span.copy_(span_of(base.storage, dtype, first, stop))[start - first :]
 
     def _made_span(self, recipe: SlicedCall, start: int, stop: int) -> Tensor:

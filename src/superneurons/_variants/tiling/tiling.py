@@ -141,13 +141,13 @@ class Tiling:
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
-        if not recipe or (op.may_write and not memory.store.state.is_enabled):
+        if not recipe or (op.may_write and not memory.pager.is_enabled):
             raise error
         if not self._is_allowed(recipe):
             raise with_remedy(error, _INEXACT_REMEDY) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
         if not self.is_active and memory.tally.sliced_ops:
-            self._unsliced.regret()
+            self._unsliced.back_off()
         self.is_active = True
         self.note_stream(tensors)
         self._least_failed_bytes[op] = largest_bytes
@@ -280,7 +280,7 @@ class Tiling:
             and not self._deferred.must_end_chain(recipe)
             and not is_in_optimizer(sys._getframe())
             # Without paging there may be no room for it, and a spoiled profile is better than an error.
-            and not (self._memory.store.state.is_enabled and private.is_profiling_shapes())
+            and not (self._memory.pager.is_enabled and private.is_profiling_shapes())
         )
 
     # What no op announces

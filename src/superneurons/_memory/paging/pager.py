@@ -1,0 +1,211 @@
+"""Decides when state is paged at all, finds it, and readies it for the kernels that use it.
+
+Paging is inactive, and costs nothing, until a plan pages or there is no other way to make room.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from torch import Tensor, UntypedStorage
+
+from superneurons._backends.base import Device
+from superneurons._backends.movers import Mover
+from superneurons._base import torch_private as private
+from superneurons._base.errors import BudgetError
+from superneurons._base.heap import all_tensors
+from superneurons._base.sizes import MIB
+from superneurons._base.tally import Tally
+from superneurons._memory.codecs.base import Allocate
+from superneurons._memory.paging import pages
+from superneurons._memory.records import Entry, Location
+from superneurons._memory.saved import counter_of
+from superneurons._memory.store import Store, TryToAllocate
+from superneurons._plan.step import MIN_PAGE_BYTES
+
+_PAUSES_PER_SEARCH = 20
+_ADDRESS_LIFE = 64
+"""For so many ops, saves and loads, an address is good that was taken between steps or of a frozen weight."""
+
+
+class Pager:
+    def __init__(self, device: Device, store: Store, mover: Mover | None, tally: Tally) -> None:
+        self._device, self._store, self._table, self._tally = device, store, store.table, tally
+        self.is_enabled = mover is not None
+        self.must_see_uses = mover is not None and not mover.notices_writes
+        """Whether a use that we miss would read a paged storage slowly, or leave a stale copy of it."""
+        self.is_active = False
+        self.trusts_copies = True
+        """False while code runs that may write state unseen."""
+        self._moved_bytes = 0
+        self._allow_search()
+
+    # Turning on and off
+
+    def activate(self) -> None:
+        self.is_active = self.is_enabled
+
+    def enter(self) -> None:
+        """Takes over what other runs have paged, or kernels would read it across the link unnoticed."""
+        self._table.adopt_pages()
+        if self._has_pages_in_place():
+            self.activate()
+
+    def begin_step(self) -> None:
+        """Turns paging off after a step that moved nothing."""
+        # A sparse step lists none of its results, and may be short just where the last one was.
+        self._allow_search()
+        if not self.trusts_copies:  # An error ended an optimizer's step, or its closure is running.
+            self.forget_copies()
+        if self.is_active:
+            pages.release_unused_copies()
+            tally, before_bytes = self._tally, self._moved_bytes
+            self._moved_bytes = (
+                tally.page_read_bytes + tally.page_written_bytes + tally.paged_out_bytes.total()
+            )
+            if self._moved_bytes == before_bytes and not self._has_pages_in_place():
+                self.forget_copies()
+                self.is_active = False
+
+    def _has_pages_in_place(self) -> bool:
+        return self.must_see_uses and any(page.is_away for page in self._pageable())
+
+    def forget_copies(self) -> None:
+        """Prepares for writes that go unseen. Pages stay where they are."""
+        for page in self._pageable() if self.is_active else ():
+            self._hold_still(page, is_written=self.must_see_uses)
+            self._store.cancel_fetch(page)
+            page.is_planned = False
+
+    @property
+    def may_page(self) -> bool:
+        """Says whether any page may leave just now."""
+        return self.is_enabled and not self._store.in_use.is_in_unseen_kernel
+
+    @property
+    def may_relocate(self) -> bool:
+        """Says whether pages may move within the device. A custom function may hold any address."""
+        return self.may_page and (self.is_active or not self._store.in_use.is_in_region)
+
+    # Finding state
+
+    def _allow_search(self) -> None:
+        self._used_at_search_bytes, self._next_search_at = -2 * MIB, 0.0
+
+    def search(self) -> bool:
+        """Looks for state that was made unseen, and returns False if there can be little of that.
+
+        Near the floor this is asked for at every allocation, and it is slow. So after one that has found
+        nothing, the next waits a while.
+        """
+        used_bytes, started = self._device.used_bytes(), time.monotonic()
+        has_changed = abs(used_bytes - self._used_at_search_bytes) > MIB
+        if not has_changed or started < self._next_search_at:
+            return False
+        self._used_at_search_bytes, known = used_bytes, set(pages.everything())
+        has_found = not known.issuperset(self.find_all())
+        self._next_search_at = 0 if has_found else started + _PAUSES_PER_SEARCH * (time.monotonic() - started)
+        return True
+
+    def find_all(self) -> list[Entry]:
+        """Searches Python's heap for the device's tensors, and returns their pages."""
+        with private.no_torch_function(), private.not_intercepting():
+            tensors = all_tensors()
+            tensors += [item.grad for item in tensors if item.is_leaf and item.grad is not None]
+            return self._table.pages_of(tensors)
+
+    def _pageable(self) -> list[Entry]:
+        return [page for page in self._table.pages() if not page.is_fixed]
+
+    def fixed_bytes(self) -> int:
+        return sum(page.size_bytes for page in self._table.pages() if page.is_fixed)
+
+    def unpageable_bytes(self) -> int:
+        self.search()
+        resident = (page for page in self._pageable() if page.location is not Location.TIER)
+        return self._device.used_bytes() - sum(page.size_bytes for page in resident)
+
+    # Uses by ops
+
+    def follow_versions(self, tensors: list[Tensor], used: list[Entry]) -> None:
+        """Has these tensors' pages notice other threads' writes, where the mover doesn't."""
+        if not self.must_see_uses or all(page.counter is not None for page in used):
+            return
+        for tensor in tensors:
+            for page in pages.known_pages([tensor]):
+                if page.counter is None and not tensor.is_inference():
+                    page.counter = counter_of(tensor)
+                    page.copied_writes = page.writes
+
+    def use(self, used: list[Entry], written: list[Entry], allocate: Allocate) -> None:
+        """Brings back an op's operands."""
+        store, clock = self._store, self._store.clock
+        for page in used:
+            # In a loop, the wait for the next use is most likely that since the last.
+            wait = clock - page.last_used if page.last_used and not page.arrival else 0
+            page.last_used, page.next_use = clock, clock + wait
+            if page.location is not Location.DEVICE:
+                store.fetch(page, allocate)
+        for page in used:
+            if page.arrival:
+                store.finish_fetch(page)
+        for page in written if self.trusts_copies else used:
+            store.forget_copy(page)
+
+    # Other uses
+
+    def use_unseen(self, page: Entry, allocate: Allocate | None, *, is_write: bool) -> None:
+        """Readies a page for a kernel that is no op's. That can reach one that is away, so it never fails."""
+        store, budget_bytes = self._store, self._device.budget_bytes
+        if allocate and page.is_away and 2 * store.in_use.bytes_kept_in_place(store.clock) < budget_bytes:
+            with contextlib.suppress(BudgetError):
+                self.use([page], [], allocate)
+        self._hold_still(page, is_written=is_write)
+
+    def _hold_still(self, page: Entry, *, is_written: bool) -> None:
+        self._store.keep(page)
+        if is_written:
+            self._store.cancel_fetch(page)
+            self._store.forget_copy(page)
+
+    @contextlib.contextmanager
+    def touching(self, storage: UntypedStorage, start: int, stop: int, *, is_written: bool) -> Iterator[None]:
+        """Surrounds a kernel that uses these bytes wherever they are."""
+        store = self._store
+        if not self.is_enabled or not (page := pages.find(storage)):
+            yield
+            return
+        if page.is_away and page.copy and page.copy.takes_memory_when_used and store.is_limiting:
+            self._device.make_room(stop - start)
+        with store.lock:
+            self._hold_still(page, is_written=is_written)
+        yield
+        with store.lock:
+            store.release_pages(page, start, stop, is_written=is_written)
+
+    def give_address(self, page: Entry, *, is_for_the_step: bool) -> None:
+        store = self._store
+        store.in_use.keep_in_place(
+            page, store.clock, math.inf if is_for_the_step else store.clock + _ADDRESS_LIFE
+        )
+        store.keep(page)
+        store.cancel_fetch(page)
+
+    def fix(self, storage: UntypedStorage, allocate: TryToAllocate) -> None:
+        """Keeps a storage where it is for good, and in the device's own memory if that can be had."""
+        if self.is_enabled and storage.nbytes() >= MIN_PAGE_BYTES:
+            page = self._table.page_of(storage)
+            self._store.fetch(page, allocate, must=True)
+            self._store.finish_fetch(page)
+            page.is_fixed = True
+            self._hold_still(page, is_written=True)
+
+    def write_back_dirty(self) -> int:
+        """Frees what unseen writes have brought in of the pages that are away, and returns how much."""
+        return sum(map(self._store.write_back, self._pageable()))
+
+
+def is_frozen_weight(tensor: Tensor) -> bool:
+    parameter = private.parameter_of(tensor)
+    return parameter is not None and not parameter.requires_grad

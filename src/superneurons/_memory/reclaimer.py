@@ -1,0 +1,195 @@
+"""Makes room when the device asks for it, whether ahead of an op or from inside an allocation."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import UntypedStorage
+
+from superneurons._backends.base import Device
+from superneurons._backends.evictor import Clearing
+from superneurons._memory.codecs.encoder import Encoder
+from superneurons._memory.occupants import Occupants
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.records import Entry, Location
+from superneurons._memory.saved import SavedTensors
+from superneurons._memory.store import Store
+from superneurons._memory.victims import Victim, Victims
+from superneurons._ops.costs import OpCost
+from superneurons._plan.plan import Verb
+from superneurons._tiers.tiers import Tiers
+
+BATCH_BYTES = 1 << 20
+"""Smaller requests are rounded up to this, so that the allocator calls back rarely."""
+
+
+@dataclass(slots=True)
+class Unplanned:
+    """What one step has had to do for room although no plan said so."""
+
+    evicted_bytes: int = 0
+    offloads: list[weakref.ref[Entry]] = field(default_factory=list)
+    cleared_bytes: list[int] = field(default_factory=list)
+    """The size of each range that was cleared."""
+    displaced_bytes: int = 0
+    """The largest tensor that was evicted from such a range, because no hole could take it."""
+
+
+class Reclaimer:
+    """Serves as the device's `Evictor`, where those methods are documented."""
+
+    def __init__(
+        self,
+        device: Device,
+        tiers: Tiers,
+        store: Store,
+        saved: SavedTensors,
+        pager: Pager,
+        encoder: Encoder | None,
+        on_shortage: Callable[[], None],
+    ) -> None:
+        self._device, self._tiers, self._store, self._saved = device, tiers, store, saved
+        self._pager, self._encoder, self._on_shortage = pager, encoder, on_shortage
+        self._victims = Victims(store, pager, tiers)
+        self.reclaims = 0
+        self.unplanned = Unplanned()
+
+    def begin_step(self) -> None:
+        self.unplanned = Unplanned()
+        self._victims.forget_ranking()
+
+    # Bytes
+
+    def reclaim(self, size_bytes: int, is_needed: bool = True) -> bool:
+        with self._store.lock:
+            if not self._store.is_limiting:
+                return False
+            if not is_needed:
+                return self._store.free_leaving(size_bytes, may_wait=False) > 0
+            self.reclaims += 1
+            return self.free_some(size_bytes)
+
+    def evict(self, size_bytes: int) -> bool:
+        with self._store.lock:
+            may_round = self._encoder is not None and self._store.is_limiting
+            return self.reclaim(size_bytes) or (may_round and self._evict_victims(size_bytes, rounds=True))
+
+    def free_some(self, size_bytes: int) -> bool:
+        """Takes the first of its means that frees anything, and returns whether there was one."""
+        self._on_shortage()
+        size_bytes, tiers = max(size_bytes, BATCH_BYTES), self._tiers
+        if self._store.free_leaving(size_bytes):
+            return True
+        self._saved.hold_listed()
+        tiers.reap()
+        has_failed_before = tiers.failure is not None
+        # Copies may be all that holds some storages, and keep others from counting as idle.
+        if self._evict_victims(size_bytes) or tiers.drain() or self._page_more(size_bytes):
+            return True
+        if not has_failed_before:
+            return False
+        tiers.recover()  # The disk may have room again, and there is nothing else to try.
+        return self._evict_victims(size_bytes) or self._page_more(size_bytes)
+
+    def _page_more(self, size_bytes: int) -> bool:
+        pager = self._pager
+        if not pager.may_page:
+            return False
+        pager.activate()
+        has_searched = pager.search()
+        return self._evict_victims(size_bytes) or (has_searched and pager.write_back_dirty() > 0)
+
+    def _evict_victims(self, wanted_bytes: float, *, rounds: bool = False) -> bool:
+        """Starts all the copies before it waits for any, so that the tier is kept busy."""
+        freed_bytes = leaving_bytes = 0
+        leaving: list[Victim] = []
+        for victim in self._victims.cheapest_first(rounds=rounds):
+            entry = victim.entry
+            if victim.verb is not Verb.FREE or not self._store.write(entry):
+                freed_bytes += self._evict(victim)
+            elif all(each.entry is not entry for each in leaving):
+                leaving.append(victim)
+                leaving_bytes += entry.size_bytes
+            if freed_bytes + leaving_bytes >= wanted_bytes:
+                break
+        return freed_bytes + sum(map(self._evict, leaving)) > 0
+
+    def _evict(self, victim: Victim) -> int:
+        store, entry = self._store, victim.entry
+        if victim.verb is Verb.ENCODE:
+            return self._round(entry)
+        freed_bytes = (victim.verb is Verb.FREE and store.free(entry)) or store.drop(entry, victim.recipe)
+        if freed_bytes and entry.spill and not entry.is_state:
+            self.unplanned.offloads.append(weakref.ref(entry))
+        self.unplanned.evicted_bytes += freed_bytes
+        return freed_bytes
+
+    def _round(self, entry: Entry) -> int:
+        assert self._encoder
+        try:
+            return self._encoder.encode(entry, 0, self._device.allocate)
+        except RuntimeError as error:
+            if self._device.take_refusal(error) is None:
+                raise
+            return 0  # A smaller one may yet fit.
+
+    def evict_saved(self) -> bool:
+        store = self._store
+        with store.lock:
+            if was_short := store.is_limiting and self.reclaims > 0:
+                self._on_shortage()
+                self._saved.hold_listed()
+                self._tiers.drain()
+                for entry in store.table.resident():
+                    if not entry.is_state:
+                        self._evict_somehow(entry)
+            return was_short
+
+    def _evict_somehow(self, entry: Entry) -> int:
+        if entry.is_state or entry.spill:
+            return self._store.free(entry)
+        victim = self._victims.judge(entry, self._tiers.link())
+        return self._evict(victim) if victim else 0
+
+    def round_for(self, cost: OpCost) -> None:
+        """Rounds activations ahead of an op, since that can't wait until the allocator calls back."""
+        store = self._store
+        with store.lock:
+            need_bytes = self._encoder.bytes_to_free_for(cost) if self._encoder else None
+            shortfall = 0 if need_bytes is None else self._device.trim_to_fit(need_bytes)
+            if shortfall > 0 and (shortfall := shortfall - store.free_leaving(shortfall)) > 0:
+                self._evict_victims(shortfall, rounds=True)
+
+    def allocate_ahead(self, size_bytes: int) -> UntypedStorage | None:
+        """Allocates for a prefetch, which only takes from what is leaving, and can be left for later."""
+        while (shortfall := self._device.trim_to_fit(size_bytes)) > 0:
+            if not self._store.free_leaving(shortfall):
+                return None
+        return self._device.allocate_if_free(size_bytes)
+
+    # Ranges
+
+    def clear_range(self, clearing: Clearing) -> bool:
+        with self._store.lock:
+            if not self._store.is_limiting:
+                return False
+            self._on_shortage()
+            self._saved.hold_listed()
+            self.unplanned.cleared_bytes.append(clearing.size_bytes)
+            return Occupants(self._store, self._pager).clear_range(clearing, self._displace)
+
+    def _displace(self, entry: Entry) -> int:
+        if entry.location is not Location.LEAVING:
+            self.unplanned.displaced_bytes = max(self.unplanned.displaced_bytes, entry.size_bytes)
+        return self._evict_somehow(entry)
+
+    def compact(self, move_down: Callable[[UntypedStorage], bool]) -> None:
+        with self._store.lock:
+            if self._store.is_limiting:
+                Occupants(self._store, self._pager).compact(move_down)
+
+    @contextmanager
+    def inside_request(self) -> Iterator[None]:
+        with self._store.lock, self._store.in_use.inside_request():
+            yield
