@@ -149,6 +149,8 @@ import signal
 from superneurons._cli.termination import saving_on_sigterm
 def say(word):
     os.write(1, word.encode() + b" ")
+def save():
+    say("saved")
 def chaining(number, frame):
     say("mine")
     if callable(previous):
@@ -158,7 +160,7 @@ def dying(number, frame):
     signal.signal(SIGTERM, SIG_DFL)
     raise_signal(SIGTERM)
 {before}
-with saving_on_sigterm(lambda is_fatal: say("saved")):
+with saving_on_sigterm(lambda is_fatal: save()):
     {inside}
     raise_signal(SIGTERM)
     say("on")
@@ -172,6 +174,8 @@ FORKING = (
     "import multiprocessing as m; child = m.get_context('fork').Process(target=signal.pause); "
     "child.start(); child.terminate(); child.join(); say(str(child.exitcode))"
 )
+LOADER = "signal.signal(signal.SIGCHLD, lambda *_: say('worker')); "
+LOADER += "save = lambda: (raise_signal(signal.SIGCHLD), say('saved'))"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's mutexes")
@@ -188,8 +192,23 @@ FORKING = (
         ("signal.signal(SIGTERM, SIG_IGN)", "pass", "on", 0),
         ("", STUCK, "saved", -signal.SIGTERM),
         ("", FORKING, "-15 saved", -signal.SIGTERM),
+        (LOADER, "pass", "saved", -signal.SIGTERM),
+        (LOADER, "previous = signal.signal(SIGTERM, chaining)", "saved worker mine on", 0),
     ],
-    ids=["none", "later", "earlier", "_exit", "exit", "re-raised", "restored", "ignored", "stuck", "child"],
+    ids=[
+        "none",
+        "later",
+        "earlier",
+        "_exit",
+        "exit",
+        "re-raised",
+        "restored",
+        "ignored",
+        "stuck",
+        "child",
+        "worker",
+        "worker later",
+    ],
 )
 def test_sigterm_does_what_the_script_arranged(before, inside, said, status):
     result = python("-c", RELAYED.format(before=before, inside=inside), status=status)

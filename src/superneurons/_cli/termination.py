@@ -1,8 +1,7 @@
-"""Acts on SIGTERM before whatever the script has arranged for it, which then happens as it would have.
+"""Saves on SIGTERM, and then lets happen whatever the script has arranged for that signal.
 
 A script may set a handler at any time, and that handler may end the process on the spot. Python has no way
-to run code ahead of it. So `signal.signal` is replaced by a function that wraps the script's handler in ours,
-and `signal.getsignal` by one that unwraps it.
+to run code ahead of it, so `signal.signal` is made to wrap it in ours, and `signal.getsignal` to unwrap it.
 """
 
 import contextlib
@@ -12,11 +11,13 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from signal import SIG_DFL, SIGTERM
 from types import FrameType
 from typing import Any
+
+from superneurons._base.signals import Signals, can_listen, handling
 
 _MAIN_THREAD_SECONDS = 1.0
 """Python runs handlers between bytecodes, and a collective that waits for a dead rank never gets to one."""
@@ -27,67 +28,51 @@ _SAVING_SECONDS = 20.0
 _set_handler, _get_handler = signal.signal, signal.getsignal
 
 
-@contextlib.contextmanager
-def saving_on_sigterm(save: Callable[[bool], object]) -> Iterator[None]:
-    """Calls `save` on SIGTERM, and tells it whether the signal is going to end the process."""
-    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    with contextlib.closing(_SigtermHook(save)):
-        yield
+def saving_on_sigterm(save: Callable[[bool], object]) -> contextlib.AbstractContextManager[object]:
+    """Calls `save` on SIGTERM until the `with` ends, and tells it whether the signal will end the process."""
+    return contextlib.closing(_SigtermHook(save)) if can_listen() else contextlib.nullcontext()
 
 
 class _SigtermHook:
     def __init__(self, save: Callable[[bool], object]) -> None:
         self._save = save
-        self._is_open = True
         self._is_saving = self._has_handled = False
-
-        reader, self._writer = os.pipe()
-        os.set_blocking(self._writer, False)
-        self._earlier_writer = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
-        threading.Thread(target=self._watch, args=(reader,), name="superneurons-sigterm", daemon=True).start()
-
+        self._signals = Signals(self._stand_in_for_main_thread)
+        self._signals.listen()
+        self._set_open(True)
         self._forking = threading.local()
         os.register_at_fork(after_in_child=self.close)
         os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._unblock)
-        signal.signal, signal.getsignal = self._signal, self._getsignal  # type: ignore[assignment]
-        self._reinstall()
 
     def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        self._reinstall()
-        signal.signal, signal.getsignal = _set_handler, _get_handler
-        # An event loop may have put its own descriptor in the place of ours.
-        if (writer := signal.set_wakeup_fd(self._earlier_writer)) != self._writer:
-            signal.set_wakeup_fd(writer)
-        with contextlib.suppress(OSError):
-            os.close(self._writer)
+        self._set_open(False)
+        self._signals.stop()
 
-    def _reinstall(self) -> None:
-        """Sets the script's handler again, which wraps it if the hook is open and else unwraps it."""
+    def _set_open(self, is_open: bool) -> None:
+        self._is_open = is_open
+        functions: Any = (self._signal, self._getsignal) if is_open else (_set_handler, _get_handler)
+        signal.signal, signal.getsignal = functions
         if (handler := self._getsignal(SIGTERM)) is not None:  # None stands for native code's.
             self._signal(SIGTERM, handler)
 
     def _signal(self, number: int, handler: Any, /) -> Any:
+        previous = self._getsignal(number)
         # SIG_IGN has to be the real setting, so that the programs which the script starts inherit it.
-        if number == SIGTERM and self._is_open and (callable(handler) or handler == SIG_DFL):
-            handler = partial(self._handle, handler)
-        return self._unwrap(_set_handler(number, handler))
+        is_wrapped = number == SIGTERM and self._is_open and (callable(handler) or handler == SIG_DFL)
+        _set_handler(number, partial(self._handle, handler) if is_wrapped else handler)
+        return previous
 
     def _getsignal(self, number: int, /) -> Any:
-        return self._unwrap(_get_handler(number))
-
-    def _unwrap(self, handler: Any) -> Any:
+        handler = _get_handler(number)
         return handler.args[0] if isinstance(handler, partial) and handler.func == self._handle else handler
 
     def _handle(self, scripts_handler: Any, number: int, frame: FrameType | None) -> None:
         self._has_handled = True
         is_fatal = not callable(scripts_handler)
         if not self._is_saving:
-            with _postponing_sigchld():
+            # Schedulers signal a loader's workers too, and PyTorch's handler raises when those end.
+            postponed: list[int] = []
+            with handling(signal.SIGCHLD, postponed.append):
                 try:
                     self._is_saving = True
                     self._save(is_fatal)
@@ -97,6 +82,8 @@ class _SigtermHook:
                     self._is_saving = False
                 if is_fatal:
                     _die()
+            if postponed:
+                signal.raise_signal(signal.SIGCHLD)
         if not is_fatal:
             scripts_handler(number, frame)
 
@@ -107,35 +94,17 @@ class _SigtermHook:
     def _unblock(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
-    def _watch(self, reader: int) -> None:
-        """Saves and ends the process in the main thread's place, if that doesn't get to the handler."""
-        with open(reader, "rb", buffering=0) as numbers:
-            while number := numbers.read(1):
-                if number[0] != SIGTERM:
-                    continue
-                time.sleep(_MAIN_THREAD_SECONDS)
-                was_handled, self._has_handled = self._has_handled or self._is_saving, False
-                if not was_handled and self._is_open and self._getsignal(SIGTERM) == SIG_DFL:
-                    saver = threading.Thread(target=self._save, args=(True,), daemon=True)
-                    saver.start()
-                    saver.join(_SAVING_SECONDS)
-                    _die()
-
-
-@contextlib.contextmanager
-def _postponing_sigchld() -> Iterator[None]:
-    """Holds back PyTorch's handler, which raises when a loader's workers end. Schedulers signal those too."""
-    if not callable(handler := _get_handler(signal.SIGCHLD)):
-        yield
-        return
-    arrived: list[int] = []
-    _set_handler(signal.SIGCHLD, lambda number, frame: arrived.append(number))
-    try:
-        yield
-    finally:
-        _set_handler(signal.SIGCHLD, handler)
-        if arrived:
-            signal.raise_signal(signal.SIGCHLD)
+    def _stand_in_for_main_thread(self, numbers: bytes) -> None:
+        """Saves and ends the process, if SIGTERM has come and the main thread doesn't get to the handler."""
+        if SIGTERM not in numbers:
+            return
+        time.sleep(_MAIN_THREAD_SECONDS)
+        was_handled, self._has_handled = self._has_handled or self._is_saving, False
+        if not was_handled and self._is_open and self._getsignal(SIGTERM) == SIG_DFL:
+            saver = threading.Thread(target=self._save, args=(True,), daemon=True)
+            saver.start()
+            saver.join(_SAVING_SECONDS)
+            _die()
 
 
 def _die() -> None:

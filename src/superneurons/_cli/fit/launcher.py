@@ -6,13 +6,12 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 from argparse import Namespace
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
+from superneurons._base.signals import handling
 from superneurons._cli.fit.records import (
     OUTCOME_FILE,
     STOP_FILE,
@@ -46,7 +45,7 @@ class Launcher:
             if number != signal.SIGINT:  # Ctrl-C reaches both processes by itself.
                 process.terminate()
 
-        with _handling(signal.SIGINT, on_signal), _handling(signal.SIGTERM, on_signal):
+        with handling(signal.SIGINT, on_signal), handling(signal.SIGTERM, on_signal):
             self.status = process.wait()
         self._warn_of_unfinished()
         if signals:
@@ -58,7 +57,7 @@ class Launcher:
 
     def check(self, budget_bytes: int) -> Success | TooSmall | None:
         """Tries a budget quietly, and out of reach of Ctrl-C, which would run the script's handlers."""
-        with (self._folder / "output").open("wb") as output, _handling(signal.SIGTERM, _exit_as_terminated):
+        with (self._folder / "output").open("wb") as output, handling(signal.SIGTERM, _exit_as_terminated):
             process = subprocess.Popen(
                 self._command(budget_bytes),
                 stdin=subprocess.DEVNULL,
@@ -114,18 +113,6 @@ class Launcher:
     def _outcome(self) -> Success | TooSmall | None:
         path = self._folder / OUTCOME_FILE
         return pickle.loads(path.read_bytes()) if path.exists() else None
-
-
-@contextlib.contextmanager
-def _handling(number: int, action: Callable[[int], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(number, lambda *_: action(number))
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
 
 
 def _exit_as_terminated(number: int) -> None:
