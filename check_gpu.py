@@ -21,7 +21,6 @@ NEEDED = (
     "torch",
     "numpy",
     "jinja2",
-    "rich",
     "xxhash",
     "pytest",
     "scipy",
