@@ -18,7 +18,7 @@ _TIMED_STEPS = 3
 
 @dataclass(frozen=True, slots=True)
 class BatchSizes:
-    """What `find_batch_sizes` found."""
+    """Holds the batch sizes that `find_batch_sizes` found, and their speeds."""
 
     largest: int
     fastest: int

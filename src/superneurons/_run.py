@@ -18,7 +18,7 @@ _activation_lock = threading.RLock()
 
 
 class Run:
-    """A budget that can be entered again and again, and keeps what it has learned."""
+    """Keeps memory within a budget while entered. It can be entered again, and keeps what it has learned."""
 
     def __init__(self, engine: Engine, budget_bytes: int | None) -> None:
         self._engine = engine
@@ -26,7 +26,7 @@ class Run:
         self._activity: AbstractContextManager[None] | None = None
         self._warned: set[str] = set()
         self._starter: threading.Thread | None = None
-        """The thread that called `start`, until the run is stopped. A `with` leaves it None."""
+        """This is the thread that called `start`, until the run is stopped. A `with` leaves it None."""
 
     def __repr__(self) -> str:
         state = "on" if _active is self else "off"

@@ -23,7 +23,7 @@ from superneurons._base.sizes import GIB, MIB, parse_size
 from superneurons._cli.fit import loop as fit_loop
 from superneurons._cli.fit.advice import Advice, describe
 from superneurons._cli.fit.records import Success, Timing, TooSmall
-from superneurons._cli.fit.search import Found, as_typed, first_that_runs
+from superneurons._cli.fit.search import SearchResult, as_typed, first_that_runs
 from superneurons._report import tables
 from superneurons._report.findings import Floor, Forecast
 
@@ -91,8 +91,8 @@ def test_the_budget_is_raised_until_it_runs_with_some_to_spare(true_need_bytes):
 
 def test_the_search_ends_at_a_budget_that_is_known_to_run_or_at_another_error():
     shortage = TooSmall(9 * GIB, "why")
-    assert first_that_runs(GIB, SURVEY, lambda _: shortage) == Found(SURVEY, shortage)
-    assert first_that_runs(GIB, SURVEY, lambda _: None) == Found(None, None)
+    assert first_that_runs(GIB, SURVEY, lambda _: shortage) == SearchResult(SURVEY, shortage)
+    assert first_that_runs(GIB, SURVEY, lambda _: None) == SearchResult(None, None)
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def advice():
     checked = replace(
         SURVEY, budget_bytes=690 * MIB, techniques=("page",), timing=replace(TIMING, step_seconds=7)
     )
-    return Advice(prediction, SURVEY, Found(checked, TooSmall(0, "It stopped at \x1b.")), "")
+    return Advice(prediction, SURVEY, SearchResult(checked, TooSmall(0, "It stopped at \x1b.")), "")
 
 
 def test_the_table_has_each_budget_once_and_says_which_were_measured(advice):
@@ -139,7 +139,9 @@ def test_a_margin_is_left_when_shapes_vary_unless_there_is_no_room(advice):
 
 def test_what_is_not_known_is_said(advice):
     timing = Timing(65, 0, True, 1, None, False)
-    text = describe(Advice(advice.prediction, replace(SURVEY, timing=timing), Found(None, None), "no reason"))
+    text = describe(
+        Advice(advice.prediction, replace(SURVEY, timing=timing), SearchResult(None, None), "no reason")
+    )
     for words in ("500 MiB, not checked: no reason", "No optimizer stepped in 65 backward", "not timed"):
         assert words in text
 

@@ -1,1 +1,1 @@
-"""What every layer may use: errors, sizes, counters, the log, and torch's private names."""
+"""Holds what every layer may use: errors, sizes, counters, the log, and torch's private names."""

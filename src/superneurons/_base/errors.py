@@ -13,7 +13,7 @@ _FOR_BATCH_SIZE_FINDERS = (
 
 
 class BudgetError(torch.OutOfMemoryError):
-    """The budget can't be met. `needed_bytes` is a budget that gets past the place that it names."""
+    """Says that the budget can't be met. A budget of `needed_bytes` gets past the place that it names."""
 
     __module__ = "superneurons"
 
@@ -36,7 +36,7 @@ def with_remedy(error: BudgetError, sentence: str) -> BudgetError:
 
 
 class SpillError(OSError):
-    """Evicted bytes could not be written, or did not come back as they were written."""
+    """Says that evicted bytes could not be written, or did not come back as they were written."""
 
     __module__ = "superneurons"
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 _T = TypeVar("_T")
 
-_WITNESS = sys
-"""It is older than any `gc.freeze()`, and is thawed with the tensors. So if it is listed, they all are."""
+_SENTINEL = sys
+"""It is older than any `gc.freeze()`, and is unfrozen with the tensors. So if it is listed, they all are."""
 
 # They take addresses, because ctypes asks an object for its `__class__`, which a proxy answers with bytecode.
 _untrack, _track = (
@@ -31,45 +31,45 @@ def all_tensors() -> list[Tensor]:
     tensors, is_complete = _search(Tensor)
     if is_complete:
         return tensors
-    _thaw_tensors()
+    _unfreeze_tensors()
     return instances_of(Tensor)
 
 
 def instances_of(kind: type[_T]) -> list[_T]:
-    """Less those that `gc.freeze()` hides."""
+    """Returns the live instances of a class, except those that `gc.freeze()` hides."""
     return _search(kind)[0]
 
 
 def _search(kind: type[_T]) -> tuple[list[_T], bool]:
-    """Also says whether the witness was listed."""
+    """Returns the instances that the collector lists, and whether it listed the sentinel."""
     everything: list[Any] = []
     steps: Iterator[Any] = chain(
         _doing(everything.extend, _listing()),
         _those_of(kind, everything),
-        map(any, [map(is_, everything, repeat(_WITNESS))]),
+        map(any, [map(is_, everything, repeat(_SENTINEL))]),
         _doing(call, [everything.clear]),
     )
-    *found, has_witness = steps
-    return found, has_witness
+    *found, has_sentinel = steps
+    return found, has_sentinel
 
 
-def _thaw_tensors() -> None:
+def _unfreeze_tensors() -> None:
     """Takes tensors out of the collector's frozen generation, and leaves the rest as the program had it.
 
     That generation can only be listed by unfreezing it. Freezing it again takes every other object along,
     whose cycles would never be collected. Tracking an object anew is what brings it back out.
     """
-    thawed: list[Any] = [_WITNESS]
+    unfrozen: list[Any] = [_SENTINEL]
     everything: list[Any] = []
     steps = chain(
-        _doing(thawed.extend, _listing()),
+        _doing(unfrozen.extend, _listing()),
         _doing(call, [gc.unfreeze]),
         _doing(everything.extend, _listing()),
         _doing(call, [gc.freeze]),
-        _doing(thawed.extend, [_those_of(Tensor, everything)]),
+        _doing(unfrozen.extend, [_those_of(Tensor, everything)]),
         # Each is tracked again before the next is untracked, because some are listed twice.
-        _doing(any, zip(map(_untrack, map(id, thawed)), map(_track, map(id, thawed)), strict=True)),
-        _doing(call, [everything.clear, thawed.clear]),
+        _doing(any, zip(map(_untrack, map(id, unfrozen)), map(_track, map(id, unfrozen)), strict=True)),
+        _doing(call, [everything.clear, unfrozen.clear]),
     )
     was_enabled = gc.isenabled()
     try:

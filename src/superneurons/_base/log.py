@@ -1,8 +1,8 @@
-"""The package's logger. At the DEBUG level it tells of each change of mode and each plan, with the reason."""
+"""Defines the package's logger, which at the DEBUG level explains each change of mode and each plan."""
 
 import logging
 
 logger = logging.getLogger("superneurons")
 
 PLANS = 5
-"""The level at which whole plans are logged. They can have thousands of lines."""
+"""Whole plans are logged at this level. They can have thousands of lines."""

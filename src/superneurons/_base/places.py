@@ -1,4 +1,4 @@
-"""Where in the user's model and code an op runs, read off the Python stack."""
+"""Finds where in the user's model and code an op runs, from the Python stack."""
 
 import sys
 import sysconfig
@@ -17,7 +17,7 @@ _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _OPTIMIZERS_FOLDER = Path(torch.optim.__file__).parent
 _STANDARD_FOLDER = Path(sysconfig.get_path("stdlib"))
 _MAX_FRAMES = 12
-"""How far above the user's innermost line a module's call is looked for."""
+"""A module's call is looked for this far above the user's innermost line."""
 
 _names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
 _shared_place = lru_cache(maxsize=256)(Place)
@@ -25,7 +25,7 @@ _shared_place = lru_cache(maxsize=256)(Place)
 
 @cache
 def _users_file(filename: str) -> str:
-    """Its name, or nothing for Python's files, PyTorch's and ours."""
+    """Returns a file's name, or nothing if the file is Python's, PyTorch's or ours."""
     path = Path(filename)
     # Installed packages can lie inside the standard library's folder.
     is_standard = path.is_relative_to(_STANDARD_FOLDER) and "site-packages" not in path.parts
@@ -34,7 +34,7 @@ def _users_file(filename: str) -> str:
 
 
 def _frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
-    """The innermost call of a module, and the innermost frame of the user's."""
+    """Returns the innermost call of a module, and the innermost frame of the user's code."""
     call = users = None
     remaining = _MAX_FRAMES
     while frame and remaining and not (call and users):
@@ -57,7 +57,7 @@ def current_place() -> Place:
 
 
 def describe_place(frame: FrameType) -> str:
-    """For an error: the backward node or the module's class, and the source line."""
+    """Names the backward node or the module's class, and the source line, for an error's message."""
     call, users = _frames(frame)
     owner = private.running_backward_node() or (call and type(call.f_locals["self"]).__name__)
     if is_in_optimizer(frame):
@@ -67,13 +67,13 @@ def describe_place(frame: FrameType) -> str:
 
 
 def is_in_optimizer(frame: FrameType) -> bool:
-    """Every optimizer's `step` is wrapped by PyTorch. A closure runs inside it too, with grad on."""
+    """Returns whether a frame is inside an optimizer's `step`, but outside its closure, where grad is on."""
     files = (Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
     return not torch.is_grad_enabled() and any(file.is_relative_to(_OPTIMIZERS_FOLDER) for file in files)
 
 
 def named_weights() -> list[tuple[str, torch.Tensor]]:
-    """Of the modules that have been seen to run."""
+    """Returns the parameters of the modules that have been seen to run, with their names."""
     modules = [
         (module, name) for reference, name in list(_names.values()) if (module := reference()) is not None
     ]
@@ -81,7 +81,7 @@ def named_weights() -> list[tuple[str, torch.Tensor]]:
 
 
 def _name_of(call: FrameType) -> str:
-    """Its path from the outermost module that is running."""
+    """Returns the path of the called module from the outermost one that is running."""
     module = call.f_locals["self"]
     if id(module) not in _names:
         running, frame = [module], call.f_back

@@ -15,7 +15,7 @@ from superneurons._base.places import describe_place
 _Arguments = ParamSpec("_Arguments")
 
 callbacks: list[Callable[[BudgetError], None]] = []
-"""Like a budget, they cover the whole process."""
+"""These hear of every refusal in the process, since a budget covers all of it."""
 
 
 def announce(error: BaseException) -> None:

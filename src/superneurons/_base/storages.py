@@ -1,4 +1,4 @@
-"""Storages as raw bytes, and tensors as views of them."""
+"""Views storages as raw bytes, and describes tensors as views of storages."""
 
 import ctypes
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ _WRITABLE = 0x200
 
 
 def host_bytes(storage: UntypedStorage) -> memoryview:
-    """A CPU storage's bytes. The caller must keep the storage alive."""
+    """Returns a view of a CPU storage's bytes. The caller must keep the storage alive."""
     size_bytes = storage.nbytes()
     return _view_memory(private.address_of(storage), size_bytes, _WRITABLE) if size_bytes else memoryview(b"")
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own tensor work, which no mode, hook or transform of the user's should see."""
+    """Hides our own tensor work from the user's modes, hooks and transforms."""
     with private.only_kernels(), private.no_torch_function():
         yield
 
@@ -37,6 +37,8 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 class Exposure(IntEnum):
+    """Says how far the program can reach a storage's memory without running an op."""
+
     NONE = 0
     ADDRESS = 1
     """The program has had its address, and may write it unseen."""
@@ -47,7 +49,7 @@ class Exposure(IntEnum):
 
 
 class Layout(NamedTuple):
-    """Everything that makes a tensor of a storage."""
+    """Describes how a tensor views its storage, fully enough to make it again."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Running totals of what a run has done."""
+"""Keeps the running totals of what a run has done."""
 
 import time
 from collections import Counter
@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 
 class Origin(NamedTuple):
-    """What made a storage. Either may be unknown, and so empty."""
+    """Names the module and the op that made a storage. One that is unknown is empty."""
 
     module: str
     op: str
 
 
 class Place(NamedTuple):
+    """Names the module and the line of the user's code that ran an op."""
+
     module: str = ""
     file: str = ""
     line: int = 0
@@ -26,6 +28,8 @@ class Place(NamedTuple):
 
 
 class Substitution(NamedTuple):
+    """Names an op that ran with another algorithm than plain PyTorch's."""
+
     module: str
     op: str
     input_shape: str
@@ -47,7 +51,7 @@ class Tally:
     rebuilt_bytes: Counter[Origin] = field(default_factory=Counter)
     packed_bytes: Counter[Origin] = field(default_factory=Counter)
     encoded_bytes: Counter[Origin] = field(default_factory=Counter)
-    """As they were before they were rounded."""
+    """This counts tensors at the size that they had before they were rounded."""
     encoding_saved_bytes: int = 0
     largest_error: float = 0.0
     paged_out_bytes: Counter[Origin] = field(default_factory=Counter)

@@ -1,4 +1,4 @@
-"""Text that came from users."""
+"""Makes text that came from users safe to print."""
 
 
 def printable(text: str) -> str:

@@ -20,7 +20,7 @@ from superneurons._run import Run
 
 
 class Trainee(Protocol):
-    """A model in training. Once built, it holds its weights, gradients and optimizer state."""
+    """Trains a model, a step at a time. Once built, it holds its weights, gradients and optimizer state."""
 
     model: torch.nn.Module
 
@@ -33,7 +33,7 @@ class StepResult:
     seconds: float
     loss: float
     peak_bytes: int
-    """The peak that the kernel or the CUDA allocator gives, for the whole life of the process."""
+    """The kernel or the CUDA allocator gives this peak, for the whole life of the process."""
 
 
 class _Trainer:

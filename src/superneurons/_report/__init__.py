@@ -1,1 +1,1 @@
-"""What a run did, for people to read."""
+"""Describes what a run did, as text, HTML, JSON or a timeline, and predicts other budgets."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """What happened to one group of tensors, and why."""
+    """Says what happened to one group of tensors, and why."""
 
     where: str
     op: str
@@ -16,7 +16,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """Memory in use at one moment of a step, by kind."""
+    """Gives the memory in use at one moment of a step, by kind."""
 
     seconds: float
     resting_bytes: int
@@ -31,7 +31,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class TimelineEvent:
-    """One op, replay or copy of a simulated step."""
+    """Places one op, replay or copy of a simulated step in time."""
 
     kind: str
     name: str
@@ -42,7 +42,7 @@ class TimelineEvent:
 
 @dataclass(frozen=True, slots=True)
 class Floor:
-    """The smallest workable budget, and the op that sets it."""
+    """Gives the smallest workable budget, and the op that sets it."""
 
     budget_bytes: int
     op: str
@@ -53,7 +53,7 @@ class Floor:
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
-    """The simulated time of a step at one budget."""
+    """Gives the simulated time of a step at one budget."""
 
     budget_bytes: int
     step_seconds: float
@@ -64,7 +64,7 @@ class Forecast:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """What a simulation predicts from the measured time and memory of each op of the largest step."""
+    """Holds what a simulation predicts from the measured time and memory of each op of the largest step."""
 
     peak_bytes: int
     step_seconds: float
@@ -78,7 +78,7 @@ class Prediction:
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
-    """What was measured over the whole run."""
+    """Holds what was measured over the whole run."""
 
     budget_bytes: int
     peak_bytes: int
@@ -87,13 +87,13 @@ class Totals:
     recomputed_ops: int
     packed_bytes: int
     encoded_bytes: int
-    """The saved tensors that were rounded within the tolerance, at their full size."""
+    """This counts the saved tensors that were rounded within the tolerance, at their full size."""
     encoding_saved_bytes: int
-    """How much smaller that made them."""
+    """Rounding made them this much smaller."""
     largest_error: float
-    """The most that rounding can have moved an element, as a share of the largest magnitude in its block."""
+    """Rounding moved no element by more than this share of the largest magnitude in its block."""
     sliced_ops: int
-    """How many ops ran slice by slice, since their operands didn't fit."""
+    """This many ops ran slice by slice, since their operands didn't fit."""
     page_written_bytes: int
     page_read_bytes: int
     steps: int
@@ -108,4 +108,4 @@ class Totals:
     _tiers: tuple[str, ...]
     _rows: tuple[Row, ...]
     _unbudgeted_peak_bytes: int
-    """This one is simulated. It is 0 before the first step."""
+    """This peak is simulated. It is 0 before the first step."""

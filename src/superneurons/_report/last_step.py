@@ -7,7 +7,7 @@ from superneurons._base.tally import Tally
 
 
 class StepFigures(NamedTuple):
-    """What one step did. These names are public, as the keys of `Run.last_step`."""
+    """Says what one step did. These names are public, as the keys of `Run.last_step`."""
 
     seconds: float
     recompute_seconds: float

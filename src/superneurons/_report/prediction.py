@@ -23,12 +23,12 @@ _SAFETY_BYTES = 8 * MIB
 _SLICES_SHARE = 0.1
 """The slices of an op take this share of a budget."""
 _TENSORS_PER_WEIGHT = 5
-"""The most that an optimizer's op works on: a weight, its gradient, two moments and a result."""
+"""An optimizer's op works on at most a weight, its gradient, two moments and a result."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepFacts:
-    """All that a prediction is made from."""
+    """Holds all that a prediction is made from."""
 
     step: Step
     places: Sequence[Place]
@@ -37,16 +37,16 @@ class StepFacts:
     """There is one for each value."""
     means: Means
     followed: tuple[Plan, int] | None
-    """The plan that the step followed, and the free bytes that it was made for."""
+    """This pairs the plan that the step followed with the free bytes that it was made for."""
     budget_bytes: int
     held_bytes: int
-    """The bytes in use before the step, with all state in memory."""
+    """This much is in use before the step, with all state in memory."""
     unpageable_bytes: int | None
-    """The part of that which paging can't free, or None without paging."""
+    """Paging can't free this part of `held_bytes`. It is None without paging."""
     fixed_margin_bytes: int
     margin_share: float
     sliced_ops: frozenset[str] = frozenset()
-    """The names of the ops that run slice by slice if they don't fit."""
+    """The ops of these names run slice by slice if they don't fit."""
 
     def budget_for(self, use_bytes: int) -> int:
         return int((use_bytes + self.fixed_margin_bytes) / (1 - self.margin_share))

@@ -15,7 +15,7 @@ class Report(Totals):
     """Holds the totals over every time that the run was entered. Print it for a table."""
 
     _basis: StepFacts | Prediction | None = field(compare=False)
-    """A prediction, or the facts for one. Predicting takes a while, so it waits until someone asks."""
+    """This is a prediction, or the facts for one. Predicting is slow, so it waits until someone asks."""
 
     @cached_property
     def _prediction(self) -> Prediction | None:

@@ -23,7 +23,7 @@ _ABSENT_FROM_VERSION_1 = {
     "largest_error": 0.0,
     "sliced_ops": 0,
 }
-"""A run that saved that version could do none of this."""
+"""Version 1 lacks these fields, since its runs neither rounded nor sliced."""
 
 _OPENING_BYTES = 4096
 _OPENINGS = (

@@ -17,8 +17,8 @@ import psutil
 from superneurons._base.heap import instances_of
 from superneurons._cli.program import flush_output
 
-_CLEANERS = ("resource_tracker", "torch_shm_manager")
-"""These remove the shared memory that the others leave, and then end by themselves."""
+_CLEANUP_PROCESSES = ("resource_tracker", "torch_shm_manager")
+"""These processes remove the shared memory that the others leave, and then end by themselves."""
 
 _REAPING_SECONDS = 5
 
@@ -54,7 +54,7 @@ def _kill(processes: list[psutil.Process]) -> None:
     killed = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if not any(name in " ".join(process.cmdline()) for name in _CLEANERS):
+            if not any(name in " ".join(process.cmdline()) for name in _CLEANUP_PROCESSES):
                 process.kill()
                 killed.append(process)
     ours = os.getpid()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from superneurons._base.sizes import format_size
 from superneurons._base.text import printable
 from superneurons._cli.fit.records import Success, Timing
-from superneurons._cli.fit.search import Found, as_typed
+from superneurons._cli.fit.search import SearchResult, as_typed
 from superneurons._report import tables
 from superneurons._report.findings import Forecast, Prediction
 
@@ -27,14 +27,14 @@ class _BudgetRow(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    """What the trials found, and the budget to advise."""
+    """Works out the budget to advise from what the trials found."""
 
     prediction: Prediction
     survey: Success
-    found: Found
+    found: SearchResult
     why_unchecked: str
     with_margin: Success | None = None
-    """The trial of the advised budget, where that is above the smallest."""
+    """This trial ran the advised budget, where that is above the smallest."""
 
     @property
     def smallest_bytes(self) -> int:

@@ -69,7 +69,7 @@ def _conclude(
 
 
 def _advise(arguments: Namespace, launcher: Launcher, survey: Success, prediction: Prediction) -> Advice:
-    unchecked = partial(Advice, prediction, survey, search.Found(None, None))
+    unchecked = partial(Advice, prediction, survey, search.SearchResult(None, None))
     if arguments.no_check:
         return unchecked("--no-check was given")
     if is_distributed() or local_ranks() > 1:

@@ -33,7 +33,7 @@ class Launcher:
         self._arguments = arguments
         self._folder = folder
         self.status = 0
-        """The last trial's exit status. A signal's number is negated."""
+        """The last trial exited with this status. A signal's number is negated."""
 
     def survey(self) -> Success | None:
         """Runs the first trial. The script has the terminal and gets the signals, as under `run`."""

@@ -17,7 +17,7 @@ from superneurons._base.heap import instances_of
 from superneurons._cli.fit.records import MAX_PASSES_PER_UPDATE, Timing
 
 _WARM_UP_PASSES = 2
-"""The first is recorded, and the second planned."""
+"""The first backward pass is recorded and the second planned, so neither is timed."""
 _TIMED_PASSES = 4
 
 

@@ -24,35 +24,35 @@ class TrialRequest:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """How many steps a trial ran, and how long they took."""
+    """Says how many steps a trial ran, and how long they took."""
 
     passes: int
     updates: int
     has_optimizer: bool
     passes_per_step: float
     step_seconds: float | None
-    """The time from one update to the next, or None if no whole step could be timed."""
+    """This runs from one update to the next. It is None if no whole step could be timed."""
     is_warm: bool
-    """Whether the first steps, which are slower, could be left out of that."""
+    """It is True if the first steps, which are slower, could be left out of that time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Success:
-    """The outcome of a trial that ran within its budget."""
+    """Describes a trial that ran within its budget."""
 
     budget_bytes: int
     peak_bytes: int
     margin_bytes: int
-    """How far below a budget eviction starts."""
+    """Eviction starts this far below a budget."""
     techniques: tuple[str, ...]
     timing: Timing
     size_ratio: float
-    """The largest forward pass over the smallest."""
+    """The largest forward pass was this many times the smallest."""
 
 
 @dataclass(frozen=True, slots=True)
 class TooSmall:
-    """The outcome of a trial whose budget was too small."""
+    """Describes a trial whose budget was too small."""
 
     needed_bytes: int
     reason: str

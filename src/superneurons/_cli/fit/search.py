@@ -16,13 +16,13 @@ Check = Callable[[int], Success | TooSmall | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
-    """The result of a search."""
+class SearchResult:
+    """Holds the first trial of a search that ran, and the last whose budget was too small."""
 
     success: Success | None
     """It is None if the script failed for another reason, or never ran."""
     shortage: TooSmall | None
-    """This says why the last budget below it didn't do."""
+    """It is None if no budget was too small."""
 
 
 def as_typed(size_bytes: float) -> int:
@@ -42,19 +42,19 @@ def _try(budget_bytes: int, check: Check) -> Success | TooSmall | None:
     return replace(outcome, budget_bytes=budget_bytes) if isinstance(outcome, Success) else outcome
 
 
-def first_that_runs(budget_bytes: int, survey: Success, check: Check) -> Found:
+def first_that_runs(budget_bytes: int, survey: Success, check: Check) -> SearchResult:
     """Tries budgets from this one upwards. The survey's is known to run, and may be all that there is."""
     shortage = None
     ample_bytes = with_spare(survey.peak_bytes + survey.margin_bytes)
     for share in _RAISES:
         if survey.peak_bytes <= survey.budget_bytes <= budget_bytes:
-            return Found(survey, shortage)
+            return SearchResult(survey, shortage)
         outcome = _try(budget_bytes, check)
         if not isinstance(outcome, TooSmall):
-            return Found(outcome, shortage)
+            return SearchResult(outcome, shortage)
         shortage = outcome
         raised_bytes = as_typed(budget_bytes * (1 + share))
         if budget_bytes < ample_bytes:
             raised_bytes = min(raised_bytes, ample_bytes)
         budget_bytes = max(with_spare(outcome.needed_bytes), raised_bytes)
-    return Found(None, shortage)
+    return SearchResult(None, shortage)
