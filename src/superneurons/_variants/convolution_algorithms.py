@@ -47,12 +47,13 @@ def _layout_of(*tensors: Tensor) -> torch.memory_format:
 
 def without_library(name: str, kernel: Kernel, *args: Any) -> Any:
     library = CONVOLUTION_LIBRARY[args[0].device.type]
-    was_enabled = library.get()
+    if not library.get():
+        return kernel(*args)
     library.set(False)
     try:
         return _laid_out(kernel(*args), _layout_of(input_of(name, args), weight_of(name, args)))
     finally:
-        library.set(was_enabled)
+        library.set(True)
 
 
 def in_slices(slices: int, name: str, kernel: Kernel, *args: Any) -> Any:
