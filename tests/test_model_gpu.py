@@ -390,8 +390,8 @@ def seconds_in(call: Callable[[], object]) -> float:
 
 def check_costs_in_simulated_time() -> None:
     address, host = made_by("cuMemAddressReserve", 16 * PAGE, 0, 0, 0), torch.empty(500_000)
-    assert seconds_in(lambda: map_at(address, 16 * PAGE)) == pytest.approx(69e-6, rel=0.01)
-    assert seconds_in(lambda: driver("cuMemUnmap", address, 16 * PAGE)) == pytest.approx(57e-6, rel=0.01)
+    assert seconds_in(lambda: map_at(address, 16 * PAGE)) == pytest.approx(42e-6, rel=0.01)
+    assert seconds_in(lambda: driver("cuMemUnmap", address, 16 * PAGE)) == pytest.approx(30e-6, rel=0.01)
     pin = torch.cuda.cudart().cudaHostRegister
     assert seconds_in(lambda: pin(host.data_ptr(), host.nbytes, 0)) == pytest.approx(1e-3, rel=0.01)
 
@@ -402,14 +402,14 @@ def mib_outside_the_allocator() -> float:
 
 
 def check_memory_outside_the_allocator() -> None:
-    assert mib_outside_the_allocator() == 426
+    assert mib_outside_the_allocator() == 527
     matrix = torch.empty(8, 8, device="cuda").neg_().neg_()
-    assert mib_outside_the_allocator() == 426.5
+    assert mib_outside_the_allocator() == 527.5
     matrix.mm(matrix)
-    assert mib_outside_the_allocator() == 426.5 + 64 + 8
+    assert mib_outside_the_allocator() == 527.5 + 2 + 64
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: matrix.neg_().mm(matrix)).result()
-    assert mib_outside_the_allocator() == 426.5 + 64 + 2 * 8
+    assert mib_outside_the_allocator() == 527.5 + 2 + 2 * 64
     the_rest = made_by("cuMemAlloc_v2", torch.cuda.mem_get_info()[0])
     with pytest.raises(RuntimeError, match="CUDA error: out of memory"):
         matrix.abs_()
@@ -431,7 +431,7 @@ def check_timed_mode() -> None:
     assert not model_gpu.is_computing()
     check_memory_outside_the_allocator()
     check_costs_in_simulated_time()
-    assert torch.cuda.mem_get_info(1) == ((1024 - 426) * MIB, 1024 * MIB)
+    assert torch.cuda.mem_get_info(1) == ((1024 - 527) * MIB, 1024 * MIB)
     check_a_timed_graph()
     check_a_fault()
 

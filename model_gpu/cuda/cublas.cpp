@@ -15,7 +15,7 @@ constexpr int kCublasAllocFailed = 3;
 constexpr int kCublasExecutionFailed = 13;
 constexpr int kCublasNotSupported = 15;
 // Float32 products don't run on the tensor cores.
-constexpr double kFloat32Slowdown = 12;
+constexpr double kFloat32Slowdown = 13;
 
 struct CublasHandle {
   int device_index;

@@ -40,7 +40,7 @@ constexpr std::string_view kHeadSizeMark = "kernel_traitsILi";
 // The number of tiles along the sequence is the grid's width, and a causal mask halves the work.
 inline double attention_seconds(const Launch& launch, int product_count) {
   constexpr double kTileElements = 128 * 128;
-  constexpr double kShareOfPeak = 0.5;
+  constexpr double kShareOfPeak = 0.4;
   double tile_flops = product_count * kTileElements * launch.number_after(kHeadSizeMark, 64);
   return launch.block_count() * launch.grid.x * tile_flops / (settings().flops_per_second * kShareOfPeak);
 }

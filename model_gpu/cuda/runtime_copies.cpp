@@ -8,7 +8,7 @@ using namespace model_gpu;
 namespace {
 
 // The driver moves pageable memory through a pinned buffer of its own.
-constexpr double kPageableSlowdown = 4;
+constexpr double kPageableSlowdown = 10;
 // A pageable copy to the device returns at once if it fits in that buffer.
 constexpr size_t kStagingBytes = 64 * kKiB;
 

@@ -1,4 +1,4 @@
-// The card that is modelled. The defaults are near an H100's figures.
+// The card that is modelled. Its size and speeds are near an H100's, and the rest was measured on an H200.
 #pragma once
 
 #include <cstddef>
@@ -30,17 +30,17 @@ struct Settings {
   double peer_bytes_per_second = from_environment("MODEL_GPU_PEER_GBS", 0) * 1e9;
   bool has_virtual_memory = from_environment("MODEL_GPU_VIRTUAL_MEMORY", 1) != 0;
   // Each of these is for one physical allocation, whatever its size.
-  double create_seconds = from_environment("MODEL_GPU_CREATE_US", 29) * 1e-6;
+  double create_seconds = from_environment("MODEL_GPU_CREATE_US", 12) * 1e-6;
   double map_seconds = from_environment("MODEL_GPU_MAP_US", 2) * 1e-6;
-  double access_seconds = from_environment("MODEL_GPU_ACCESS_US", 38) * 1e-6;
-  double unmap_seconds = from_environment("MODEL_GPU_UNMAP_US", 34) * 1e-6;
-  double release_seconds = from_environment("MODEL_GPU_RELEASE_US", 23) * 1e-6;
+  double access_seconds = from_environment("MODEL_GPU_ACCESS_US", 28) * 1e-6;
+  double unmap_seconds = from_environment("MODEL_GPU_UNMAP_US", 18) * 1e-6;
+  double release_seconds = from_environment("MODEL_GPU_RELEASE_US", 12) * 1e-6;
   double pinning_bytes_per_second = from_environment("MODEL_GPU_PIN_GBS", 2) * 1e9;
   // These take device memory that no allocator sees.
-  size_t context_bytes = from_environment("MODEL_GPU_CONTEXT_MIB", 426) * kMiB;
+  size_t context_bytes = from_environment("MODEL_GPU_CONTEXT_MIB", 527) * kMiB;
   size_t kernel_bytes = from_environment("MODEL_GPU_KERNEL_MIB", 0.5) * kMiB;
-  size_t library_bytes = from_environment("MODEL_GPU_LIBRARY_MIB", 64) * kMiB;
-  size_t handle_bytes = from_environment("MODEL_GPU_HANDLE_MIB", 8) * kMiB;
+  size_t library_bytes = from_environment("MODEL_GPU_LIBRARY_MIB", 2) * kMiB;
+  size_t handle_bytes = from_environment("MODEL_GPU_HANDLE_MIB", 64) * kMiB;
   double host_speed = from_environment("MODEL_GPU_HOST_SPEED", 1);
   double largest_real_copy_bytes = from_environment("MODEL_GPU_COPY_BYTES", 64 * kKiB);
 };
