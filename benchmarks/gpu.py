@@ -138,7 +138,9 @@ def main() -> None:
     parser.add_argument("--on-model", action="store_true", help="use the model GPU")
     parser.add_argument("--loops", nargs="+", choices=loops, default=loops)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--also", nargs="+", choices=("peer", "tolerance", "no-pool"), default=[])
+    parser.add_argument(
+        "--also", nargs="+", choices=("peer", "tolerance", "no-pool", "recompute"), default=[]
+    )
     arguments = parser.parse_args()
     ours = ["ours", *(f"ours-{variant}" for variant in arguments.also)]
     sys.exit(not compare(arguments.loops, arguments.rounds, arguments.on_model, RESULTS, contenders=ours))

@@ -15,9 +15,10 @@ import model_gpu
 import superneurons
 
 CONTENDERS = ("plain", "checkpoint", "save_on_cpu", "ours", "ours-update", "ours-checkpoint", "ours-peer")
-CONTENDERS += ("chunked-checkpoint", "ours-inexact", "ours-tolerance", "ours-no-pool")
+CONTENDERS += ("chunked-checkpoint", "ours-inexact", "ours-tolerance", "ours-no-pool", "ours-recompute")
 _OPTIONS = {
     "ours-inexact": {"exact": False},
+    "ours-recompute": {"techniques": ["recompute"]},
     "ours-tolerance": {"tolerance": 0.2},
     "ours-update": {"techniques": ["offload", "recompute", "page", "update"]},
     "ours-peer": {"device": "cuda:0", "peer": "cuda:1", "peer_limit": "40GiB"},

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from model_gpu._attention import ATTENTION_KERNELS
+
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -22,6 +24,7 @@ def register_cpu_kernels() -> None:
         "_conv_depthwise2d": functools.partial(_depthwise, aten.slow_conv_dilated2d),
         "conv_depthwise3d": functools.partial(_depthwise, aten.slow_conv_dilated3d),
         "_fused_rms_norm_backward": _rms_norm_backward,
+        **ATTENTION_KERNELS,
     }
     for name, kernel in kernels.items():
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"):

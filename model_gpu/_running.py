@@ -79,9 +79,6 @@ def prepare_torch() -> None:
     if is_computing():
         from model_gpu._twins import install_twins
 
-        # The fused attention kernels have no twins, which leaves the one made of ordinary ops.
-        torch.backends.cuda.enable_flash_sdp(False)
-        torch.backends.cuda.enable_mem_efficient_sdp(False)
         install_twins()
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from harness import needs_cuda, needs_model_gpu
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import model_gpu
 
@@ -204,6 +205,27 @@ def test_layers_agree_with_the_cpu(build: Callable[[], nn.Module], shape: tuple[
     layer, inputs = build(), torch.randn(shape)
     actual = run(copy.deepcopy(layer).cuda(), inputs.cuda())
     torch.testing.assert_close(actual, run(layer, inputs), check_device=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+def test_fused_attention_agrees_with_the_plain_one(kernel):
+    torch.manual_seed(0)
+    operands = [
+        torch.randn(2, 2, 16, 8, device="cuda", dtype=torch.half, requires_grad=True) for _ in range(3)
+    ]
+
+    def run(backend, **options):
+        with sdpa_kernel(backend):
+            result = nn.functional.scaled_dot_product_attention(*operands, is_causal=True, **options)
+        return result, *torch.autograd.grad(result.sum(), operands)
+
+    torch.testing.assert_close(run(kernel), run(SDPBackend.MATH), atol=1e-2, rtol=1e-2)
+    # The result is linear in the values, so this holds only if backward drops what forward did.
+    result, *_, value_grad = run(kernel, dropout_p=0.5)
+    torch.testing.assert_close(
+        result.float().sum(), (value_grad.float() * operands[2]).sum(), atol=0.1, rtol=0
+    )
+    assert not torch.equal(result, run(kernel, dropout_p=0.5)[0])
 
 
 def test_results_come_from_the_caching_allocator() -> None:

@@ -1,4 +1,4 @@
-"""What the model GPU lacks: Inductor, Triton, cuDNN, fused attention, NCCL and the driver's own habits."""
+"""What the model GPU lacks: Inductor, Triton, cuDNN, NCCL and the driver's own habits."""
 
 import io
 import warnings

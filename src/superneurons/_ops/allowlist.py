@@ -3,7 +3,7 @@
 Ops tagged pointwise are allowed too. A name stands for all its overloads and for its in-place form.
 tests/promises/test_operator_sweep.py checks the list against PyTorch's own samples. Left out on purpose:
 `index_add`, `scatter_add`, `index_put` and `cumsum`, which vary on CUDA and carry no tag that says so,
-and fused RNN and CUDA attention kernels, which return opaque state.
+and fused RNN kernels, which return opaque state.
 """
 
 
@@ -19,8 +19,15 @@ BATCH_NORMS = _names(
     "native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm miopen_batch_norm"
 )
 
+FUSED_ATTENTION = _names("""
+    _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention
+""")
+"""Each of these kernels is checked on the card before it is replayed."""
+
 TUNED = (
     MATRIX_PRODUCTS
+    | FUSED_ATTENTION
     | CONVOLUTIONS
     | BATCH_NORMS
     | _names("""

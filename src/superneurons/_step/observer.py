@@ -20,6 +20,7 @@ from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
 from superneurons._memory.records import Call, Version
 from superneurons._memory.replay.calls import CallRecorder
+from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._plan.step import MIN_PAGE_BYTES
@@ -47,6 +48,7 @@ class Observer:
         self._steps, self._watch, self._unwatched = steps, steps.watch, steps.unwatched
         self._early_update = steps.early_update
         self._calls = CallRecorder(device, store.tracker.find) if may_recompute else None
+        self._repeatability = Repeatability(device, memory.runner)
         self._calls_between_steps = 0
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
@@ -177,6 +179,8 @@ class Observer:
         self._runner.page_in(op, args, kwargs, cost, steps.on_use)
         measured = None if is_sparse and cost and cost.runs else cost
         result = self._runner.run_paged_in(op, args, kwargs, measured, is_timed=not is_sparse)
+        if call and op.is_attention and not self._repeatability.holds_for(call, result):
+            call = None
 
         with self._lock:
             _update_sizes(written)
