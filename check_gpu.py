@@ -29,7 +29,7 @@ NEEDED = (
     "setuptools",
 )
 FIRST_TESTS = ("real_card", "cuda_pool", "cuda_arena", "cuda_plain_path", "cuda_refusals", "cuda_copies")
-FIRST_TESTS += ("cuda_ops", "operator_sweep", "hard_cases", "random_programs")
+FIRST_TESTS += ("attention", "cuda_ops", "operator_sweep", "hard_cases", "random_programs")
 TESTS_SHARE = 0.55
 """Of the time. What the tests leave goes to the benchmarks."""
 MAX_TEST_PROCESSES = 14
