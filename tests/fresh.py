@@ -1,24 +1,60 @@
 """Real budgets need a fresh process, whose peak as the kernel or CUDA counts it is that run's alone."""
 
 import contextlib
+import functools
 import hashlib
 import multiprocessing
+import os
+import pickle
+import signal
 import sys
+import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from commands import Preloaded
 
 import model_gpu
 import superneurons
 
 MIB = 1 << 20
+_TIMEOUT_SECONDS = 1800
+
+
+@functools.cache
+def _server():
+    """Returns one that ends with this process. It has run no op and made no budget."""
+    return Preloaded("torch._dynamo", "pytest", "superneurons._budget", PYTHONPATH=os.pathsep.join(sys.path))
 
 
 def in_fresh_process(function, *args, **kwargs):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        return executor.submit(function, *args, **kwargs).result(timeout=1800)
+    """Returns what the function does, or raises its error. Without a GPU, the imports are done already."""
+    if sys.platform != "linux" or torch.cuda.is_available():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+            return executor.submit(function, *args, **kwargs).result(_TIMEOUT_SECONDS)
+    with tempfile.NamedTemporaryFile() as file:
+        path = Path(file.name)
+        path.write_bytes(pickle.dumps(functools.partial(function, *args, **kwargs)))
+        process = _server().python(__file__, path)
+        print(process.stdout, process.stderr)
+        result, error = pickle.loads(path.read_bytes())
+    if error:
+        raise error
+    return result
+
+
+def _answer_call(path):
+    """Replaces the call in a file with its result and its error."""
+    signal.alarm(_TIMEOUT_SECONDS)
+    try:
+        answer = pickle.loads(path.read_bytes())(), None
+    except Exception as error:
+        traceback.print_exc()
+        answer = None, error
+    path.write_bytes(pickle.dumps(answer))
 
 
 def kernel_bytes(field):
@@ -82,3 +118,7 @@ def warm_math_library():
     """MKL's first threaded call of a vector function can round differently from all later ones."""
     for function in (torch.exp, torch.log, torch.sin, torch.cos, torch.tanh, torch.sqrt, torch.erf):
         function(torch.ones(1 << 16))
+
+
+if __name__ == "__main__":
+    _answer_call(Path(sys.argv[1]))

@@ -1,13 +1,13 @@
 """Errors and notes name the real cause, the real need and a way out that helps."""
 
 import gc
-import resource
 import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from disk_faults import files_limited_to
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes
 from gpu_budgets import start_afresh
 from harness import BOTH, RECOMPUTE, needs_cuda, needs_paging, needs_pool, observe, squeezed_run
@@ -113,9 +113,9 @@ def test_a_refusal_outside_any_op_names_the_users_line():
 
 
 def _report_with_a_full_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (16_384, resource.RLIM_INFINITY))
-    run = squeezed_run("cpu", ["offload"], room_bytes=100_000)
-    observe(lambda: train(mlp(12), steps=4), run)
+    with files_limited_to(16_384):
+        run = squeezed_run("cpu", ["offload"], room_bytes=100_000)
+        observe(lambda: train(mlp(12), steps=4), run)
     return run.report()
 
 
