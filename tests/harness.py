@@ -273,7 +273,7 @@ def assert_evicted(report, techniques):
 @contextlib.contextmanager
 def slicing(run, least_bytes=1 << 14, slice_bytes=1 << 13):
     """As if an op had failed to fit, so that results from `least_bytes` up are deferred."""
-    tiling = run._engine.tiling
-    tiling.is_active, tiling.least_deferred_bytes = True, least_bytes
+    engine = run._engine
+    engine.memory.runner.is_slicing, engine.tiling.least_deferred_bytes = True, least_bytes
     with mock.patch.multiple(jobs, _LEAST_SLICE_BYTES=slice_bytes, _MOST_SLICE_BYTES=slice_bytes):
         yield

@@ -64,6 +64,15 @@ def larger_than_the_budget():
     return torch.randn(4096, 1) * torch.randn(16384)
 
 
+def source_that_is_overwritten():
+    """The source takes 128 MiB, as does the copy of it that the result needs."""
+    source = torch.randn(2048, 1) * torch.randn(16384)
+    source.data_ptr()  # This makes it whole.
+    doubled = torch.cat([source, source])
+    source.zero_()
+    return digest(doubled[::256].clone())
+
+
 def chunked_by_hand():
     """Its buffer takes 192 MiB."""
     hidden, weight = torch.randn(3072, 16), torch.randn(16384, 16)
@@ -101,6 +110,7 @@ def plainly(program):
         pytest.param(joined_logits, 240, marks=pytest.mark.full_size),
         (one_large_weight, 160),
         (larger_than_the_budget, 160),
+        (source_that_is_overwritten, 100),
     ],
 )
 def test_the_budget_holds_with_the_same_bits(program, spare_mib):
@@ -147,7 +157,8 @@ def test_a_buffer_of_logits_that_never_fits_needs_exact_false_and_the_error_says
 
 @needs_cuda
 @pytest.mark.parametrize(
-    ("program", "spare_mib"), [(big_vocabulary, 260), (joined_logits, 260), (one_large_weight, 200)]
+    ("program", "spare_mib"),
+    [(big_vocabulary, 260), (joined_logits, 260), (one_large_weight, 200), (source_that_is_overwritten, 100)],
 )
 def test_a_gpu_holds_the_budget_with_the_same_bits(program, spare_mib):
     assert check_in_budget(program, spare_mib).sliced_ops

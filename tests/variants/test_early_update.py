@@ -193,7 +193,7 @@ def _update_run(backend="cpu"):
 
 @pytest.fixture
 def one_weight_at_a_time(monkeypatch):
-    monkeypatch.setattr("superneurons._variants.early_update.group_bytes", lambda memory: 1)
+    monkeypatch.setattr("superneurons._variants.early_update.group_bytes", lambda *_: 1)
 
 
 READS = {

@@ -202,11 +202,11 @@ def test_watching_ends_some_steps_after_the_last_sliced_op():
         kept = torch.ones(512, 1) * torch.ones(512)
         for _ in range(5):
             model(batch(128)).sum().backward()
-        assert run._engine.tiling.is_active
+        assert run._engine.memory.runner.is_slicing
         assert steps.modes.current is not Mode.UNWATCHED
         del kept
         for _ in range(3):
             model(batch(128)).sum().backward()
-        assert not run._engine.tiling.is_active
+        assert not run._engine.memory.runner.is_slicing
         assert steps.modes.current is Mode.UNWATCHED
         assert private.is_intercepting(), "a batch that has to be sliced may come between two steps"

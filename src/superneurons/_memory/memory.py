@@ -30,8 +30,6 @@ class Memory:
     ) -> None:
         self.device, self.tiers = device, tiers
         self.tally = tally = Tally()
-        self.is_slicing = False
-        """Whether a tensor is deferred or an op was sliced lately, so that every op has to be seen."""
         self.store = store = Store(device, tiers, mover, tally)
         self.lock = store.lock
         self.saved = SavedTensors(device, store, lists_saves=tolerance > 0)
@@ -41,5 +39,5 @@ class Memory:
         self.runner = runner = Runner(device, tiers, store, pager, self.reclaimer, encoder, is_exact=is_exact)
         self.executor = Executor(device, store, self.reclaimer, runner, encoder)
         self.restorer = Restorer(device, store, runner, tally)
-        self.writes = Writes(device, store, runner.allocate)
+        self.writes = Writes(device, store, pager, runner)
         device.is_paging = mover is not None

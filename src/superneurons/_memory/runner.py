@@ -42,6 +42,8 @@ class Runner:
         self._device, self._tiers, self._store, self._in_use = device, tiers, store, store.in_use
         self._pager, self._reclaimer, self._encoder = pager, reclaimer, encoder
         self.is_exact = is_exact
+        self.is_slicing = False
+        """This says that a tensor is deferred or an op was sliced lately, so every op has to be seen."""
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         in_use = self._in_use
@@ -50,6 +52,19 @@ class Runner:
             return self._attempt(partial(self._device.allocate, size_bytes), size_bytes, is_exact=True)
         finally:
             in_use.running = outer
+
+    def allocate_large(self, size_bytes: int, *, may_be_away: bool, spare_bytes: int = 0) -> UntypedStorage:
+        """Allocates on the device if that leaves room for `spare_bytes`, or else on a tier if it may."""
+        try:
+            storage = self.allocate(size_bytes)
+            if spare_bytes:
+                self.allocate(spare_bytes)
+        except BudgetError:
+            with self._store.lock:
+                if not may_be_away or (away := self._store.allocate_away(size_bytes)) is None:
+                    raise
+            return away
+        return storage
 
     def attempt(self, work: Callable[[], Result], size_bytes: int = 0) -> Result:
         """Does work of our own that can be repeated, and allocates about this much if that is known."""

@@ -24,11 +24,12 @@ from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._plan.step import MIN_PAGE_BYTES
-from superneurons._step.sliced_ops import run_job
+from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
 from superneurons._step.storage_copies import copying_by_kernel
 from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
+from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.tiling import Tiling
 
 _MAX_CALLS_BETWEEN_STEPS = 4096
@@ -52,12 +53,15 @@ class Observer:
         self._calls_between_steps = 0
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
-        self.tiling = Tiling(memory, partial(run_job, memory, steps), run_op, is_wanted=may_recompute)
+        deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps))
+        self.tiling = Tiling(
+            device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
+        )
         self._convolutions = None if memory.runner.is_exact else Convolutions(device, memory.tally, store)
 
     def in_groups(self, group: Callable[..., Any]) -> Callable[..., Any] | None:
         """Returns what is to stand in for the function that groups an optimizer's tensors, if anything."""
-        return splitting_groups(group, self._memory) if self._pager.is_enabled else None
+        return splitting_groups(group, self._device, self._pager) if self._pager.is_enabled else None
 
     def copying(self, copy: private.Kernel) -> private.Kernel:
         """Returns what is to copy storages, given PyTorch's own method."""
@@ -78,7 +82,7 @@ class Observer:
         if self._early_update.untouchable:
             self._early_update.check(op, args, kwargs)
         if (
-            self._memory.is_slicing
+            self._runner.is_slicing
             and (result := self.tiling.intercept(op, args, kwargs)) is not NotImplemented
         ):
             return result
@@ -105,7 +109,7 @@ class Observer:
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
-            calls = split_call(op, args, kwargs, group_bytes(self._memory))
+            calls = split_call(op, args, kwargs, group_bytes(self._device, self._pager))
             results = [self._observe_or_slice(op, *call) for call in calls]
             if len(results) == 1 or not results[0]:
                 return results[0]
@@ -116,7 +120,7 @@ class Observer:
 
     def _observe_or_slice(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if (
-            self.tiling.is_active
+            self._runner.is_slicing
             and (result := self.tiling.intercept(op, args, kwargs)) is not NotImplemented
         ):
             return result
@@ -305,14 +309,14 @@ class Observer:
     def on_unseen_read(self, args: Arguments) -> None:
         for target in args if self._early_update.untouchable else ():
             self._early_update.check_unseen_use(target)
-        for target in args if self.tiling.is_active else ():
+        for target in args if self._runner.is_slicing else ():
             if isinstance(target, Tensor | UntypedStorage):
                 self.tiling.before_unseen_use(target, is_write=False)
 
     @refusals.announcing
     def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
         """Prepares for a write by code that we can't watch. With an `exposure`, it may come at any time."""
-        if self.tiling.is_active:
+        if self._runner.is_slicing:
             self.tiling.before_unseen_use(target, is_write=True)
         with private.no_torch_function(), private.not_intercepting(), self._lock:
             tensor = target if isinstance(target, Tensor) else None
@@ -380,7 +384,7 @@ class Observer:
             yield
 
     def on_custom_backward(self, gradients: Arguments) -> None:
-        for gradient in tensors_in(gradients) if self.tiling.is_active else ():
+        for gradient in tensors_in(gradients) if self._runner.is_slicing else ():
             self.tiling.before_unseen_use(gradient, is_write=True)
 
 

@@ -2,16 +2,22 @@
 
 from dataclasses import replace
 
+from torch import UntypedStorage
+
 from superneurons._base import torch_private as private
 from superneurons._base.places import current_place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._step.steps import Steps
+from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.jobs import SlicedJob
 
 
-def run_job(memory: Memory, steps: Steps, job: SlicedJob) -> None:
+def run_slices(
+    memory: Memory, steps: Steps, recipe: SlicedCall, outputs: list[UntypedStorage | None], may_be_away: bool
+) -> None:
     tracker, device = memory.store.tracker, memory.device
+    job = SlicedJob(device, memory.store, memory.pager, memory.runner, recipe, outputs, may_be_away)
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:
         steps.collect()

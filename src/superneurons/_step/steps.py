@@ -43,7 +43,9 @@ class Steps:
         self.known = KnownSteps(
             memory.device, memory.tiers, may_recompute=may_recompute, may_page=memory.pager.is_enabled
         )
-        self.early_update = EarlyUpdate(memory, self._forget_update, is_wanted=may_update_early)
+        self.early_update = EarlyUpdate(
+            memory.device, memory.pager, memory.tally, self._forget_update, is_wanted=may_update_early
+        )
         self.watch = Watch(memory)
         self.weights = Weights(memory.device, memory.store.tracker)
         self.follower: Follower | None = None

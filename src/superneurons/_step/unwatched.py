@@ -134,7 +134,7 @@ class Unwatched:
         if (
             not can_offload
             or memory.pager.is_active
-            or memory.is_slicing
+            or memory.runner.is_slicing
             or not memory.runner.is_exact
             or store.table.has_activations()
         ):

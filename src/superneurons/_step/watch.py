@@ -37,7 +37,7 @@ class Watch:
                 and self._may_turn_off
                 and not memory.pager.is_active
                 and not self.has_met_compiled_code
-                and not memory.is_slicing
+                and not memory.runner.is_slicing
                 and stop_trusting(memory)
             )
 

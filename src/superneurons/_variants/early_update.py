@@ -19,10 +19,12 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
 from superneurons._base.log import logger
 from superneurons._base.signals import Signals
-from superneurons._memory.memory import Memory
+from superneurons._base.tally import Tally
+from superneurons._memory.paging.pager import Pager
 from superneurons._memory.saved import counter_of
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
 from superneurons._variants import optimizers
@@ -74,8 +76,10 @@ class _PendingUpdate:
 
 
 class EarlyUpdate:
-    def __init__(self, memory: Memory, on_change: Callable[[], None], *, is_wanted: bool) -> None:
-        self._memory = memory
+    def __init__(
+        self, device: Device, pager: Pager, tally: Tally, on_change: Callable[[], None], *, is_wanted: bool
+    ) -> None:
+        self._device, self._pager, self._tally = device, pager, tally
         self._on_change = weakref.WeakMethod(on_change)
         """Its owner holds this object, and a cycle would keep a finished run's memory."""
         self._phase = _Phase.WAITING if is_wanted else _Phase.OFF
@@ -123,7 +127,7 @@ class EarlyUpdate:
         step = self._step = self._step or self._begin_step(optimizer)
         if step.has_gradient.get(id(weight)):
             self._turn_off("a step is skipped, or gradients are added up over several backward passes")
-        elif torch.is_grad_enabled() or not all(map(self._memory.device.is_plain, (weight, weight.grad))):
+        elif torch.is_grad_enabled() or not all(map(self._device.is_plain, (weight, weight.grad))):
             self._turn_off(
                 "a weight or its gradient is no plain tensor on the budget's device, or has a graph"
             )
@@ -137,8 +141,8 @@ class EarlyUpdate:
     def _begin_step(self, optimizer: Optimizer) -> _PendingUpdate:
         return _PendingUpdate(
             [{**group, "params": list(group["params"])} for group in optimizer.param_groups],
-            optimizers.settings_of(optimizer, self._memory.device.torch_device),
-            group_bytes(self._memory),
+            optimizers.settings_of(optimizer, self._device.torch_device),
+            group_bytes(self._device, self._pager),
             dict.fromkeys(map(id, optimizers.weights_of(optimizer)), False),
         )
 
@@ -149,7 +153,7 @@ class EarlyUpdate:
 
     def _update_waiting(self, step: _PendingUpdate, optimizer: Optimizer) -> None:
         # A hook of the script's may have removed or replaced a gradient while it waited.
-        is_plain = self._memory.device.is_plain
+        is_plain = self._device.is_plain
         ready = [(each, each.grad) for each in step.waiting if each.grad is not None and is_plain(each.grad)]
         step.waiting, step.waiting_bytes = [], 0
         for weight, gradient in ready:
@@ -186,7 +190,7 @@ class EarlyUpdate:
     # Uses of what has been updated
 
     def _forbid(self, tensor: Tensor, reason: str) -> None:
-        if self.has_to_see_every_op and self._memory.device.is_plain(tensor):
+        if self.has_to_see_every_op and self._device.is_plain(tensor):
             storage = tensor.untyped_storage()
             self.untouchable[private.identity_of(storage)] = weakref.ref(storage), reason
 
@@ -214,7 +218,7 @@ class EarlyUpdate:
     def _why_forbidden(self, target: object) -> str:
         if isinstance(target, UntypedStorage):
             identity = private.identity_of(target)
-        elif isinstance(target, Tensor) and self._memory.device.is_plain(target):
+        elif isinstance(target, Tensor) and self._device.is_plain(target):
             identity = private.storage_identity(target)
         else:
             return ""
@@ -236,7 +240,7 @@ class EarlyUpdate:
             self._turn_off(reason)
         if is_first:
             text = (
-                f'With "update", a step is partly applied after {self._memory.tally.steps} backward passes: '
+                f'With "update", a step is partly applied after {self._tally.steps} backward passes: '
                 f"{reason}. Some or all weights, and their optimizer state, have had an update that plain "
                 "PyTorch makes only in step(). A checkpoint saved now holds them so."
             )
@@ -277,7 +281,7 @@ class EarlyUpdate:
             return reason
         if step.first_read and not self._has_had_signal():
             return step.first_read
-        if optimizers.settings_of(optimizer, self._memory.device.torch_device) != step.settings:
+        if optimizers.settings_of(optimizer, self._device.torch_device) != step.settings:
             return "the optimizer's settings change between backward and its step"
         if not all(each.holds(optimizer) for each in step.done):
             return "a weight's data, gradient or optimizer state is replaced or removed before the step"
@@ -324,7 +328,7 @@ class EarlyUpdate:
             self._failure = reason
         self._forget_step()
         self._change_phase(_Phase.OFF)
-        self._memory.device.note(f"The update in backward is off: {reason}.")
+        self._device.note(f"The update in backward is off: {reason}.")
 
     def _raise_failure(self) -> None:
         if self._failure:

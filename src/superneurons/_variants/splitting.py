@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from superneurons._backends.base import Device
 from superneurons._base.sizes import MIB
-from superneurons._memory.memory import Memory
+from superneurons._memory.paging.pager import Pager
 from superneurons._ops.op import Arguments, Keywords, Op
 
 _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 2 * MIB, 512 * MIB
 
 
-def group_bytes(memory: Memory) -> int:
+def group_bytes(device: Device, pager: Pager) -> int:
     """Returns how much of a list is worked on at once. While paging, it is the same from step to step."""
-    device = memory.device
     paged_bytes = min(max(device.budget_bytes // 64, _LEAST_GROUP_BYTES), _MOST_GROUP_BYTES)
-    return paged_bytes if memory.pager.is_active else max(paged_bytes, device.free_bytes() // 2)
+    return paged_bytes if pager.is_active else max(paged_bytes, device.free_bytes() // 2)
 
 
 def _slices(lists: Sequence[Sequence[Any]], limit_bytes: int, *, has_two_paths: bool = True) -> list[slice]:
@@ -116,11 +116,11 @@ class _GroupKey(tuple[Any, ...]):
         return self is other
 
 
-def splitting_groups(group: Callable[..., Any], memory: Memory) -> Callable[..., Any]:
+def splitting_groups(group: Callable[..., Any], device: Device, pager: Pager) -> Callable[..., Any]:
     """Lets an optimizer finish one group before the next, so that its state passes through memory once."""
 
     def split_groups(*args: Any, **kwargs: Any) -> Any:
-        groups, limit_bytes = group(*args, **kwargs), group_bytes(memory)
+        groups, limit_bytes = group(*args, **kwargs), group_bytes(device, pager)
         return {
             _GroupKey(key): ([items[part] for items in lists], indices and indices[part])
             for key, (lists, indices) in groups.items()

@@ -29,7 +29,7 @@ class Role(Enum):
     """It gets a function from a start and a stop to those rows, after its own start and stop."""
 
 
-class Doubt(Enum):
+class RoundingRisk(Enum):
     """Says what could make a slice's bits differ from the whole's."""
 
     NONE = auto()
@@ -87,7 +87,7 @@ class SlicedCall(RecordedCall):
     kernel: Callable[..., Any]
     leading: tuple[int, ...]
     """These dimensions count the rows."""
-    doubt: Doubt
+    risk: RoundingRisk
     shape: tuple[int, ...] | None = None
     """This is the result's, if that isn't the leading dimensions followed by a slice's last."""
     grain_rows: int = GRAIN_ROWS

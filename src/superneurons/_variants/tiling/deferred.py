@@ -7,7 +7,6 @@ Deferring is there to get through a chain in less memory. So a tensor becomes wh
 state, which the program updates from step to step, or when its sources would take more than it does.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -18,9 +17,15 @@ from superneurons._backends import hollow
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.storages import Exposure, as_bytes, unobserved
-from superneurons._memory.memory import Memory
-from superneurons._variants.tiling.calls import Doubt, Role, SlicedCall, SlicedOperand, SlicedResult, Source
-from superneurons._variants.tiling.jobs import SlicedJob
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.store import Store
+from superneurons._memory.writes import Writes
+from superneurons._variants.tiling.calls import (
+    Role,
+    SlicedCall,
+    SlicedResult,
+    Source,
+)
 
 _EXPLANATION = (
     "This tensor is too large for the memory budget, so superneurons makes it slice by slice, and it was "
@@ -32,15 +37,17 @@ _KEPT_SOURCES_SHARE = 1.25
 """A kept tensor's sources may be this many times its size, as logits are before they are shifted."""
 _MOST_SOURCES_IN_A_CHAIN = 3
 """A loss may read two models' logits. A chain that holds more than this many tensors is a running total."""
-_COPIED_GRAIN_BYTES = 4096
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+RunSlices = Callable[[SlicedCall, list[UntypedStorage | None], bool], None]
+"""Fills a recipe's hollow outputs, and is told whether they may end up on a tier."""
 
 
 class Deferred:
     """Keeps the recipe of each deferred tensor, and the sources that recipes read."""
 
-    def __init__(self, memory: Memory, run: Callable[[SlicedJob], None]) -> None:
-        self._memory, self._run = memory, run
+    def __init__(self, store: Store, pager: Pager, writes: Writes, run: RunSlices) -> None:
+        self._store, self._pager, self._writes, self._run = store, pager, writes, run
         self._recipes: weakref.WeakKeyDictionary[UntypedStorage, SlicedCall] = weakref.WeakKeyDictionary()
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._step = 0
@@ -63,7 +70,7 @@ class Deferred:
         self._step += 1
         for storage in self.storages():
             if _held_bytes(self._recipes[storage].sources()) > _KEPT_SOURCES_SHARE * storage.nbytes():
-                self._fill_if_there_is_room([storage])
+                self.try_to_fill([storage], may_be_away=True)
 
     def must_end_chain(self, recipe: SlicedCall) -> bool:
         """Says whether deferring its result would take too much work for a slice, or too much memory."""
@@ -71,6 +78,10 @@ class Deferred:
         sizes = [each.size_bytes for each in recipe.results if each]
         largest_bytes = max([*sizes, *(each.storage.nbytes() for each in sources)])
         return recipe.is_too_long or _held_bytes(sources) > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
+
+    def note_weights(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in filter(private.is_of_parameter, tensors):
+            self._store.tracker.track(tensor).is_weight = True
 
     def bind(self, recipe: SlicedCall) -> None:
         """Points its operands at the recipes of those that are deferred."""
@@ -95,10 +106,7 @@ class Deferred:
                     continue
                 self.fill(storage, may_be_away=operand.role is not Role.WHOLE)
             operand.base = self._sources.setdefault(private.identity_of(storage), operand.base)
-            if self._memory.pager.is_enabled:
-                # The program may let go of its own tensor, and then no search would find this.
-                for page in self._memory.store.table.pages_of([operand.layout.over(storage)]):
-                    page.last_used = self._memory.store.clock
+            self._list_for_paging(storage)
 
     def defer(self, recipe: SlicedCall, tensor: Tensor | None = None) -> Tensor:
         """Gives its result, or makes that the new content of a deferred `tensor`."""
@@ -112,7 +120,7 @@ class Deferred:
         return tensor
 
     def _may_change_unseen(self, storage: UntypedStorage) -> bool:
-        tracker = self._memory.store.tracker
+        tracker = self._store.tracker
         version = tracker.find(storage) or tracker.adopt(storage)
         if version.is_weight:
             # A weight that lies in a mapped checkpoint looks just like one that NumPy has lent.
@@ -121,20 +129,24 @@ class Deferred:
 
     def make_now(self, recipe: SlicedCall) -> list[Tensor | None]:
         tensors = [] if recipe.written else [each and _hollow_tensor(each) for each in recipe.results]
-        heirs = [None if tensor is None else tensor.untyped_storage() for tensor in tensors]
-        self._run(SlicedJob(self._memory, recipe, heirs, may_be_away=True))
+        outputs = [None if tensor is None else tensor.untyped_storage() for tensor in tensors]
+        self._run(recipe, outputs, True)
         return tensors
 
     def fill(self, storage: UntypedStorage, *, may_be_away: bool) -> None:
         """Makes it whole, if it is deferred."""
         if recipe := self._recipes.get(storage):
-            self._run(SlicedJob(self._memory, recipe, [storage], may_be_away=may_be_away))
+            self._run(recipe, [storage], may_be_away)
             del self._recipes[storage]
 
-    def _fill_if_there_is_room(self, storages: list[UntypedStorage]) -> None:
-        with contextlib.suppress(BudgetError):
+    def try_to_fill(self, storages: list[UntypedStorage], *, may_be_away: bool) -> bool:
+        """Makes storages whole, and says whether there was room. An error would hold on to their memory."""
+        try:
             for storage in storages:
-                self.fill(storage, may_be_away=True)
+                self.fill(storage, may_be_away=may_be_away)
+        except BudgetError:
+            return False
+        return True
 
     def before_write(self, target: Tensor | UntypedStorage) -> None:
         """Makes the tensors that read its bytes whole, or gives them a copy if that takes less memory."""
@@ -147,33 +159,23 @@ class Deferred:
         readers = [storage for storage, recipe in self._recipes.items() if source in recipe.sources()]
         others = {each for storage in readers for each in self._recipes[storage].sources()} - {source}
         if sum(map(UntypedStorage.nbytes, readers)) <= source.storage.nbytes() + _held_bytes(others):
-            self._fill_if_there_is_room(readers)
+            self.try_to_fill(readers, may_be_away=True)
         if any(storage in self._recipes for storage in readers):
-            source.storage = self._copy_of(source.storage)
+            source.storage = self._writes.copy_of(source.storage, may_be_away=True)
+            self._list_for_paging(source.storage)
         del self._sources[identity]
 
-    def _copy_of(self, storage: UntypedStorage) -> UntypedStorage:
-        shape = (storage.nbytes(),)
-        with unobserved():
-            operand = SlicedOperand.of(as_bytes(storage).view(-1, 1))
-        recipe = SlicedCall(
-            (operand,), {}, "clone", _as_it_is, shape, Doubt.NONE, grain_rows=_COPIED_GRAIN_BYTES
-        )
-        recipe.results = [SlicedResult(shape, torch.uint8, operand.device)]
-        (copy,) = self.make_now(recipe)
-        assert copy is not None
-        if self._memory.pager.is_enabled:
-            self._memory.store.table.pages_of([copy])
-        return copy.untyped_storage()
+    def _list_for_paging(self, storage: UntypedStorage) -> None:
+        """Lets a source be paged. No search would find one that only a recipe holds."""
+        if self._pager.is_enabled:
+            with unobserved():
+                for page in self._store.table.pages_of([as_bytes(storage)]):
+                    page.last_used = self._store.clock
 
 
 def _held_bytes(sources: Iterable[Source]) -> int:
     """Adds up the sources that only recipes keep alive."""
     return sum(source.storage.nbytes() for source in sources if private.is_sole_owner(source))
-
-
-def _as_it_is(rows: Tensor) -> Tensor:
-    return rows
 
 
 def _identity_of(tensor: Tensor) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 from superneurons._base.lru import LruCache
 from superneurons._variants.tiling.calls import (
     GRAIN_ROWS,
-    Doubt,
     Role,
+    RoundingRisk,
     SlicedCall,
     SlicedOperand,
     SlicedResult,
@@ -33,14 +33,14 @@ def find_results(recipe: SlicedCall) -> list[SlicedResult | None]:
     def fill(operand: SlicedOperand) -> object:
         dtype, shape, device = operand.layout.dtype, operand.layout.shape, operand.device
         # An index has to be valid, and a divisor mustn't be zero.
-        number = torch.full((), recipe.doubt is Doubt.POSITION, dtype=dtype, device=device)
+        number = torch.full((), recipe.risk is RoundingRisk.POSITION, dtype=dtype, device=device)
         if operand.role is Role.WHOLE:
             return number.expand(shape)
         if operand.role is Role.ANY_ROWS:
             return lambda start, stop: number
         return number.expand(1, shape[-1]).clone()
 
-    if recipe.doubt is Doubt.CERTAIN and recipe.name != "sum":
+    if recipe.risk is RoundingRisk.CERTAIN and recipe.name != "sum":
         # Even one row of a product would take a copy of the weight.
         right = recipe.operands[-1]
         return [
@@ -56,13 +56,13 @@ def find_results(recipe: SlicedCall) -> list[SlicedResult | None]:
 
 def keeps_bits(recipe: SlicedCall, slice_bytes: int) -> bool:
     """Says whether slices have the whole's bits. It may make the recipe's grain coarser to that end."""
-    if recipe.doubt in (Doubt.NONE, Doubt.CERTAIN):
-        return recipe.doubt is Doubt.NONE
+    if recipe.risk in (RoundingRisk.NONE, RoundingRisk.CERTAIN):
+        return recipe.risk is RoundingRisk.NONE
     counts = sorted({stop - start for start, stop in recipe.slices(slice_bytes)})
-    extent = (recipe.rows, *counts) if recipe.doubt is Doubt.ROW_COUNT else ()
+    extent = (recipe.rows, *counts) if recipe.risk is RoundingRisk.ROW_COUNT else ()
     key = recipe.kernel, recipe.settings, extent, _describe([*recipe.args, *recipe.kwargs.items()])
     is_alike = _verdicts.get(key, lambda: _sums_alike(recipe, counts) if extent else _runs_alike(recipe))
-    return is_alike or (recipe.doubt is Doubt.POSITION and _avoid_tails(recipe))
+    return is_alike or (recipe.risk is RoundingRisk.POSITION and _avoid_tails(recipe))
 
 
 def _describe(item: object) -> Hashable:
@@ -88,7 +88,7 @@ def _numbers(operand: SlicedOperand, count: int, seed: int) -> Tensor:
 
 def _runs_alike(recipe: SlicedCall) -> bool:
     """Says whether some rows come out the same together as in pieces."""
-    by_element = recipe.doubt is Doubt.POSITION
+    by_element = recipe.risk is RoundingRisk.POSITION
     piece_rows = _TAIL_ITEMS if by_element else recipe.grain_rows
     rows = piece_rows * _TAILS if by_element else piece_rows * (_FLAT_GRAINS if recipe.shape else 1) + 3
     samples = {}

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._backends.base import Device
 from superneurons._base.storages import Layout
-from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
+from superneurons._memory.paging.pager import Pager
 from superneurons._variants.tiling.calls import Role, SlicedCall, SlicedOperand, Source
 
 _ALIGNMENT_ITEMS = 64
@@ -22,8 +23,10 @@ def span_of(storage: UntypedStorage, dtype: torch.dtype, start: int, stop: int) 
 class Reader:
     """Reads the operands of one slice. It keeps that slice of each `shared` recipe, to make it only once."""
 
-    def __init__(self, memory: Memory, shared: Collection[SlicedCall], slice_bytes: int) -> None:
-        self._memory = memory
+    def __init__(
+        self, device: Device, pager: Pager, shared: Collection[SlicedCall], slice_bytes: int
+    ) -> None:
+        self._device, self._pager = device, pager
         self._shared = shared
         self._slice_bytes = slice_bytes
         self._made: dict[SlicedCall, tuple[int, int, Tensor]] = {}
@@ -78,14 +81,13 @@ class Reader:
         base, dtype = operand.base, operand.layout.dtype
         if isinstance(base, SlicedCall):
             return self._made_span(base, start, stop)
-        memory = self._memory
-        memory.device.streams.share(base.storage)
+        self._device.streams.share(base.storage)
         page = pages.find(base.storage)
         if not page or not page.is_away or operand.role is Role.WRITTEN:
             return span_of(base.storage, dtype, start, stop)
         first = start // _ALIGNMENT_ITEMS * _ALIGNMENT_ITEMS
         span = torch.empty(stop - first, dtype=dtype, device=base.storage.device)
-        with memory.pager.touching(
+        with self._pager.touching(
             base.storage, first * dtype.itemsize, stop * dtype.itemsize, is_written=False
         ):
             return span.copy_(span_of(base.storage, dtype, first, stop))[start - first :]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from superneurons._backends import hollow
 from superneurons._base import torch_private as private
 from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
-from superneurons._variants.tiling.calls import Doubt, Role, SlicedCall, SlicedOperand
+from superneurons._variants.tiling.calls import Role, RoundingRisk, SlicedCall, SlicedOperand
 
 _LONG_ROW_ITEMS = 1 << 18
 _FLAT_GRAIN_ITEMS = 64
@@ -22,10 +22,10 @@ _MOVES = frozenset({"_to_copy", "clone", "copy", "fill", "zero", "masked_fill", 
 _LISTWISE_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "_amp_foreach")
 
 _ROW_WISE = {
-    **dict.fromkeys(allowlist.SOFTMAXES, Doubt.ALIGNMENT),
-    **dict.fromkeys(("sum", "mean", "logsumexp", "linalg_vector_norm"), Doubt.ROW_COUNT),
-    **dict.fromkeys(("amax", "amin", "max", "min", "argmax", "argmin", "any", "all"), Doubt.NONE),
-    **dict.fromkeys(("gather", "scatter", "scatter_add"), Doubt.NONE),
+    **dict.fromkeys(allowlist.SOFTMAXES, RoundingRisk.ALIGNMENT),
+    **dict.fromkeys(("sum", "mean", "logsumexp", "linalg_vector_norm"), RoundingRisk.ROW_COUNT),
+    **dict.fromkeys(("amax", "amin", "max", "min", "argmax", "argmin", "any", "all"), RoundingRisk.NONE),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), RoundingRisk.NONE),
 }
 _NORMS = ("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward")
 _NORMS_WEIGHTS = ("weight", "bias")
@@ -44,12 +44,12 @@ class _NamedArguments:
         self.written = op.written_tensors(args, kwargs)
 
     def recipe(
-        self, leading: Any, doubt: Doubt, view: Callable[[Tensor], Tensor], **changes: Any
+        self, leading: Any, risk: RoundingRisk, view: Callable[[Tensor], Tensor], **changes: Any
     ) -> SlicedCall:
         """Records a call of the op's own kernel. `view` shapes each sliced operand into rows."""
         frozen = {name: self._freeze(name, item, view) for name, item in (self.named | changes).items()}
         args = tuple(frozen.pop(name) for name in self._positional)
-        return SlicedCall(args, frozen, self.op.name, self.op.kernel, tuple(leading), doubt)
+        return SlicedCall(args, frozen, self.op.name, self.op.kernel, tuple(leading), risk)
 
     def _freeze(self, name: str, item: Any, view: Callable[[Tensor], Tensor]) -> Any:
         if type(item) is list:
@@ -62,6 +62,7 @@ class _NamedArguments:
         return SlicedOperand.of(view(item), Role.WRITTEN if is_written else Role.ROWS)
 
 
+@cache
 def may_cover(op: Op) -> bool:
     return _rule_for(op) is not None
 
@@ -130,18 +131,24 @@ def _element_wise(call: _NamedArguments) -> SlicedCall | None:
         return None
     # A fused optimizer splits its work at cache lines, and so leaves a tail only at the very end.
     is_fused = op.name.startswith("_fused")
-    doubt = Doubt.NONE if op.family in _MOVES else Doubt.ALIGNMENT if is_fused else Doubt.POSITION
+    risk = (
+        RoundingRisk.NONE
+        if op.family in _MOVES
+        else RoundingRisk.ALIGNMENT
+        if is_fused
+        else RoundingRisk.POSITION
+    )
     is_uniform = all(each.shape == shape and each.is_contiguous() for each in tensors)
     # Slices of a chain should end where those of its earlier ops do.
     has_rows = len(shape) > 1 and shape[-1] <= _LONG_ROW_ITEMS
     is_in_chain = any(private.storage_identity(each) in hollow.identities for each in tensors)
     if is_uniform and not (has_rows and is_in_chain):
-        recipe = call.recipe([shape.numel()], doubt, lambda tensor: tensor.view(-1, 1))
+        recipe = call.recipe([shape.numel()], risk, lambda tensor: tensor.view(-1, 1))
         recipe.shape, recipe.grain_rows = tuple(shape), _FLAT_GRAIN_ITEMS
         return recipe
     if len(shape) == 1 or is_fused or (op.family in _CHOOSING_BY_STRIDES and not is_uniform):
         return None
-    return call.recipe(shape[:-1], doubt, lambda tensor: tensor.expand(shape))
+    return call.recipe(shape[:-1], risk, lambda tensor: tensor.expand(shape))
 
 
 def _zeros(call: _NamedArguments) -> SlicedCall | None:
@@ -158,7 +165,7 @@ def _zeros(call: _NamedArguments) -> SlicedCall | None:
         call.op.name,
         torch.clone,
         tuple(leading),
-        Doubt.NONE,
+        RoundingRisk.NONE,
     )
 
 
@@ -177,7 +184,7 @@ def _row_wise(call: _NamedArguments) -> SlicedCall | None:
         return call.recipe(first.shape[:-1], _ROW_WISE[call.op.family], _as_it_is, dim=dim)
     if call.op.name != "sum" or wanted != list(range(first.dim() - 1)):
         return None
-    recipe = call.recipe(first.shape[:-1], Doubt.CERTAIN, _as_it_is, dim=[0])
+    recipe = call.recipe(first.shape[:-1], RoundingRisk.CERTAIN, _as_it_is, dim=[0])
     recipe.shape, recipe.is_summed = (
         (*[1] * len(wanted) * bool(call.named.get("keepdim")), first.shape[-1]),
         True,
@@ -196,7 +203,7 @@ def _norm(call: _NamedArguments) -> SlicedCall | None:
         or not _same_rows(sliced)
     ):
         return None
-    return call.recipe(sliced[0].shape[:-1], Doubt.ALIGNMENT, _as_it_is)
+    return call.recipe(sliced[0].shape[:-1], RoundingRisk.ALIGNMENT, _as_it_is)
 
 
 def _nll_loss(call: _NamedArguments) -> SlicedCall | None:
@@ -214,7 +221,7 @@ def _nll_loss(call: _NamedArguments) -> SlicedCall | None:
         return kernel(losses.neg()[:, None], (target == ignored).long(), None, reduction, 1)
 
     operands = SlicedOperand.of(scores), SlicedOperand.of(target[:, None])
-    return SlicedCall(operands, {}, call.op.name, pick, (len(scores),), Doubt.NONE, finish=add_up)
+    return SlicedCall(operands, {}, call.op.name, pick, (len(scores),), RoundingRisk.NONE, finish=add_up)
 
 
 def _nll_loss_backward(call: _NamedArguments) -> SlicedCall | None:
@@ -235,7 +242,7 @@ def _nll_loss_backward(call: _NamedArguments) -> SlicedCall | None:
         None if weight is None else SlicedOperand.of(weight, Role.WHOLE),
         SlicedOperand.of(total_weight, Role.WHOLE),
     )
-    return SlicedCall(operands, {}, call.op.name, spread, (len(scores),), Doubt.NONE)
+    return SlicedCall(operands, {}, call.op.name, spread, (len(scores),), RoundingRisk.NONE)
 
 
 def _product(call: _NamedArguments) -> SlicedCall | None:
@@ -259,7 +266,7 @@ def _product(call: _NamedArguments) -> SlicedCall | None:
             name,
             lambda left, right: kernel(left.t(), right),
             (shared,),
-            Doubt.CERTAIN,
+            RoundingRisk.CERTAIN,
             (rows, columns),
             is_summed=True,
         )
@@ -271,7 +278,7 @@ def _product(call: _NamedArguments) -> SlicedCall | None:
         SlicedOperand.of(right, Role.WHOLE),
     )
     scales = {name: item for name, item in call.named.items() if name in ("alpha", "beta")}
-    return SlicedCall(args, scales, name, kernel, (rows,), Doubt.CERTAIN)
+    return SlicedCall(args, scales, name, kernel, (rows,), RoundingRisk.CERTAIN)
 
 
 # Rows that only change their place
@@ -294,7 +301,7 @@ def _joined(call: _NamedArguments) -> SlicedCall | None:
         "cat",
         call.op.kernel,
         tuple(tensors[0].shape[:-1]),
-        Doubt.NONE,
+        RoundingRisk.NONE,
     )
 
 
@@ -323,7 +330,7 @@ def _placed(
     kernel = partial(_place_rows, edges, length * inner, lambda rows: blank(rows, shape[-1]))
     operands = [SlicedOperand.of(each, Role.ANY_ROWS) for each in parts]
     return SlicedCall(
-        (operands,), {}, call.op.name, kernel, (*shape[:dim], length, *shape[dim + 1 : -1]), Doubt.NONE
+        (operands,), {}, call.op.name, kernel, (*shape[:dim], length, *shape[dim + 1 : -1]), RoundingRisk.NONE
     )
 
 

@@ -10,13 +10,14 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends import hollow
+from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError, SpillError, with_remedy
 from superneurons._base.log import logger
@@ -24,16 +25,17 @@ from superneurons._base.places import current_place, is_in_optimizer
 from superneurons._base.sizes import format_size
 from superneurons._base.storages import unobserved
 from superneurons._base.streak import Streak
-from superneurons._base.tally import Substitution
-from superneurons._memory.memory import Memory
+from superneurons._base.tally import Substitution, Tally
+from superneurons._memory.paging.pager import Pager
+from superneurons._memory.runner import Runner
 from superneurons._ops import allowlist
 from superneurons._ops.costs import guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._ops.recording import current_settings
 from superneurons._variants.tiling import products, proofs, rules
-from superneurons._variants.tiling.calls import Doubt, SlicedCall, Source
+from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, Source
 from superneurons._variants.tiling.deferred import Deferred
-from superneurons._variants.tiling.jobs import SlicedJob, slice_bytes
+from superneurons._variants.tiling.jobs import slice_bytes
 
 _DEFERRED_SHARE = 0.4
 """Results are deferred from this share of one that didn't fit: half as wide, less a few rows."""
@@ -50,15 +52,21 @@ _SURE_OPS = allowlist.SOFTMAXES | {
 }
 """Losses are made of these. A saved tensor in such a chain isn't brought back either."""
 
-_may_cover = cache(rules.may_cover)
-
 
 class Tiling:
     def __init__(
-        self, memory: Memory, run_job: Callable[[SlicedJob], None], run_op: products.RunOp, *, is_wanted: bool
+        self,
+        device: Device,
+        pager: Pager,
+        runner: Runner,
+        tally: Tally,
+        deferred: Deferred,
+        run_op: products.RunOp,
+        *,
+        is_wanted: bool,
     ) -> None:
-        self._memory, self._device, self._run_op = memory, memory.device, run_op
-        self._deferred = Deferred(memory, run_job)
+        self._device, self._pager, self._runner, self._tally = device, pager, runner, tally
+        self._deferred, self._run_op = deferred, run_op
         self._is_wanted = is_wanted
         self.least_deferred_bytes = math.inf
         self._least_failed_bytes: dict[Op, int] = {}
@@ -68,15 +76,6 @@ class Tiling:
         self._nodes_on_main: set[bool] = set()
         """It has both values once autograd has had nodes on the usual stream and on another."""
         self._thread = 0
-
-    @property
-    def is_active(self) -> bool:
-        """Says whether ops have to pass through `intercept`."""
-        return self._memory.is_slicing
-
-    @is_active.setter
-    def is_active(self, is_active: bool) -> None:
-        self._memory.is_slicing = is_active
 
     @property
     def has_deferred(self) -> bool:
@@ -101,7 +100,7 @@ class Tiling:
             self._nodes_on_main.add(self._device.streams.is_on_main())
 
     def end_step(self) -> None:
-        if not self.is_active or threading.get_ident() != self._thread:
+        if not self._runner.is_slicing or threading.get_ident() != self._thread:
             return
         with unobserved():
             self._deferred.end_step()
@@ -109,46 +108,47 @@ class Tiling:
         self._has_sliced_in_step = False
         if self._unsliced.is_long_enough and not self.has_deferred:
             logger.debug("Slicing ends, since %d steps have done without it", self._unsliced.steps)
-            self.is_active, self.least_deferred_bytes = False, math.inf
+            self._runner.is_slicing, self.least_deferred_bytes = False, math.inf
             self._least_failed_bytes.clear()
+            self._nodes_on_main.clear()
 
     def sure_ops(self) -> frozenset[str]:
         """Names the ops that a prediction can count on being sliced."""
         if not self._is_wanted or not hollow.is_possible():
             return frozenset()
-        return _SURE_OPS if self._memory.runner.is_exact else _SURE_OPS | _PRODUCTS
+        return _SURE_OPS if self._runner.is_exact else _SURE_OPS | _PRODUCTS
 
     def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
         """Slices an op that didn't fit and has changed nothing, or else raises `error`."""
-        memory, tensors = self._memory, operands_of(args, kwargs)
+        tensors = operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         buffer = products.buffer_of(op, args, kwargs)
         if (
             not self._is_wanted
-            or (buffer is None and not _may_cover(op))
+            or (buffer is None and not rules.may_cover(op))
             or not hollow.is_possible()
             or not self._are_ours(tensors)
         ):
             raise error
         largest_bytes = _largest_bytes(result_bytes, tensors)
-        if largest_bytes < _LEAST_SLICES * slice_bytes(memory):
+        if largest_bytes < _LEAST_SLICES * slice_bytes(self._device):
             raise error
         if buffer is not None:
-            if memory.runner.is_exact:
+            if self._runner.is_exact:
                 raise with_remedy(error, _INEXACT_REMEDY) from None
             self._least_failed_bytes[op] = largest_bytes
             return self._write_product(buffer, op, args, kwargs)
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
-        if not recipe or (op.may_write and not memory.pager.is_enabled):
+        if not recipe or (op.may_write and not self._pager.is_enabled):
             raise error
         if not self._is_allowed(recipe):
             raise with_remedy(error, _INEXACT_REMEDY) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
-        if not self.is_active and memory.tally.sliced_ops:
+        if not self._runner.is_slicing and self._tally.sliced_ops:
             self._unsliced.back_off()
-        self.is_active = True
+        self._runner.is_slicing = True
         self.note_stream(tensors)
         self._least_failed_bytes[op] = largest_bytes
         if not is_in_optimizer(sys._getframe()):
@@ -168,34 +168,25 @@ class Tiling:
         storages = [storage for storage in read if storage is not None]
         recipe, buffer = None, products.buffer_of(op, args, kwargs)
         if (
-            (buffer is not None or _may_cover(op))
+            (buffer is not None or rules.may_cover(op))
             and (storages or self._is_large(op, args, kwargs, tensors))
             and self._are_ours(tensors)
         ):
-            if buffer is not None and not self._memory.runner.is_exact:
+            if buffer is not None and not self._runner.is_exact:
                 return self._write_product(buffer, op, args, kwargs)
             with unobserved():
                 recipe = self._find_recipe(op, args, kwargs)
             if recipe and self._is_allowed(recipe):
                 return self._carry_out(op, args, recipe)
-        if not self._fill(storages, may_be_away=False):
-            size_bytes = sum(map(UntypedStorage.nbytes, storages)) + _LEAST_SLICES * slice_bytes(self._memory)
+        if not deferred.try_to_fill(storages, may_be_away=False):
+            size_bytes = sum(map(UntypedStorage.nbytes, storages)) + _LEAST_SLICES * slice_bytes(self._device)
             size_bytes += guess_output_bytes(op, args, kwargs, tensors)
             hint = f" {_INEXACT_REMEDY}" if recipe or buffer is not None else ""
-            raise self._memory.runner.explain(op.name, size_bytes, hint)
+            raise self._runner.explain(op.name, size_bytes, hint)
         return NotImplemented
 
-    def _fill(self, storages: list[UntypedStorage], *, may_be_away: bool) -> bool:
-        """Makes storages whole, and says whether there was room. An error would hold on to their memory."""
-        try:
-            for storage in storages:
-                self._deferred.fill(storage, may_be_away=may_be_away)
-        except BudgetError:
-            return False
-        return True
-
     def _is_large(self, op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> bool:
-        if self._memory.runner.is_exact and op.name in _PRODUCTS:
+        if self._runner.is_exact and op.name in _PRODUCTS:
             return False
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         if _largest_bytes(result_bytes, tensors) >= self._least_failed_bytes.get(op, math.inf):
@@ -218,10 +209,9 @@ class Tiling:
         if not recipe or all(each.device != self._device.torch_device for each in recipe.operands):
             return None
         recipe.settings = current_settings(self._device.torch_device.type, is_tuned=True)
-        for tensor in filter(private.is_of_parameter, filter(self._device.is_plain, tensors_in(args))):
-            self._memory.store.tracker.track(tensor).is_weight = True
+        self._deferred.note_weights(filter(self._device.is_plain, tensors_in(args)))
         try:
-            recipe.results = self._memory.runner.attempt(partial(proofs.find_results, recipe))
+            recipe.results = self._runner.attempt(partial(proofs.find_results, recipe))
         except (RuntimeError, IndexError) as error:
             if isinstance(error, BudgetError):
                 raise
@@ -230,18 +220,17 @@ class Tiling:
         return recipe
 
     def _is_allowed(self, recipe: SlicedCall) -> bool:
-        memory = self._memory
         with unobserved():
-            if memory.runner.attempt(partial(proofs.keeps_bits, recipe, slice_bytes(memory))):
+            if self._runner.attempt(partial(proofs.keeps_bits, recipe, slice_bytes(self._device))):
                 return True
-        if not memory.runner.is_exact:
+        if not self._runner.is_exact:
             row_items = max(each.row_items for each in recipe.operands if each.layout.shape)
             self._count_substitution(recipe.name, (*recipe.leading, row_items))
-        return not memory.runner.is_exact
+        return not self._runner.is_exact
 
     def _count_substitution(self, name: str, shape: tuple[int, ...]) -> None:
         substitution = Substitution(current_place().module, name, " × ".join(map(str, shape)), "slices")
-        self._memory.tally.substitutions[substitution] += 1
+        self._tally.substitutions[substitution] += 1
 
     def _write_product(self, buffer: Tensor, op: Op, args: Arguments, kwargs: Keywords) -> Tensor:
         self._count_substitution(op.name, tuple(buffer.shape))
@@ -249,7 +238,7 @@ class Tiling:
 
     def _carry_out(self, op: Op, args: Arguments, recipe: SlicedCall) -> Any:
         deferred, results = self._deferred, recipe.results
-        self._memory.tally.sliced_ops += 1
+        self._tally.sliced_ops += 1
         self._has_sliced_in_step = True
         if op.may_write:
             if not isinstance(recipe.written[0].base, Source):
@@ -264,7 +253,7 @@ class Tiling:
             for tensor in tensors_in(args[1:]):
                 self.before_unseen_use(tensor, is_write=False)
             with unobserved():
-                return self._memory.runner.attempt(partial(finish, *tensors, *args))
+                return self._runner.attempt(partial(finish, *tensors, *args))
         return tensors if op.is_listwise else tensors[0] if len(results) == 1 else tuple(tensors)
 
     def _should_defer(self, recipe: SlicedCall) -> bool:
@@ -273,14 +262,14 @@ class Tiling:
             result
             and result.size_bytes >= self.least_deferred_bytes
             and result.device == self._device.torch_device
-            and not (others or recipe.is_summed or recipe.finish or recipe.doubt is Doubt.ROW_COUNT)
+            and not (others or recipe.is_summed or recipe.finish or recipe.risk is RoundingRisk.ROW_COUNT)
             and self._sees_every_node
             # Autograd takes the address of a gradient that passes from one stream to another.
             and not (len(self._nodes_on_main) > 1 and private.running_backward_node())
             and not self._deferred.must_end_chain(recipe)
             and not is_in_optimizer(sys._getframe())
             # Without paging there may be no room for it, and a spoiled profile is better than an error.
-            and not (self._memory.pager.is_enabled and private.is_profiling_shapes())
+            and not (self._pager.is_enabled and private.is_profiling_shapes())
         )
 
     # What no op announces
@@ -296,7 +285,7 @@ class Tiling:
 
     def before_addresses_are_taken(self) -> None:
         """Makes all tensors whole. On another thread it can't, since ops may be running meanwhile."""
-        if self.is_active and threading.get_ident() == self._thread:
+        if self._runner.is_slicing and threading.get_ident() == self._thread:
             self.make_all_whole()
 
     def make_all_whole(self, most_bytes: Callable[[], float] = lambda: math.inf) -> None:
@@ -304,7 +293,7 @@ class Tiling:
 
         def fill(storage: UntypedStorage) -> None:
             if self._device.used_bytes() + storage.nbytes() <= most_bytes():
-                self._fill([storage], may_be_away=True)
+                self._deferred.try_to_fill([storage], may_be_away=True)
 
         with unobserved(), contextlib.suppress(SpillError), contextlib.ExitStack() as stack:
             for storage in reversed(self._deferred.storages()):
