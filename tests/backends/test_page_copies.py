@@ -25,7 +25,10 @@ KIB, MIB = 1 << 10, 1 << 20
 def mover():
     device = open_device("cpu")
     with device.limit(1 << 45, mock.Mock(reclaim=lambda size_bytes, is_needed: 0)):
-        yield device.make_mover(device.make_tiers(SpillSettings(spill_folder(), None, None)))
+        (tier,) = device.make_tiers(SpillSettings(spill_folder(), None, None))
+        tier.open()
+        yield device.make_mover([tier])
+        tier.close()
 
 
 def random_bytes(size_bytes):
@@ -96,7 +99,7 @@ def test_a_write_that_is_undone_during_the_copy_never_comes_back(mover):
 def test_damage_is_noticed(mover, damage, cause):
     tensor = random_bytes(6 * MIB)
     copy = written_copy(mover, tensor)
-    damage(f"/proc/self/fd/{copy.spill.extent.file.descriptor}")
+    damage(f"/proc/self/fd/{copy.spill.file.descriptor}")
     with pytest.raises(superneurons.SpillError, match=cause):
         read_back(copy)
 

@@ -38,15 +38,8 @@ needs_compiler = pytest.mark.skipif(
     ],
 )
 def test_fuzzer(tmp_path, sanitizers, arguments):
-    parts = ("pool", "blocks", "paging", "guard", "background", "fingerprint")
+    parts = ("pool", "blocks", "paging", "guard")
     assert fuzz("pool", parts, sanitizers, arguments, tmp_path) == [(0, "")] * 2
-
-
-@needs_compiler
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_fuzzer_of_transfers(tmp_path, sanitizers):
-    parts = ("transfers", "background", "fingerprint")
-    assert fuzz("transfers", parts, sanitizers, ["1"], tmp_path) == [(0, "")] * 2
 
 
 @needs_compiler

@@ -160,7 +160,7 @@ def test_a_damaged_copy_raises_and_never_trains():
         page_out(run)
         tensor = torch.ones(MIB)
         page_out(run, tensor)
-        offset = pages.find(tensor.untyped_storage()).spill.extent.lease.offset
+        offset = pages.find(tensor.untyped_storage()).spill.offset
         flip_one_bit(spill_path(run), offset)
         with pytest.raises(superneurons.SpillError, match="checksum"):
             tensor.sum()

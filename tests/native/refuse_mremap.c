@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "blocks.h"
-#include "fingerprint.h"
 #include "paging.h"
 
 #define SIZE (8 << 20)
@@ -41,6 +40,12 @@ void *__wrap_mremap(void *source, size_t old_size, size_t size, int flags, void 
     return after_a_look(__real_mremap(source, old_size, size, flags, target));
 }
 
+static uint64_t sum_bytes(const void *data, size_t size, uint64_t seed) {
+    uint64_t sum = 0;
+    for (size_t at = 0; at < size; at++) sum += ((const unsigned char *)data)[at];
+    return sum;
+}
+
 static int64_t restore(char *range, int file) {
     char *staging = blocks_build(SIZE, SIZE);
     CHECK(staging && pread(file, staging, SIZE, 0) == SIZE);
@@ -58,9 +63,9 @@ static void page_out_and_in(int flags, int moves) {
     CHECK(opened && range);
     int file = fileno(opened);
     for (size_t at = 0; at < SIZE; at++) range[at] = expected[at] = 1 + at % 251;
-    uint64_t fingerprint = fingerprint_of(range, SIZE, 0);
+    uint64_t checksum = sum_bytes(range, SIZE, 0);
     CHECK(pwrite(file, range, SIZE, 0) == SIZE);
-    CHECK(paging_map_file((Paged){range, range, SIZE, false, 1}, file, 0, fingerprint));
+    CHECK(paging_map_file((Paged){range, range, SIZE, false, 1}, file, 0, checksum));
     range[0] = expected[0] = range[SIZE - 1] = expected[SIZE - 1] = 7;
 
     refused_flags = flags, allowed_moves = moves, refusals = 0;
@@ -68,7 +73,7 @@ static void page_out_and_in(int flags, int moves) {
     CHECK(refusals && is_back == (flags == MREMAP_DONTUNMAP));
     range[1] = expected[1] = range[SIZE - 2] = expected[SIZE - 2] = 9;
     if (!is_back) {
-        CHECK(!paging_settle(range, 1, 0, SIZE, file, 0, &fingerprint));
+        CHECK(!paging_settle(range, 1, 0, SIZE, file, 0, &checksum));
         CHECK(!memcmp(range, expected, SIZE));
         refused_flags = 0;
         CHECK(restore(range, file) >= 0);
@@ -80,6 +85,7 @@ static void page_out_and_in(int flags, int moves) {
 
 int main(void) {
     blocks_init();
+    paging_set_hash(sum_bytes, 1 << 20);
     for (int moves = 0; moves < 2; moves++) {
         page_out_and_in(MREMAP_DONTUNMAP, moves);
         page_out_and_in(MREMAP_FIXED, moves);

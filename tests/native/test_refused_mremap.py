@@ -13,7 +13,7 @@ NATIVE = ROOT / "src/superneurons/_backends/cpu/native"
 @needs_paging
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_range_never_reads_as_zeros(tmp_path):
-    sources = [NATIVE / f"{part}.c" for part in ("blocks", "paging", "guard", "fingerprint")]
+    sources = [NATIVE / f"{part}.c" for part in ("blocks", "paging", "guard")]
     options = ["-D_GNU_SOURCE", "-O1", "-Wall", "-Werror", f"-I{NATIVE}", "-Wl,--wrap=mmap,--wrap=mremap"]
     program = tmp_path / "refuse_mremap"
     subprocess.run(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from superneurons._tiers.pinned import PinnedTier
-from superneurons._tiers.ranges import ALIGNMENT, Slab, SlabRanges
+from superneurons._tiers.ranges import ALIGNMENT, Ranges, Slab
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -47,7 +47,7 @@ def of_mib(size):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_pieces_never_overlap_nor_span_slabs_that_touch(seed):
-    choices, ranges, pieces, slab_bytes = random.Random(seed), SlabRanges(), [], 50 * ALIGNMENT
+    choices, ranges, pieces, slab_bytes = random.Random(seed), Ranges(), [], 50 * ALIGNMENT
     for number in range(4):
         ranges.add(Slab(number * slab_bytes, slab_bytes))
     for _ in range(1000):

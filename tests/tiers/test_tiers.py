@@ -1,4 +1,3 @@
-import random
 import threading
 
 import pytest
@@ -11,23 +10,6 @@ from superneurons._backends.spill_settings import SpillSettings
 from superneurons._memory.records import Location
 from superneurons._memory.store import Store
 from superneurons._tiers import spill_file
-from superneurons._tiers.ranges import ALIGNMENT, Ranges, aligned
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_ranges_never_overlap_and_merge_when_freed(seed):
-    choices, ranges, leases = random.Random(seed), Ranges(200 * ALIGNMENT), []
-    for _ in range(1000):
-        if leases and choices.random() < 0.45:
-            del leases[choices.randrange(len(leases))]
-        else:
-            leases += filter(None, [ranges.take(choices.randrange(1, 20 * ALIGNMENT))])
-        spans = sorted((lease.offset, lease.offset + aligned(lease.size_bytes)) for lease in leases)
-        edges = [0, *(edge for span in spans for edge in span), 200 * ALIGNMENT]
-        assert edges == sorted(edges)
-    leases.clear()
-    assert ranges.take(200 * ALIGNMENT)
-    assert ranges.take(200 * ALIGNMENT + 1) is None
 
 
 @pytest.mark.parametrize("direct", [True, False])

@@ -1,93 +1,177 @@
-"""The disk tier: one thread writes and one reads, and every spill carries a checksum."""
+"""Copies activations and state to a spill file and back on background threads, with a checksum for each."""
 
 import contextlib
 import mmap
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import xxhash
 from torch import UntypedStorage
 
 from superneurons._base.errors import SpillError
+from superneurons._base.sizes import MIB
 from superneurons._plan.link import Link
-from superneurons._tiers.base import Speed, Spill, Tier, Transfer
-from superneurons._tiers.failures import explain_failure
-from superneurons._tiers.ranges import Lease, Ranges, aligned
+from superneurons._tiers.base import Speed, Tier, Transfer
+from superneurons._tiers.disk_queue import BATCH_BYTES, DiskQueue
+from superneurons._tiers.ranges import Piece, Ranges, Slab, aligned
 from superneurons._tiers.spill_file import SpillFile
-from superneurons._tiers.worker import Worker
 
+CHECKSUM_BLOCK_BYTES = MIB
 _LATENCY_SECONDS = 200e-6
-_DIRECT_CHUNK_BYTES = 16 << 20
+_DIRECT_CHUNK_BYTES = 16 * MIB
+
+
+def _checksum_of(data: memoryview, offset: int) -> int:
+    """Adds up the hashes of the blocks of a copy from `offset` on, so that a block can be rewritten alone."""
+    total = 0
+    for at in range(0, len(data), CHECKSUM_BLOCK_BYTES):
+        # Unlike the one-call form, this lets other threads run in every version of xxhash.
+        total += xxhash.xxh3_64(data[at : at + CHECKSUM_BLOCK_BYTES], offset + at).intdigest()
+    return total
 
 
 class Window(Protocol):
-    """A storage's bytes, as a disk thread reaches them."""
+    """A window lets a disk thread reach a storage's bytes."""
 
     @property
     def direct(self) -> memoryview:
-        """The whole pages at its start that the disk can use in place, if any."""
+        """Returns the whole pages at its start that the disk can use in place, if any."""
 
     def read(self, offset: int, into: memoryview) -> None: ...
 
     def write(self, offset: int, data: memoryview) -> None: ...
 
 
-@dataclass(slots=True)
-class Extent:
-    file: SpillFile
-    lease: Lease
-    checksum: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class DiskSpill:
-    tier: "DiskTier"
-    extent: Extent
-    written: Transfer
+    """This is the `Spill` for a range of the spill file."""
+
+    def __init__(self, tier: "DiskTier", file: SpillFile, piece: Piece, source: Window) -> None:
+        self._tier = tier
+        self._piece = piece
+        self.file = file
+        self.offset, self.size_bytes = piece.address, piece.size_bytes
+        self.checksum: int | None = None
+        """It is None until all the bytes have been written."""
+        self.written: Transfer = tier.writes.copy(self, source)
 
     def load(self, into: UntypedStorage) -> Transfer:
-        return self.tier.load(self.extent, into)
+        if os.getpid() != self.file.process:
+            raise SpillError(
+                "This graph was offloaded by the parent process, which may since have reused the space. "
+                "Run its forward pass again in the child."
+            )
+        return self._tier.reads.copy(self, self._tier.open_window(into))
 
 
-class _Lane:
-    """One direction of travel."""
+class _DiskCopy(NamedTuple):
+    spill: DiskSpill
+    window: Window
 
-    def __init__(self, name: str, staging_bytes: int) -> None:
-        self.worker = Worker(f"superneurons-{name}")
+
+class _Chunk(NamedTuple):
+    """A chunk is some bytes of a copy, either in their place or in a staging buffer."""
+
+    copy: _DiskCopy
+    offset: int
+    data: memoryview
+    is_staged: bool
+
+
+class _Direction(DiskQueue[_DiskCopy]):
+    """Writes and reads each have their own queue, staging buffers and measured speed."""
+
+    def __init__(self, staging_bytes: int, threads: int, *, is_write: bool) -> None:
+        name = "superneurons-write" if is_write else "superneurons-read"
+        super().__init__(name, threads, is_run_by_waiter=not is_write)
+        self._is_write = is_write
         self.speed = Speed(500e6)
         self.cpu_speed = Speed(5e9)
         self._staging_bytes = staging_bytes
+        self._spare_staging: list[memoryview] = []
+        self._timed_until = 0.0
 
-    @cached_property
-    def _staging(self) -> memoryview:
-        if sys.platform != "linux":
-            return memoryview(mmap.mmap(-1, self._staging_bytes))
-        staging = mmap.mmap(-1, self._staging_bytes, mmap.MAP_PRIVATE)
-        # A huge page reaches the disk as one segment, at about twice the speed.
-        with contextlib.suppress(OSError):
-            staging.madvise(mmap.MADV_HUGEPAGE)
-        return memoryview(staging)
+    def copy(self, spill: DiskSpill, window: Window) -> Transfer:
+        return self.submit(spill.offset, spill.offset + aligned(spill.size_bytes), _DiskCopy(spill, window))
 
-    def pieces(self, window: Window, size_bytes: int) -> Iterator[tuple[int, memoryview, int]]:
-        """Each piece's offset, its page-aligned buffer, and how many of its bytes are staged (0: none)."""
+    def _move(self, batch: list[_DiskCopy]) -> None:
         started, cpu_started = time.perf_counter(), time.thread_time()
-        direct = window.direct
-        for offset in range(0, len(direct), _DIRECT_CHUNK_BYTES):
-            yield offset, direct[offset : offset + _DIRECT_CHUNK_BYTES], 0
-        for offset in range(len(direct), size_bytes, self._staging_bytes):
-            staged = min(self._staging_bytes, size_bytes - offset)
-            yield offset, self._staging[: aligned(staged)], staged
-        self.add_timing(size_bytes, time.perf_counter() - started, time.thread_time() - cpu_started)
-
-    def add_timing(self, size_bytes: int, seconds: float, cpu_seconds: float) -> None:
+        try:
+            staging = self._spare_staging.pop()
+        except IndexError:
+            staging = _staging_buffer(self._staging_bytes)
+        try:
+            (_write if self._is_write else _read)(batch, staging)
+        finally:
+            self._spare_staging.append(staging)
+        # Copies overlap, and each moment is counted for only one of them.
+        started, self._timed_until = max(started, self._timed_until), time.perf_counter()
+        seconds, size_bytes = self._timed_until - started, sum(spill.size_bytes for spill, _ in batch)
         self.speed.add(size_bytes, max(seconds - _LATENCY_SECONDS, seconds / 2))
-        self.cpu_speed.add(size_bytes, cpu_seconds)
+        self.cpu_speed.add(size_bytes, time.thread_time() - cpu_started)
+
+
+def _staging_buffer(size_bytes: int) -> memoryview:
+    """Returns page-aligned memory, for bytes that the disk can't use in place."""
+    if sys.platform != "linux":
+        return memoryview(mmap.mmap(-1, size_bytes))
+    buffer = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    # A huge page reaches the disk as one segment, at about twice the speed.
+    with contextlib.suppress(OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(buffer)
+
+
+def _requests(copies: list[_DiskCopy], staging: memoryview) -> Iterator[tuple[int, memoryview, list[_Chunk]]]:
+    """Yields, for each call to the disk, an offset in the file, a buffer, and the chunks in that buffer."""
+    spill, window = copy = copies[0]
+    if len(copies) > 1:
+        starts = [each.spill.offset - spill.offset for each in copies]
+        views = [staging[at : at + each.spill.size_bytes] for at, each in zip(starts, copies, strict=True)]
+        chunks = [_Chunk(each, 0, view, len(view) > 0) for each, view in zip(copies, views, strict=True)]
+        yield spill.offset, staging[: starts[-1] + aligned(len(views[-1]))], chunks
+        return
+    direct = window.direct[: spill.size_bytes]
+    if len(direct) < spill.size_bytes:
+        direct = direct[: len(direct) // CHECKSUM_BLOCK_BYTES * CHECKSUM_BLOCK_BYTES]
+    for offset in range(0, len(direct), _DIRECT_CHUNK_BYTES):
+        data = direct[offset : offset + _DIRECT_CHUNK_BYTES]
+        yield spill.offset + offset, data, [_Chunk(copy, offset, data, False)]
+    for offset in range(len(direct), spill.size_bytes, len(staging)):
+        data = staging[: spill.size_bytes - offset]
+        yield spill.offset + offset, staging[: aligned(len(data))], [_Chunk(copy, offset, data, True)]
+
+
+def _write(copies: list[_DiskCopy], staging: memoryview) -> None:
+    checksums: Counter[DiskSpill] = Counter()
+    for file_offset, buffer, chunks in _requests(copies, staging):
+        for (spill, window), offset, data, is_staged in chunks:
+            if is_staged:
+                window.read(offset, data)
+            checksums[spill] += _checksum_of(data, offset)
+        spill.file.write(buffer, file_offset)
+    for spill, _ in copies:
+        spill.checksum = checksums[spill] % 2**64
+
+
+def _read(copies: list[_DiskCopy], staging: memoryview) -> None:
+    file = copies[0].spill.file
+    checksums: Counter[DiskSpill] = Counter()
+    for file_offset, buffer, chunks in _requests(copies, staging):
+        file.read(buffer, file_offset)
+        for (spill, window), offset, data, is_staged in chunks:
+            checksums[spill] += _checksum_of(data, offset)
+            if is_staged:
+                window.write(offset, data)
+    if any(checksums[spill] % 2**64 != spill.checksum for spill, _ in copies):
+        raise SpillError(
+            f"The spill file in {str(file.folder)!r} is damaged: its checksum doesn't match. "
+            "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
+        )
 
 
 class DiskTier(Tier):
@@ -97,104 +181,49 @@ class DiskTier(Tier):
         limit_bytes: int,
         open_window: Callable[[UntypedStorage], Window],
         *,
-        staging_bytes: int,
-        shares_cores_with_compute: bool,
+        is_for_cpu: bool,
     ) -> None:
         self._folder = folder
         self.limit_bytes = limit_bytes
-        self._open_window = open_window
-        self._shares_cores = shares_cores_with_compute
-        self._ranges = Ranges(self.limit_bytes)
+        self.open_window = open_window
+        self._is_for_cpu = is_for_cpu
+        self._ranges = Ranges()
+        self._ranges.add(Slab(0, limit_bytes))
         self._file: SpillFile | None = None
-        self._out, self._in = _Lane("write", staging_bytes), _Lane("read", staging_bytes)
-        self._process = os.getpid()
+        # A CPU's buffers count against its budget. One thread waits for the disk while the other stages.
+        staging_bytes, writers = (BATCH_BYTES, 2) if is_for_cpu else (16 * MIB, 1)
+        self.writes = _Direction(staging_bytes, writers, is_write=True)
+        self.reads = _Direction(staging_bytes, 1, is_write=False)
 
     def describe(self) -> str:
         return f"disk ({str(self._folder)!r})"
 
     def link(self) -> Link:
-        cpu_seconds_per_byte = sum(1 / lane.cpu_speed.bytes_per_second for lane in (self._out, self._in)) / 2
+        cpu_seconds_per_byte = (
+            sum(1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)) / 2
+        )
         return Link(
-            self._out.speed.bytes_per_second,
-            self._in.speed.bytes_per_second,
+            self.writes.speed.bytes_per_second,
+            self.reads.speed.bytes_per_second,
             _LATENCY_SECONDS,
-            cpu_seconds_per_byte if self._shares_cores else 0.0,
+            cpu_seconds_per_byte if self._is_for_cpu else 0.0,
         )
 
     def open(self) -> None:
-        self._out.worker.start()
-        self._in.worker.start()
+        self.writes.start()
+        self.reads.start()
 
     def close(self) -> None:
-        self._out.worker.stop()
-        self._in.worker.stop()
+        self.writes.stop()
+        self.reads.stop()
         if self._ranges.is_unused():
             self._file = None
 
-    def store(self, storage: UntypedStorage) -> Spill | None:
-        if (extent := self.reserve(storage.nbytes())) is None:
-            return None
-        job = self._out.worker.submit(partial(self._write, extent, self._open_window(storage)))
-        return DiskSpill(self, extent, job)
+    def store(self, storage: UntypedStorage) -> DiskSpill | None:
+        return self.store_from(self.open_window(storage), storage.nbytes())
 
-    def reserve(self, size_bytes: int) -> Extent | None:
-        """Space in the spill file, unless the tier is full."""
-        if self._file is None:
-            try:
-                self._file = SpillFile(self._folder)
-            except OSError as error:
-                raise self._failure("create a spill file", error) from None
-        lease = self._ranges.take(size_bytes)
-        return Extent(self._file, lease) if lease else None
-
-    def load(self, extent: Extent, into: UntypedStorage) -> Transfer:
-        self.check_process()
-        return self._in.worker.submit(partial(self._read, extent, self._open_window(into)))
-
-    def add_timing(self, extent: Extent, seconds: float, cpu_seconds: float, *, is_write: bool) -> None:
-        """For a copy that the tier's own threads didn't make."""
-        (self._out if is_write else self._in).add_timing(extent.lease.size_bytes, seconds, cpu_seconds)
-
-    def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise SpillError(
-                "This graph was offloaded by the parent process, which may since have reused the space. "
-                "Run its forward pass again in the child."
-            )
-
-    def _write(self, extent: Extent, window: Window) -> None:
-        digest = xxhash.xxh3_64()
-        try:
-            for offset, buffer, staged in self._out.pieces(window, extent.lease.size_bytes):
-                if staged:
-                    window.read(offset, buffer[:staged])
-                digest.update(buffer[: staged or None])
-                extent.file.write(buffer, extent.lease.offset + offset)
-        except OSError as error:
-            raise self.explain_failed_copy(error, is_write=True) from None
-        extent.checksum = digest.intdigest()
-
-    def _read(self, extent: Extent, window: Window) -> None:
-        digest = xxhash.xxh3_64()
-        try:
-            for offset, buffer, staged in self._in.pieces(window, extent.lease.size_bytes):
-                extent.file.read(buffer, extent.lease.offset + offset)
-                digest.update(buffer[: staged or None])
-                if staged:
-                    window.write(offset, buffer[:staged])
-        except OSError as error:
-            raise self.explain_failed_copy(error, is_write=False) from None
-        if digest.intdigest() != extent.checksum:
-            raise self.explain_damage()
-
-    def explain_damage(self) -> SpillError:
-        return SpillError(
-            f"The spill file in {str(self._folder)!r} is damaged: its checksum doesn't match. "
-            "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
-        )
-
-    def explain_failed_copy(self, cause: OSError, *, is_write: bool) -> SpillError:
-        return self._failure("write to the spill file" if is_write else "read the spill file", cause)
-
-    def _failure(self, attempt: str, cause: OSError) -> SpillError:
-        return explain_failure(f"Couldn't {attempt} in {str(self._folder)!r}", cause)
+    def store_from(self, source: Window, size_bytes: int) -> DiskSpill | None:
+        """Starts a copy of the bytes behind a window, or returns None if the tier is full."""
+        self._file = self._file or SpillFile(self._folder)
+        piece = self._ranges.take(size_bytes)
+        return DiskSpill(self, self._file, piece, source) if piece else None

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 
 from superneurons._plan.link import Link
 from superneurons._tiers.base import Shortage, Tier, Transfer
-from superneurons._tiers.ranges import ALIGNMENT, Piece, Slab, SlabRanges, aligned
+from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 
 SLAB_BYTES = 256 << 20
 """What a tier grows by, if it can."""
@@ -70,7 +70,7 @@ class SlabTier(Tier):
         self.limit_bytes = limit_bytes
         self.copier = copier
         self._allocate = allocate
-        self._ranges = SlabRanges()
+        self._ranges = Ranges()
         self._turned_away: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._refused_bytes = self._requests_until_retry = 0
 
@@ -177,7 +177,7 @@ class PinnedTier(SlabTier):
     def __init__(self, copier: Copier, pinned: Allocate, ordinary: Allocate, limit_bytes: int) -> None:
         super().__init__(copier, pinned, limit_bytes)
         self._allocate_ordinary = ordinary
-        self._ordinary = SlabRanges()
+        self._ordinary = Ranges()
 
     @property
     def held_bytes(self) -> int:
@@ -200,7 +200,7 @@ class PinnedTier(SlabTier):
         return slab is not None
 
 
-def _take_some(ranges: SlabRanges, size_bytes: int) -> Piece | None:
+def _take_some(ranges: Ranges, size_bytes: int) -> Piece | None:
     """As much of this as the largest gap holds."""
     gap_bytes = ranges.largest_gap_bytes()
     if gap_bytes < size_bytes and gap_bytes * _MAX_PIECES_PER_SLAB < SLAB_BYTES:

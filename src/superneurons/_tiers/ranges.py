@@ -1,4 +1,4 @@
-"""Hands out space, in a file or in slabs of memory."""
+"""Hands out ranges of a file or of slabs of memory, and takes each back once its owner has let go of it."""
 
 import weakref
 from bisect import bisect_left, insort
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 
 ALIGNMENT = 4096
-_OFFSET_BITS = 48
+_OFFSET_BITS = 64
 _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 
 
@@ -16,59 +16,15 @@ def aligned(size_bytes: int) -> int:
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
-class Lease:
-    """A range that is free again once this object is gone."""
-
-    offset: int
-    size_bytes: int
-
-
-class Ranges:
-    """Space in a file, handed out first-fit, which keeps the file short."""
-
-    def __init__(self, capacity_bytes: int) -> None:
-        self._free = [(0, capacity_bytes)]  # (start, end), sorted and never adjacent
-        self._leased: dict[weakref.ref[Lease], tuple[int, int]] = {}
-        # A lease can die on any thread, in the middle of anything, so its death is only queued.
-        self._expired: deque[weakref.ref[Lease]] = deque()
-
-    def take(self, size_bytes: int) -> Lease | None:
-        self._collect()
-        needed = aligned(max(size_bytes, 1))
-        for position, (start, end) in enumerate(self._free):
-            if end - start >= needed:
-                self._free[position : position + 1] = [(start + needed, end)] if end - start > needed else []
-                lease = Lease(start, size_bytes)
-                self._leased[weakref.ref(lease, self._expired.append)] = (start, start + needed)
-                return lease
-        return None
-
-    def is_unused(self) -> bool:
-        return all(lease() is None for lease in self._leased)
-
-    def _collect(self) -> None:
-        while self._expired:
-            start, end = self._leased.pop(self._expired.popleft())
-            first = last = bisect_left(self._free, (start, end))
-            if first and self._free[first - 1][1] == start:
-                first -= 1
-                start = self._free[first][0]
-            if last < len(self._free) and self._free[last][0] == end:
-                end = self._free[last][1]
-                last += 1
-            self._free[first:last] = [(start, end)]
-
-
-@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Slab:
-    """Memory that is given back once this object is gone."""
+    """A slab is memory that is given back once this object is gone, or all the offsets of a file."""
 
     address: int
     size_bytes: int
 
 
 class Piece:
-    """A range of a slab, which keeps the slab alive. It is free again once this object is gone."""
+    """A piece is a range of a slab, and keeps it alive. The range is free again once this object is gone."""
 
     __slots__ = ("__weakref__", "address", "size_bytes", "slab")
 
@@ -78,8 +34,8 @@ class Piece:
         self.size_bytes = size_bytes
 
 
-class SlabRanges:
-    """Space in many slabs, handed out best-fit, which keeps large gaps whole for large requests.
+class Ranges:
+    """Hands out pieces of slabs by best fit, which keeps large gaps whole, and so keeps a file short.
 
     A position is a slab's number followed by an offset, so slabs never touch, wherever their addresses are.
     A gap enters the three tables in one order and leaves them in the other. Ctrl-C in between can therefore
@@ -94,6 +50,7 @@ class SlabRanges:
         self._start_of: dict[int, int] = {}
         self._by_size: list[tuple[int, int]] = []  # (size, start), sorted
         self._taken: dict[weakref.ref[Piece], tuple[int, int]] = {}
+        # A piece can die on any thread, in the middle of anything, so its death is only queued.
         self._expired: deque[weakref.ref[Piece]] = deque()
 
     def add(self, slab: Slab) -> None:
@@ -105,7 +62,7 @@ class SlabRanges:
     def take(self, size_bytes: int) -> Piece | None:
         if self._expired:
             self._collect()
-        needed = -(-size_bytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        needed = aligned(size_bytes) or ALIGNMENT
         at = bisect_left(self._by_size, (needed, 0))
         if at == len(self._by_size):
             return None
@@ -118,12 +75,15 @@ class SlabRanges:
         self._taken[weakref.ref(piece, self._expired.append)] = (start, start + needed)
         return piece
 
+    def is_unused(self) -> bool:
+        return all(piece() is None for piece in self._taken)
+
     def largest_gap_bytes(self) -> int:
         self._collect()
         return self._by_size[-1][0] if self._by_size else 0
 
     def unused_bytes(self) -> int:
-        """In slabs of which nothing is taken."""
+        """Returns the size of the slabs of which nothing is taken."""
         return sum(self._slabs[number].size_bytes for number in self._unused_numbers())
 
     def drop_unused(self) -> None:
@@ -156,7 +116,7 @@ class SlabRanges:
         insort(self._by_size, (end - start, start))
 
     def _remove_gap(self, start: int) -> int:
-        """Returns its end."""
+        """Removes a gap from the tables, and returns its end."""
         end = self._end_of[start]
         at = bisect_left(self._by_size, gap := (end - start, start))
         if at < len(self._by_size) and self._by_size[at] == gap:

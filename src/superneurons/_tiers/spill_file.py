@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,6 @@ from superneurons._tiers.failures import explain_failure, is_out_of_descriptors
 
 if sys.platform != "win32":
     import fcntl
-
-TOO_SHORT = (errno.EIO, "the file is shorter than what was written")
 
 
 def is_ram_backed(folder: Path) -> bool:
@@ -53,36 +52,56 @@ def default_folder() -> Path | None:
 
 
 class SpillFile:
-    """Only its owner can open it, and it vanishes with the process, however that ends.
+    """This file has no name, so only its owner can open it, and it vanishes however the process ends.
 
-    Offsets, lengths and buffers must be aligned to pages.
+    Offsets, lengths and buffers must be aligned to pages. Every failure is raised as a `SpillError`.
     """
 
     def __init__(self, folder: Path) -> None:
-        file = tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-")  # noqa: SIM115
+        self.folder = folder
+        self.process = os.getpid()
+        try:
+            file = tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-")  # noqa: SIM115
+        except OSError as error:
+            raise self.explain("create a spill file", error) from None
         self.close = weakref.finalize(self, file.close)
         self._file = file
         self.descriptor = file.fileno()
         self._position_lock = threading.Lock()
-        self.is_direct = _bypass_page_cache(self.descriptor)
+        self._is_direct = _bypass_page_cache(self.descriptor)
 
     def write(self, data: memoryview, offset: int) -> None:
-        done = 0
-        while done < len(data):
-            count = self._write_some(data[done:], offset + done)
-            if not count:
-                raise OSError(errno.EIO, "the disk accepted no bytes")
-            done += count
-        self._forget_cached_pages(offset, done)
+        self._move_all(
+            self._write_some, data, offset, "write to the spill file", "the disk accepted no bytes"
+        )
 
     def read(self, into: memoryview, offset: int) -> None:
+        too_short = "the file is shorter than what was written"
+        self._move_all(self._read_some, into, offset, "read the spill file", too_short)
+
+    def explain(self, attempt: str, cause: OSError) -> SpillError:
+        return explain_failure(f"Couldn't {attempt} in {str(self.folder)!r}", cause)
+
+    def _move_all(
+        self,
+        move: Callable[[memoryview, int], int],
+        data: memoryview,
+        offset: int,
+        attempt: str,
+        if_stuck: str,
+    ) -> None:
         done = 0
-        while done < len(into):
-            count = self._read_some(into[done:], offset + done)
-            if not count:
-                raise OSError(*TOO_SHORT)
-            done += count
-        self._forget_cached_pages(offset, done)
+        try:
+            while done < len(data):
+                if not (count := move(data[done:], offset + done)):
+                    raise OSError(errno.EIO, if_stuck)
+                done += count
+            # The page cache counts against a container's memory limit.
+            if not self._is_direct and hasattr(os, "posix_fadvise"):
+                os.fdatasync(self.descriptor)
+                os.posix_fadvise(self.descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            raise self.explain(attempt, error) from None
 
     def _write_some(self, data: memoryview, offset: int) -> int:
         if hasattr(os, "pwrite"):
@@ -97,12 +116,6 @@ class SpillFile:
         with self._position_lock:
             self._file.seek(offset)
             return self._file.readinto(into) or 0
-
-    def _forget_cached_pages(self, offset: int, size_bytes: int) -> None:
-        """The page cache counts against a container's memory limit."""
-        if not self.is_direct and hasattr(os, "posix_fadvise"):
-            os.fdatasync(self.descriptor)
-            os.posix_fadvise(self.descriptor, offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
 def _bypass_page_cache(descriptor: int) -> bool:

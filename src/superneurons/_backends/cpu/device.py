@@ -22,7 +22,7 @@ from superneurons._tiers.disk import DiskTier
 from superneurons._tiers.ranges import ALIGNMENT
 
 
-class _Window:
+class _HostWindow:
     def __init__(self, storage: UntypedStorage) -> None:
         self._storage = storage
         self._bytes = host_bytes(storage)
@@ -65,12 +65,7 @@ class CpuDevice(Device):
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         if settings.folder is None:
             return []
-        limit_bytes = settings.disk_bytes(settings.folder)
-        return [
-            DiskTier(
-                settings.folder, limit_bytes, _Window, staging_bytes=2 * MIB, shares_cores_with_compute=True
-            )
-        ]
+        return [DiskTier(settings.folder, settings.disk_bytes(settings.folder), _HostWindow, is_for_cpu=True)]
 
     @contextmanager
     def _limiting(self) -> Iterator[None]:

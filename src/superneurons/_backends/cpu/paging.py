@@ -1,23 +1,25 @@
 """Pages CPU storages by mapping the spill file over their own addresses."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
+import xxhash._xxhash
 from torch import UntypedStorage
 
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.file_mappings import FileMappings
-from superneurons._backends.cpu.page_spills import PageSpill
 from superneurons._backends.movers import Copy, Mover
 from superneurons._base import torch_private as private
-from superneurons._tiers.disk import DiskTier
+from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier
 from superneurons._tiers.failures import explain_failure
 from superneurons._tiers.ranges import ALIGNMENT, aligned
 from superneurons._tiers.spill_file import SpillFile
@@ -26,8 +28,19 @@ _PRESENT_BIT = 63
 _tokens = itertools.count()
 
 
-def is_supported() -> bool:
-    return mmap.PAGESIZE == ALIGNMENT and os.access("/proc/self/pagemap", os.R_OK)
+@cache
+def why_unsupported() -> str:
+    """Readies the pool for paging, and returns why that can't be done, or nothing if it can."""
+    if mmap.PAGESIZE != ALIGNMENT or not os.access("/proc/self/pagemap", os.R_OK):
+        return "it needs 4 KiB pages and /proc/self/pagemap"
+    # The pool checks a copy while other threads are kept from writing. One of them may hold Python's lock, so
+    # it calls xxhash's C function itself. The first of these picks the processor's widest instructions.
+    library = ctypes.CDLL(xxhash._xxhash.__file__)
+    for name in ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"):
+        if function := getattr(library, name, None):
+            _pool.set_hash(ctypes.cast(function, ctypes.c_void_p).value or 0, CHECKSUM_BLOCK_BYTES)
+            return ""
+    return "it needs a build of xxhash that exports its C functions, as versions 3.2 to 4.1 do"
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +115,7 @@ _overlays = _Overlays()
 class _FileCopy:
     takes_memory_when_used: ClassVar[bool] = True
 
-    spill: PageSpill
+    spill: DiskSpill
     pages: _Range
     token: int
 
@@ -111,15 +124,15 @@ class _FileCopy:
         return self.pages.size_bytes
 
     def page_out(self, storage: UntypedStorage) -> bool:
-        pages, extent = self.pages, self.spill.extent
-        if extent.checksum is None or not pages.is_of(storage):
+        pages, spill = self.pages, self.spill
+        if spill.checksum is None or not pages.is_of(storage):
             return False
         is_mapped = _pool.map_file(
             *(pages.owner, self.token, pages.start, pages.size_bytes, pages.is_borrowed),
-            *(extent.file.descriptor, extent.lease.offset, extent.checksum),
+            *(spill.file.descriptor, spill.offset, spill.checksum),
         )
         if is_mapped and pages.is_borrowed:
-            _overlays.add(pages, self.token, extent.file, extent.lease.offset)
+            _overlays.add(pages, self.token, spill.file, spill.offset)
         return is_mapped
 
     def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
@@ -138,7 +151,7 @@ class _FileCopy:
         """This is asked after every step, and is far quicker than listing all the mappings."""
         try:
             mapped = os.readlink(f"/proc/self/map_files/{self.pages.start:x}-{self.pages.end:x}")
-            return mapped == os.readlink(f"/proc/self/fd/{self.spill.extent.file.descriptor}")
+            return mapped == os.readlink(f"/proc/self/fd/{self.spill.file.descriptor}")
         except OSError:
             return False
 
@@ -149,17 +162,35 @@ class _FileCopy:
         pass
 
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
-        pages, extent = self.pages, self.spill.extent
+        pages, spill = self.pages, self.spill
         first = max(pages.owner + start - pages.start, 0) // ALIGNMENT * ALIGNMENT
         size_bytes = min(aligned(pages.owner + stop) - pages.start, pages.size_bytes) - first
-        if size_bytes <= 0 or extent.checksum is None:
+        if size_bytes <= 0 or spill.checksum is None:
             return
-        file = extent.file.descriptor if is_written else -1
-        error, extent.checksum = _pool.settle(
-            pages.owner, self.token, first, size_bytes, file, extent.lease.offset, extent.checksum
+        file = spill.file.descriptor if is_written else -1
+        error, spill.checksum = _pool.settle(
+            pages.owner, self.token, first, size_bytes, file, spill.offset, spill.checksum
         )
         if error:
-            raise self.spill.tier.explain_failed_copy(OSError(error, os.strerror(error)), is_write=True)
+            raise spill.file.explain("write to the spill file", OSError(error, os.strerror(error)))
+
+
+class _UnownedWindow:
+    """Reads memory that the program may change or free meanwhile, so that a copy never keeps it alive.
+
+    All of it is staged, because the disk and the checksum have to get the same bytes.
+    """
+
+    direct = memoryview(b"")
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+
+    def read(self, offset: int, into: memoryview) -> None:
+        _pool.read_memory(self._address + offset, into)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise NotImplementedError
 
 
 class FileMover(Mover):
@@ -188,7 +219,7 @@ class FileMover(Mover):
 
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
         pages = _Range.of(storage)
-        spill = PageSpill.start(self._tier, pages.start, pages.size_bytes)
+        spill = self._tier.store_from(_UnownedWindow(pages.start), pages.size_bytes)
         return _FileCopy(spill, pages, next(_tokens)) if spill else None
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:

@@ -80,8 +80,8 @@ class PooledCpuDevice(CallsBack, CpuDevice):
         return "native pool"
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
-        if not cpu_paging.is_supported():
-            return "it needs 4 KiB pages and /proc/self/pagemap"
+        if reason := cpu_paging.why_unsupported():
+            return reason
         if not tiers or not isinstance(tiers[0], DiskTier):
             return "it needs a spill_dir and a disk_limit above zero"
         return cpu_paging.FileMover(tiers[0])

@@ -11,7 +11,6 @@ from superneurons._backends.cuda.peers import with_peer
 from superneurons._backends.cuda.streams import ComputeStreams
 from superneurons._backends.movers import Mover
 from superneurons._backends.spill_settings import SpillSettings
-from superneurons._base.sizes import MIB
 from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
 from superneurons._tiers.pinned import PinnedTier, SlabTier
@@ -22,14 +21,9 @@ def make_tiers(settings: SpillSettings, compute: ComputeStreams) -> list[Tier]:
     if settings.peer and settings.peer.limit_bytes:
         tiers = with_peer(tiers[0], settings.peer, compute)
     if settings.folder is not None:
+        window = partial(DeviceWindow, Lane(compute))
         tiers.append(
-            DiskTier(
-                settings.folder,
-                settings.disk_bytes(settings.folder),
-                partial(DeviceWindow, Lane(compute)),
-                staging_bytes=16 * MIB,
-                shares_cores_with_compute=False,
-            )
+            DiskTier(settings.folder, settings.disk_bytes(settings.folder), window, is_for_cpu=False)
         )
     return tiers
 

@@ -6,7 +6,6 @@
 #include "paging.h"
 #include "pool.h"
 #include "redirect.h"
-#include "transfers.h"
 
 static PyObject *attach(PyObject *module, PyObject *unused) {
     /* `free` goes first: it passes foreign pointers on, so it is harmless alone. */
@@ -72,55 +71,22 @@ static PyObject *block_size(PyObject *module, PyObject *address) {
     return PyLong_FromSize_t(size);
 }
 
-static void discard_transfer(PyObject *handle) {
-    Transfer *transfer = PyCapsule_GetPointer(handle, NULL);
-    transfer_cancel(transfer);
-    while (!transfer_wait(transfer)) continue;
-    free(transfer);
-    Py_XDECREF((PyObject *)PyCapsule_GetContext(handle));
+static PyObject *set_hash(PyObject *module, PyObject *arguments) {
+    unsigned long long function, block_bytes;
+    if (!PyArg_ParseTuple(arguments, "KK", &function, &block_bytes)) return NULL;
+    paging_set_hash((Hash)function, block_bytes);
+    Py_RETURN_NONE;
 }
 
-static PyObject *start_transfer(PyObject *module, PyObject *arguments) {
-    int is_write, file, is_direct;
-    unsigned long long offset, memory, size;
-    PyObject *held;
-    if (!PyArg_ParseTuple(arguments, "pipKKKO", &is_write, &file, &is_direct, &offset, &memory, &size, &held))
-        return NULL;
-    Transfer *transfer = malloc(sizeof *transfer);
-    if (!transfer) return PyErr_NoMemory();
-    PyObject *handle = PyCapsule_New(transfer, NULL, discard_transfer);
-    if (!handle) {
-        free(transfer);
-        return NULL;
-    }
-    PyCapsule_SetContext(handle, Py_NewRef(held));
-    *transfer = (Transfer){is_write, file, is_direct, offset, (char *)memory, size};
-    transfer_start(transfer);
-    return handle;
-}
-
-static PyObject *is_transfer_done(PyObject *module, PyObject *handle) {
-    Transfer *transfer = PyCapsule_GetPointer(handle, NULL);
-    return transfer ? PyBool_FromLong(transfer_is_done(transfer)) : NULL;
-}
-
-static PyObject *finish_transfer(PyObject *module, PyObject *handle) {
-    Transfer *transfer = PyCapsule_GetPointer(handle, NULL);
-    if (!transfer) return NULL;
-    for (bool is_done = transfer_is_done(transfer); !is_done;) {
-        if (PyErr_CheckSignals()) return NULL;
-        Py_BEGIN_ALLOW_THREADS
-        is_done = transfer_wait(transfer);
-        Py_END_ALLOW_THREADS
-    }
-    return Py_BuildValue("iKdd", transfer->error, (unsigned long long)transfer->fingerprint, transfer->seconds,
-                         transfer->cpu_seconds);
-}
-
-static PyObject *cancel_transfer(PyObject *module, PyObject *handle) {
-    Transfer *transfer = PyCapsule_GetPointer(handle, NULL);
-    if (!transfer) return NULL;
-    transfer_cancel(transfer);
+static PyObject *read_memory(PyObject *module, PyObject *arguments) {
+    unsigned long long address;
+    Py_buffer into;
+    if (!PyArg_ParseTuple(arguments, "Kw*", &address, &into)) return NULL;
+    /* Getting the GIL back takes longer than a small copy. */
+    PyThreadState *thread = into.len > 128 << 10 ? PyEval_SaveThread() : NULL;
+    paging_read_memory(into.buf, (char *)address, into.len);
+    if (thread) PyEval_RestoreThread(thread);
+    PyBuffer_Release(&into);
     Py_RETURN_NONE;
 }
 
@@ -159,11 +125,11 @@ static PyObject *settle(PyObject *module, PyObject *arguments) {
     unsigned long long owner, token, at, size, offset, known;
     int file;
     if (!PyArg_ParseTuple(arguments, "KKKKiKK", &owner, &token, &at, &size, &file, &offset, &known)) return NULL;
-    uint64_t fingerprint = known;
+    uint64_t checksum = known;
     pool_lock();
-    int error = paging_settle((void *)owner, token, at, size, file, offset, &fingerprint);
+    int error = paging_settle((void *)owner, token, at, size, file, offset, &checksum);
     pool_unlock();
-    return Py_BuildValue("iK", error, (unsigned long long)fingerprint);
+    return Py_BuildValue("iK", error, (unsigned long long)checksum);
 }
 
 static PyObject *overlaps_another(PyObject *module, PyObject *arguments) {
@@ -195,10 +161,8 @@ static PyMethodDef methods[] = {
     {"take_refusal", take_refusal, METH_NOARGS, NULL},
     {"take_rise", take_rise, METH_NOARGS, NULL},
     {"block_size", block_size, METH_O, NULL},
-    {"start_transfer", start_transfer, METH_VARARGS, NULL},
-    {"is_transfer_done", is_transfer_done, METH_O, NULL},
-    {"finish_transfer", finish_transfer, METH_O, NULL},
-    {"cancel_transfer", cancel_transfer, METH_O, NULL},
+    {"set_hash", set_hash, METH_VARARGS, NULL},
+    {"read_memory", read_memory, METH_VARARGS, NULL},
     {"map_file", map_file, METH_VARARGS, NULL},
     {"restore", restore, METH_VARARGS, NULL},
     {"written_bytes", written_bytes, METH_VARARGS, NULL},

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "blocks.h"
-#include "fingerprint.h"
 #include "guard.h"
 
 #define BUCKETS (1 << 13)
@@ -29,6 +29,28 @@ typedef struct Node {
 
 static Node *by_owner[BUCKETS];
 static atomic_size_t count;
+static Hash hash;
+static size_t block_bytes;
+
+static size_t least(size_t first, size_t second) { return first < second ? first : second; }
+
+void paging_set_hash(Hash function, size_t size) { hash = function, block_bytes = size; }
+
+static uint64_t checksum_of(Paged range) {
+    uint64_t sum = 0;
+    for (size_t at = 0; at < range.size; at += block_bytes)
+        sum += hash(range.start + at, least(block_bytes, range.size - at), at);
+    return sum;
+}
+
+void paging_read_memory(char *into, char *from, size_t size) {
+    struct iovec source = {from, size}, target = {into, size};
+    if (process_vm_readv(getpid(), &target, 1, &source, 1, 0) >= 0 || errno == EFAULT) return;
+    /* Some containers forbid that call. */
+    int memory = open("/proc/self/mem", O_RDONLY | O_CLOEXEC);
+    if (pread(memory, into, size, (uintptr_t)from) < 0) memset(into, 0, size);
+    if (memory >= 0) close(memory);
+}
 
 static Node **find(const void *owner) {
     Node **link = &by_owner[((uintptr_t)owner * 0x9E3779B97F4A7C15ull >> 40) % BUCKETS];
@@ -60,14 +82,14 @@ static void map_zeros(char *start, size_t size) {
     mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t fingerprint) {
+bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t checksum) {
     /* Each range can split a mapping in three. */
     if (count >= blocks_mapping_limit() / 3 || (range.is_borrowed && paging_overlaps_another(range))) return false;
     Node *node = malloc(sizeof *node);
     bool mapped = false;
     if (node && guard_begin(range.start, range.size)) {
         int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-        mapped = fingerprint_of(range.start, range.size, 0) == fingerprint &&
+        mapped = checksum_of(range) == checksum &&
                  mmap(range.start, range.size, PROT_READ | PROT_WRITE, flags, file, file_offset) != MAP_FAILED;
         if (mapped) guard_end();
         else guard_undo(range.start, range.size);
@@ -94,7 +116,7 @@ static int64_t find_written_pages(Paged range, char *staging) {
         size_t slot = at / PAGE_BYTES % 512;
         off_t position = (uintptr_t)(range.start + at) / PAGE_BYTES * sizeof *entries;
         size_t pages_left = (range.size - at) / PAGE_BYTES;
-        ssize_t wanted = (pages_left < 512 ? pages_left : 512) * sizeof *entries;
+        ssize_t wanted = least(pages_left, 512) * sizeof *entries;
         if (!slot && pread(pagemap, entries, wanted, position) != wanted) {
             for (size_t each = 0; each < 512; each++) entries[each] = PRESENT;
         }
@@ -147,28 +169,30 @@ int64_t paging_restore(void *owner, uint64_t token, char *staging) {
     return written;
 }
 
-static int write_back(Node *node, size_t at, size_t size, int file, int64_t file_offset, uint64_t *fingerprint) {
+static int write_back(Node *node, size_t at, size_t size, int file, int64_t file_offset, uint64_t *checksum) {
     /* A write that bypasses the page cache mustn't come straight from a mapping of the same file. */
     static _Alignas(PAGE_BYTES) char staging[STAGING_BYTES];
     char *start = node->range.start;
-    for (size_t end = at + size; at < end; at += STAGING_BYTES) {
-        ssize_t length = end - at < STAGING_BYTES ? end - at : STAGING_BYTES;
+    for (size_t end = at + size; at < end;) {
+        size_t block = at - at % block_bytes;
+        ssize_t block_size = least(block_bytes, node->range.size - block), length = least(end, block + block_size) - at;
         errno = EIO;
-        if (pread(file, staging, length, file_offset + at) != length) return errno;
-        uint64_t old = fingerprint_of(staging, length, at);
-        memcpy(staging, start + at, length);
-        if (pwrite(file, staging, length, file_offset + at) != length) return errno;
-        *fingerprint += fingerprint_of(staging, length, at) - old;
+        if (pread(file, staging, block_size, file_offset + block) != block_size) return errno;
+        uint64_t old = hash(staging, block_size, block);
+        char *changed = memcpy(staging + (at - block), start + at, length);
+        if (pwrite(file, changed, length, file_offset + at) != length) return errno;
+        *checksum += hash(staging, block_size, block) - old;
         if (at >= node->restored) madvise(start + at, length, MADV_DONTNEED);
+        at += length;
     }
     return 0;
 }
 
 int paging_settle(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
-                  uint64_t *fingerprint) {
+                  uint64_t *checksum) {
     Node *node = *find(owner);
     if (!node || node->range.token != token || at + size > node->range.size) return 0;
-    if (file >= 0) return write_back(node, at, size, file, file_offset, fingerprint);
+    if (file >= 0) return write_back(node, at, size, file, file_offset, checksum);
     madvise(node->range.start + at, size, MADV_PAGEOUT);
     return 0;
 }

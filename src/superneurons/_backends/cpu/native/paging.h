@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define PAGE_BYTES 4096
+
 typedef struct {
     void *owner; /* the address that the allocation will be freed by */
     char *start;
@@ -15,8 +17,18 @@ typedef struct {
     uint64_t token;   /* tells this mapping from others of the same owner */
 } Paged;
 
-/* False, with nothing changed, if the bytes no longer have this fingerprint or the kernel refuses. */
-bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t fingerprint);
+typedef uint64_t (*Hash)(const void *data, size_t size, uint64_t seed);
+
+/* A range's checksum is the sum of the hashes of its blocks, each seeded with its offset, as in disk.py. A block
+ * is a whole number of pages, and at most 2 MiB. */
+void paging_set_hash(Hash hash, size_t block_bytes);
+
+/* Copies memory that may be freed meanwhile. Bytes that can't be read leave the copy different from the range, as
+ * a write does, and the checksum shows that. Needs no lock. */
+void paging_read_memory(char *into, char *from, size_t size);
+
+/* False, with nothing changed, if the bytes no longer have this checksum or the kernel refuses. */
+bool paging_map_file(Paged range, int file, int64_t file_offset, uint64_t checksum);
 
 /* Moves the pages of `staging`, a live block that holds the file's bytes, into the range. Pages written
  * meanwhile are kept. Returns how many bytes those were, or -1 if the range is still paged. */
@@ -26,9 +38,9 @@ int64_t paging_restore(void *owner, uint64_t token, char *staging);
 int64_t paging_written_bytes(void *owner, uint64_t token);
 
 /* Gives back the pages of `size` bytes at `at` in the range. With a `file` they are first written to it, and
- * `fingerprint` is kept true of the range's bytes in that file. Returns an error number. */
+ * `checksum` is kept true of the range's bytes in that file. Returns an error number. */
 int paging_settle(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
-                  uint64_t *fingerprint);
+                  uint64_t *checksum);
 
 /* Borrowed memory may lie under several storages. One with the very same range doesn't count. */
 bool paging_overlaps_another(Paged range);

@@ -4,12 +4,12 @@
 #include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "background.h"
-#include "fingerprint.h"
 #include "paging.h"
 
 #define MIB ((int64_t)1 << 20)
@@ -192,11 +192,27 @@ static void *watch(void *unused) {
         /* With nothing cached and nothing evictable, looking again soon would only take the GIL. */
         if (now > evict_above && !block_counts.cached_bytes) nanoseconds = 5000000;
         nanoseconds = nanoseconds < 500000 ? 500000 : nanoseconds > 100000000 ? 100000000 : nanoseconds;
-        background_wait(&changed, &lock, nanoseconds);
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        nanoseconds += until.tv_nsec;
+        until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+        pthread_cond_timedwait(&changed, &lock, &until);
     }
     has_watchdog = false;
     pthread_mutex_unlock(&lock);
     return unused;
+}
+
+/* The thread takes no signals, which the program expects on its own threads. */
+static bool start_watchdog(void) {
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, watch, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (started) pthread_detach(thread);
+    return started;
 }
 
 void pool_lock(void) { pthread_mutex_lock(&lock); }
@@ -225,7 +241,7 @@ static void initialize(void) {
 
 static bool leave_stopped_state(void) {
     /* A watchdog that hasn't yet noticed the last stop simply carries on. */
-    if (!has_watchdog && !(has_watchdog = background_start(watch, NULL))) return false;
+    if (!has_watchdog && !(has_watchdog = start_watchdog())) return false;
     if ((statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC)) < 0) return false;
     peak_live = 0;
     freed_to_malloc = MIB; /* it may hold any amount from before */
