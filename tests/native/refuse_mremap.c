@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "blocks.h"
@@ -18,12 +19,18 @@
 
 static char expected[SIZE], *watched;
 static int allowed_moves, refused_flags, refusals;
+static bool unmaps_target;
 
 void *__real_mmap(void *address, size_t size, int protection, int flags, int file, off_t offset);
 void *__real_mremap(void *source, size_t old_size, size_t size, int flags, void *target);
 
 static void *after_a_look(void *result) {
-    CHECK(!watched || !memcmp(watched, expected, SIZE));
+    static char seen[SIZE];
+    if (!watched) return result;
+    /* A thread that can't read a page waits in the guard, so only readable bytes count. */
+    ssize_t size = process_vm_readv(getpid(), &(struct iovec){seen, SIZE}, 1, &(struct iovec){watched, SIZE}, 1, 0);
+    CHECK(size == SIZE || unmaps_target);
+    CHECK(size < 0 || !memcmp(seen, expected, size));
     return result;
 }
 
@@ -34,6 +41,7 @@ void *__wrap_mmap(void *address, size_t size, int protection, int flags, int fil
 void *__wrap_mremap(void *source, size_t old_size, size_t size, int flags, void *target) {
     if (watched && flags & refused_flags && allowed_moves-- <= 0) {
         refusals++;
+        if (unmaps_target) munmap(target, size);
         errno = ENOMEM;
         return MAP_FAILED;
     }
@@ -70,7 +78,7 @@ static void page_out_and_in(int flags, int moves) {
 
     refused_flags = flags, allowed_moves = moves, refusals = 0;
     bool is_back = restore(range, file) >= 0;
-    CHECK(refusals && is_back == (flags == MREMAP_DONTUNMAP));
+    CHECK(refusals && is_back == (flags == MREMAP_DONTUNMAP || unmaps_target));
     range[1] = expected[1] = range[SIZE - 2] = expected[SIZE - 2] = 9;
     if (!is_back) {
         CHECK(!paging_settle(range, 1, 0, SIZE, file, 0, &checksum));
@@ -87,7 +95,10 @@ int main(void) {
     blocks_init();
     paging_set_hash(sum_bytes, 1 << 20);
     for (int moves = 0; moves < 2; moves++) {
+        unmaps_target = false;
         page_out_and_in(MREMAP_DONTUNMAP, moves);
+        page_out_and_in(MREMAP_FIXED, moves);
+        unmaps_target = true;
         page_out_and_in(MREMAP_FIXED, moves);
     }
 }

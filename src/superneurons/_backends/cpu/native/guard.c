@@ -16,7 +16,8 @@ static _Thread_local unsigned retried_at __attribute__((tls_model("initial-exec"
 static void on_fault(int signal_number, siginfo_t *info, void *context) {
     (void)context;
     unsigned now = generation;
-    if (info->si_code == SEGV_ACCERR && (now % 2 || now != retried_at)) {
+    bool is_bad_access = info->si_code == SEGV_ACCERR || info->si_code == SEGV_MAPERR;
+    if (is_bad_access && (now % 2 || now != retried_at)) {
         retried_at = now;
         while (now % 2 && generation == now) nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
         return;

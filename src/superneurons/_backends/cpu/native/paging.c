@@ -143,6 +143,20 @@ static bool replace_with_copy(char *start, size_t size, const char *source) {
     return false;
 }
 
+/* For a range that has no mapping left. The kernel fills it while it is closed to every other thread. */
+static void refill(char *start, size_t size, const char *source) {
+    mmap(start, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    int memory = open("/proc/self/mem", O_WRONLY | O_CLOEXEC);
+    size_t done = 0;
+    for (ssize_t written; done < size; done += written) {
+        if ((written = pwrite(memory, source + done, size - done, (uintptr_t)start + done)) <= 0) break;
+    }
+    if (memory >= 0) close(memory);
+    mprotect(start, size, PROT_READ | PROT_WRITE);
+    /* Some kernels forbid such writes, and then nothing else can save the bytes. */
+    memcpy(start + done, source + done, size - done);
+}
+
 int64_t paging_restore(void *owner, uint64_t token, char *staging) {
     Node **link = find(owner);
     if (!*link || (*link)->range.token != token) return -1;
@@ -160,8 +174,7 @@ int64_t paging_restore(void *owner, uint64_t token, char *staging) {
             return -1;
         }
         /* A kernel that is out of memory can unmap the target and then fail. Only `staging` has the bytes. */
-        map_zeros(rest, left);
-        memcpy(rest, staging + moved, left);
+        refill(rest, left, staging + moved);
     }
     guard_end();
     blocks_set_hollow(owner, false);
