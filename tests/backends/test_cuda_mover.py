@@ -11,7 +11,7 @@ from programs import around
 
 import model_gpu
 import superneurons
-from superneurons._backends import data_pointers
+from superneurons._backends import storage_impl
 from superneurons._backends.cuda import allocator, driver
 from superneurons._base.torch_private import CAN_SWAP_MEMORY
 from superneurons._tiers import pinned
@@ -53,9 +53,9 @@ def page_in(paged, tensor):
 
 @pytest.mark.parametrize("is_layout_known", [True, False])
 def test_views_versions_and_writes_in_place_survive_the_trip(monkeypatch, is_layout_known):
-    assert data_pointers.is_layout_known()
+    assert storage_impl.is_layout_known()
     if not is_layout_known:
-        monkeypatch.setattr(data_pointers, "is_layout_known", lambda: False)
+        monkeypatch.setattr(storage_impl, "is_layout_known", lambda: False)
         if not CAN_SWAP_MEMORY:
             assert "torch 2.13" in new_mover()
             return

@@ -268,22 +268,6 @@ storage_identity: Callable[[Tensor], int] = _C._storage_address
 """The `identity_of` a tensor's storage, without giving that storage a Python object."""
 
 
-def _first_words(storage: UntypedStorage) -> list[int]:
-    return list((ctypes.c_size_t * 8).from_address(storage._cdata))
-
-
-def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
-    """`resizable()` is no guide, since `torch.load` and `numpy()` turn it off.
-
-    A storage holds its address, then the function that frees it, then what to pass that function.
-    """
-    model = UntypedStorage(1, device="cpu")
-    words, address = _first_words(model), address_of(model)
-    at = words.index(address) if address in words[:6] else 0
-    expected = [address_of(storage), words[at + 1], address_of(storage)]
-    return words[at + 2] == address and _first_words(storage)[at : at + 3] == expected
-
-
 CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
 
 

@@ -12,9 +12,10 @@ from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
-import xxhash._xxhash
+import xxhash
 from torch import UntypedStorage
 
+from superneurons._backends import storage_impl
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.file_mappings import FileMappings
 from superneurons._backends.movers import Copy, Mover
@@ -35,7 +36,7 @@ def why_unsupported() -> str:
         return "it needs 4 KiB pages and /proc/self/pagemap"
     # The pool checks a copy while other threads are kept from writing. One of them may hold Python's lock, so
     # it calls xxhash's C function itself. The first of these picks the processor's widest instructions.
-    library = ctypes.CDLL(xxhash._xxhash.__file__)
+    library = ctypes.CDLL(xxhash._xxhash.__file__)  # type: ignore[attr-defined]
     for name in ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"):
         if function := getattr(library, name, None):
             _pool.set_hash(ctypes.cast(function, ctypes.c_void_p).value or 0, CHECKSUM_BLOCK_BYTES)
@@ -246,7 +247,7 @@ def _is_in_private_file(storage: UntypedStorage) -> bool:
 
 def _is_pytorchs(storage: UntypedStorage) -> bool:
     """If so, the pool sees it being freed."""
-    return storage.resizable() or private.is_from_cpu_allocator(storage)
+    return storage.resizable() or storage_impl.is_from_cpu_allocator(storage)
 
 
 def _is_block(storage: UntypedStorage) -> bool:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from torch import UntypedStorage
 
-from superneurons._backends import data_pointers
+from superneurons._backends import storage_impl
 from superneurons._backends.cuda.streams import ComputeStreams
 from superneurons._backends.movers import Copy, Mover
 from superneurons._base import torch_private as private
@@ -50,16 +50,16 @@ class _AddressableCopy:
         return self._spill.load(into)
 
     def page_out(self, storage: UntypedStorage) -> bool:
-        if storage.nbytes() != self.size_bytes or not data_pointers.owns_alone(storage):
+        if storage.nbytes() != self.size_bytes or not storage_impl.owns_alone(storage):
             return False
         self.rebind(storage)
-        data_pointers.exchange(storage, private.storage_at(self._address, self.size_bytes, storage.device))
+        storage_impl.exchange(storage, private.storage_at(self._address, self.size_bytes, storage.device))
         return True
 
     def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
         # A storage that was resized meanwhile has memory of its own again.
         if is_ours := private.address_of(storage) == self._address:
-            data_pointers.exchange(storage, loaded)
+            storage_impl.exchange(storage, loaded)
         if _standing_in.get(key := weakref.ref(storage)) is self:
             del _standing_in[key]
         return is_ours
@@ -91,7 +91,7 @@ class PointerMover(Mover):
         self._last_resort = next((tier for tier in tiers if isinstance(tier, PinnedTier)), tiers[-1])
 
     def can_page(self, storage: UntypedStorage) -> bool:
-        return data_pointers.owns_alone(storage)
+        return storage_impl.owns_alone(storage)
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
         for tier in self._tiers:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import UntypedStorage
 
-from superneurons._backends import data_pointers, reserves
+from superneurons._backends import reserves, storage_impl
 from superneurons._backends.base import CallsBack
 from superneurons._backends.cuda import _pool
 from superneurons._backends.cuda.advice import Adviser
@@ -155,7 +155,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def _move(self, storage: UntypedStorage, begin: int, end: int) -> bool:
         self.streams.share(storage)
-        return _pool.move(self._index, data_pointers.place_of(storage), begin, end)
+        return _pool.move(self._index, storage_impl.data_pointer_address(storage), begin, end)
 
     def _flush_for(self, size_bytes: int, spare_bytes: int) -> bool:
         """Unmaps the scattered free memory if it would do as one range. That waits for the GPU."""

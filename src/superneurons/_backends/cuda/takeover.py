@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from superneurons._backends import data_pointers
+from superneurons._backends import storage_impl
 from superneurons._backends.cuda import _pool, allocator
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
@@ -81,7 +81,7 @@ def _open(index: int) -> str:
     in_use = [each for each in others if torch.cuda.memory_reserved(each)]
     masks = (sum(1 << each for each in devices) for devices in (reachable_by, in_use))
     card_bytes = allocator.total_bytes(torch.device("cuda", index))
-    if not data_pointers.is_layout_known() or not _pool.open(str(_LIBRARY), index, card_bytes, *masks):
+    if not storage_impl.is_layout_known() or not _pool.open(str(_LIBRARY), index, card_bytes, *masks):
         return "this GPU's driver can't map virtual memory, or this build of PyTorch has another allocator"
     with torch.cuda.device(index), unobserved():
         if not _passes_self_test(index):
@@ -157,7 +157,9 @@ def _move_storages_before_sharing() -> None:
         with sending_requests(Destination.PYTORCH):
             memory = UntypedStorage(storage.nbytes(), device=storage.device)
         _pool.copy_and_exchange(
-            data_pointers.place_of(storage), data_pointers.place_of(memory), memory.nbytes()
+            storage_impl.data_pointer_address(storage),
+            storage_impl.data_pointer_address(memory),
+            memory.nbytes(),
         )
         return share(storage, *args)
 

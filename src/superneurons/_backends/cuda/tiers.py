@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from superneurons._backends import data_pointers, host_memory
+from superneurons._backends import host_memory, storage_impl
 from superneurons._backends.cuda import allocator, slabs
 from superneurons._backends.cuda.copies import DeviceWindow, Lane, StreamCopier
 from superneurons._backends.cuda.driver import Driver, driver_for, why_unaddressable
@@ -48,6 +48,6 @@ def make_mover(tiers: list[Tier]) -> Mover | str:
         return why_not
     if not allocator.is_native():
         return "it needs PyTorch's own caching allocator"
-    if not data_pointers.can_exchange():
+    if not storage_impl.can_exchange():
         return "this build of torch lays out its storages in an unknown way; use torch 2.13 or later"
     return PointerMover(addressable, copier.compute)
