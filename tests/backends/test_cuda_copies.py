@@ -60,8 +60,8 @@ def test_training_never_makes_the_host_wait():
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (cuda_copies._Copy, "wait", lambda self: setattr(self, "_held", None)),
-        (cuda_streams.ComputeStreams, "hold_back", lambda self, stream, storage: []),
+        (cuda_copies._StreamTransfer, "wait", lambda self: setattr(self, "_held", None)),
+        (cuda_streams.ComputeStreams, "order_after_users", lambda self, stream, storage: []),
     ],
     ids=["compute doesn't wait", "copies don't wait"],
 )

@@ -81,7 +81,7 @@ static void page_out_and_in(int flags, int moves) {
     CHECK(refusals && is_back == (flags == MREMAP_DONTUNMAP || unmaps_target));
     range[1] = expected[1] = range[SIZE - 2] = expected[SIZE - 2] = 9;
     if (!is_back) {
-        CHECK(!paging_settle(range, 1, 0, SIZE, file, 0, &checksum));
+        CHECK(!paging_release(range, 1, 0, SIZE, file, 0, &checksum));
         CHECK(!memcmp(range, expected, SIZE));
         refused_flags = 0;
         CHECK(restore(range, file) >= 0);

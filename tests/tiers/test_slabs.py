@@ -97,12 +97,12 @@ def test_a_shortage_names_a_limit_that_would_do():
     storages = [of_mib(100) for _ in range(5)]
 
     def page_all(tier):
-        return [tier.store_addressable(each) or tier.insist(each) for each in storages]
+        return [tier.store_addressable(each) or tier.store_as_last_resort(each) for each in storages]
 
     tier = host_tier(300 * MIB, System())
     spills = page_all(tier)
     assert sum(map(bool, spills)) == 3
-    assert tier.insist(storages[-1]) is None  # It counts once, however often it is turned away.
+    assert tier.store_as_last_resort(storages[-1]) is None  # It counts once, however often it is turned away.
     assert tier.shortage.explain() == (
         "Paging wanted 500 MiB of pinned host memory, but host_limit stopped it at 300 MiB. "
         "Raise host_limit to 500 MiB."
@@ -116,7 +116,7 @@ def test_a_shortage_names_a_limit_that_would_do():
 def test_when_the_system_refuses_the_tier_takes_what_it_can_and_seldom_asks_again():
     system, storages = System(150 * MIB), [of_mib(32) for _ in range(100)]
     tier = host_tier(8 * GIB, system)
-    spills = [tier.store_addressable(each) or tier.insist(each) for each in storages]
+    spills = [tier.store_addressable(each) or tier.store_as_last_resort(each) for each in storages]
     assert sum(map(bool, spills)) == 4
     assert system.requests < 10
     assert "the system gave no more than 128 MiB" in tier.shortage.explain()
@@ -127,7 +127,7 @@ def test_empty_slabs_make_way_for_a_storage_that_is_larger_than_any():
     tier = host_tier(GIB, system)
     assert tier.store(of_mib(1000))
     assert tier.store_addressable(large := of_mib(600)) is None
-    assert tier.insist(large)
+    assert tier.store_as_last_resort(large)
     assert system.used_bytes() == 600 * MIB
 
 

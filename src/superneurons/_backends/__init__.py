@@ -1,1 +1,1 @@
-"""The devices that a budget can apply to."""
+"""Holds the devices that a budget can apply to."""

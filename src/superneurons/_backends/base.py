@@ -1,4 +1,4 @@
-"""What the runtime needs from a device: bytes in use, a limit, a clock and copies."""
+"""Defines what the runtime needs from a device: bytes in use, a limit, a clock and copies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -47,13 +47,13 @@ class Device(ABC):
     """Every device keeps one contract: `run` and `attempt` ask the evictor for room, and then succeed."""
 
     serves_unseen_ops = False
-    """Whether an op that we don't see gets all the room that one which we see would."""
+    """It says whether an op that we don't see gets all the room that one which we see would."""
     runs_on_host = True
-    """Whether kernels run on the process's own threads, and so in a forked child too."""
+    """It says whether kernels run on the process's own threads, and so in a forked child too."""
     also_counted = ""
-    """What the budget covers beside tensors, as the end of a list in an error's message."""
+    """It names what the budget covers beside tensors, as the end of a list in an error's message."""
     guess_bytes_per_second: float
-    """How fast an elementwise op runs, for ops that haven't been timed."""
+    """It is how fast an elementwise op runs, for ops that haven't been timed."""
     host = Host(25e-6)
     streams = Streams()
 
@@ -66,10 +66,10 @@ class Device(ABC):
         self.budget_bytes = 0
         self.is_paging = self._is_room_kept = False
         self.out_of_reach = ""
-        """If the device can't give the whole budget just now, a sentence that says so."""
+        """If the device can't give the whole budget just now, this is a sentence that says so."""
         self.notes: list[str] = []
         self.problems: list[str] = []
-        """Like notes, but each means that a promise may have been broken."""
+        """These are like notes, but each means that a promise may have been broken."""
 
     def note(self, text: str, *, is_problem: bool = False) -> None:
         if text not in (texts := self.problems if is_problem else self.notes):
@@ -86,13 +86,13 @@ class Device(ABC):
 
     @abstractmethod
     def attainable_bytes(self) -> int:
-        """What the process uses now plus what is free."""
+        """Returns what the process uses now plus what is free."""
 
     @abstractmethod
     def make_tiers(self, settings: SpillSettings) -> list[Tier]: ...
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
-        """Or why storages can't be paged here."""
+        """Returns what pages this device's storages, or the reason why they can't be paged."""
         return "it needs the native pool"
 
     @contextmanager
@@ -121,7 +121,7 @@ class Device(ABC):
 
     @abstractmethod
     def used_bytes(self) -> int:
-        """What counts against the budget now, less what the allocator could reuse."""
+        """Returns what counts against the budget now, less what the allocator could reuse."""
 
     def live_bytes(self) -> int:
         """Returns what is in use, or 0 if that can't be told from freed memory which the allocator keeps."""
@@ -129,17 +129,17 @@ class Device(ABC):
 
     @abstractmethod
     def peak_bytes(self) -> int:
-        """The peak since `limit` was last entered, as the user's own tools show it."""
+        """Returns the peak since `limit` was last entered, as the user's own tools show it."""
 
     def room_bytes(self) -> int:
-        """How much may be in use before eviction starts."""
+        """Returns how much may be in use before eviction starts."""
         return self.budget_bytes - self.margin_bytes(self.budget_bytes)
 
     def free_bytes(self) -> int:
         return self.room_bytes() - self.used_bytes()
 
     def trim_to_fit(self, size_bytes: int) -> int:
-        """How much must be evicted before allocating this much. Positive unless it fits."""
+        """Returns how much must be evicted before allocating this much, which is positive unless it fits."""
         return size_bytes - self.free_bytes()
 
     def make_room(self, size_bytes: int) -> None:
@@ -204,7 +204,7 @@ class Device(ABC):
         return UntypedStorage(size_bytes, device=self.torch_device)
 
     def allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
-        """For memory that can be done without. The caller has seen to it that there are enough free bytes."""
+        """Allocates memory that can be done without, or returns None. The caller has checked `free_bytes`."""
         try:
             return None if self._is_room_kept else self.allocate(size_bytes)
         except RuntimeError as error:
@@ -218,10 +218,10 @@ class Device(ABC):
 
     @abstractmethod
     def fingerprint(self, storage: UntypedStorage) -> int:
-        """A hash of all of a storage's bytes, which is never negative."""
+        """Returns a hash of all of a storage's bytes, which is never negative."""
 
     def sample(self, storage: UntypedStorage) -> bytes:
-        """A few of a storage's words, to check a replay against, if they can be read cheaply."""
+        """Returns a few of a storage's words, to check a replay against, if they can be read cheaply."""
         return b""
 
     def tunes_convolutions(self) -> bool:
@@ -232,7 +232,7 @@ class Device(ABC):
         """Notes that a graph or another library holds its address for good."""
 
     def move_to_gpu_of(self, tensor: Tensor) -> None:  # noqa: B027
-        """Autograd has saved this tensor, which shows where training happens."""
+        """Moves a budget that named no GPU to that of a tensor which autograd has saved."""
 
     def begin_step(self) -> None:  # noqa: B027
         pass
@@ -242,7 +242,7 @@ class Device(ABC):
 
 
 class CallsBack(Device):
-    """A device whose allocator asks for room by itself, so that none has to be made in advance."""
+    """This device's allocator asks for room by itself, so none has to be made in advance."""
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> Any:
         if cost is None:

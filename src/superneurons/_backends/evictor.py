@@ -1,4 +1,4 @@
-"""What a device may ask of the layers above it when memory is short."""
+"""Defines what a device may ask of the layers above it when memory is short."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ from torch import UntypedStorage
 
 
 class Clearing(Protocol):
-    """A search for one free range in a device's memory, by emptying the blocks that lie in it."""
+    """A clearing makes one free range in a device's memory, by emptying the blocks that lie in it."""
 
     size_bytes: int
 

@@ -1,4 +1,4 @@
-"""The operating system's figures for this process and its container."""
+"""Reads the operating system's figures for this process and its container."""
 
 import contextlib
 import ctypes
@@ -23,17 +23,20 @@ _LAUNCHER_VARIABLES = (
     ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
     ("SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
-"""Where each launcher puts a process's rank on its machine, and the number of ranks there."""
+"""They are where each launcher puts a process's rank on its machine, and the number of ranks there."""
 
 
 def _first_number(names: Iterable[str], default: int) -> int:
-    """Slurm writes "4(x2),3" for machines with different counts, of which the first is the largest."""
+    """Returns the first number in these environment variables.
+
+    Slurm writes "4(x2),3" for machines with different counts, of which the first is the largest.
+    """
     found = (re.match(r"\d+", os.environ.get(name, "")) for name in names)
     return next((int(number[0]) for number in found if number), default)
 
 
 def local_ranks() -> int:
-    """How many of a job's processes share this machine's memory and disk."""
+    """Returns how many of a job's processes share this machine's memory and disk."""
     return max(_first_number((count for _, count in _LAUNCHER_VARIABLES), 1), 1)
 
 
@@ -46,7 +49,7 @@ def resident_bytes() -> int:
 
 
 def lifetime_peak_bytes() -> int:
-    """The kernel's high-water mark, or 0 where it keeps none."""
+    """Returns the kernel's high-water mark, or 0 where it keeps none."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":
@@ -85,7 +88,7 @@ def _read_field(path: Path, name: str) -> int:
 
 
 def _container_limits() -> Iterator[tuple[int, int]]:
-    """The limit, and the use that can't be reclaimed, of each control group around this process."""
+    """Yields the limit, and the use that can't be reclaimed, of each control group around this process."""
     try:
         memberships = [line.split(":", 2) for line in _CGROUP_MEMBERSHIP.read_text().splitlines()]
     except OSError:

@@ -1,4 +1,4 @@
-"""How a device takes the memory from under a storage that stays valid, and gives it back."""
+"""Defines how a device takes the memory from under a storage that stays valid, and gives it back."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, Protocol
@@ -9,32 +9,35 @@ from superneurons._tiers.base import Spill
 
 
 class Copy(Protocol):
-    """A storage's bytes on a tier, which can stand in for its memory."""
+    """A copy is a storage's bytes on a tier, which can stand in for its memory."""
 
     takes_memory_when_used: ClassVar[bool]
-    """Whether bytes come into the device's memory as a kernel uses them, as those of a mapped file do."""
+    """It says whether bytes come into the device's memory as a kernel uses them, as a mapped file's do."""
 
     @property
     def spill(self) -> Spill: ...
 
     @property
     def size_bytes(self) -> int:
-        """The memory that it frees, and that bringing it back takes."""
+        """Returns the memory that it frees, and that bringing it back takes."""
 
     def page_out(self, storage: UntypedStorage) -> bool:
-        """Once `spill` is written. False, with nothing changed, if the storage has changed since."""
+        """Puts the written copy in the place of a storage's memory.
+
+        It returns False if the storage has changed.
+        """
 
     def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
         """Gives the storage the memory that `spill` was loaded into. False if the copy is outdated now."""
 
     def is_mapped(self) -> bool:
-        """Memory can outlive a storage that borrowed it."""
+        """Returns whether the copy is still mapped, which can outlast a storage that borrowed the memory."""
 
     def dirty_bytes(self) -> int:
-        """Memory taken up again by writes that no op announced."""
+        """Returns the memory taken up again by writes that no op announced."""
 
     def rebind(self, storage: UntypedStorage) -> None:
-        """This storage has taken over the address of the one that it stood in for."""
+        """Binds the copy to a storage that has taken over the address of the one that it stood in for."""
 
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         """Gives back any memory that a kernel took by using these bytes while this stood in."""
@@ -42,19 +45,25 @@ class Copy(Protocol):
 
 class Mover(ABC):
     notices_writes: bool
-    """Whether `page_out` can tell that a copy is outdated. If not, the store has to see every write."""
+    """It says whether `page_out` can tell that a copy is outdated.
+
+    If not, the store has to see every write.
+    """
 
     @abstractmethod
     def can_page(self, storage: UntypedStorage) -> bool: ...
 
     def is_resident(self, storage: UntypedStorage) -> bool:
-        """Copying a mapped file that nothing has read yet would take memory, not free it."""
+        """Returns whether a storage is in memory.
+
+        Copying a mapped file that is unread would only take more.
+        """
         return True
 
     @abstractmethod
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
-        """None if the tier is full. May raise `SpillError`."""
+        """Starts a copy, or returns None if the tier is full. It may raise `SpillError`."""
 
     @abstractmethod
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
-        """A storage that has never had memory, and the copy that stands in. It fails as `start_copy` does."""
+        """Returns a storage that has never had memory, and its copy. It fails as `start_copy` does."""

@@ -53,7 +53,7 @@ def tiny_block_bytes(budget_bytes: int) -> int:
 
 
 CACHING_ALLOCATOR_MARGIN = Margin(40 * MIB, 0.03)
-"""It grows by 20 MiB at a time, and its holes can't be joined."""
+"""That allocator grows by 20 MiB at a time, and its holes can't be joined."""
 
 # 3. For what a plan can't foresee
 

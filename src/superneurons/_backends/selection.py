@@ -1,4 +1,4 @@
-"""From the `device` argument to a back end."""
+"""Chooses the back end for the `device` argument."""
 
 import sys
 
@@ -54,7 +54,10 @@ def _open_default() -> Device:
 
 
 def _likely_gpu(count: int) -> int:
-    """A trainer may not have chosen this rank's GPU yet, and a look at another would open a context there."""
+    """Guesses this rank's GPU.
+
+    A trainer may not have chosen this rank's GPU yet, and a look at another would open a context there.
+    """
     current = torch.cuda.current_device()
     has_chosen = current or torch.cuda.memory_reserved(current)
     return current if has_chosen else host_memory.local_rank() % count

@@ -1,4 +1,4 @@
-"""Where the user lets evicted bytes go."""
+"""Records where the user lets evicted bytes go."""
 
 import shutil
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class SpillSettings:
     peer: PeerSettings | None = None
 
     def disk_bytes(self, folder: Path) -> int:
-        """By default, this rank's share of what is free, less a tenth for others."""
+        """Returns the disk's limit. By default that is this rank's share of what is free, less a tenth."""
         if self.disk_limit_bytes is not None:
             return self.disk_limit_bytes
         return shutil.disk_usage(folder).free // 10 * 9 // host_memory.local_ranks()

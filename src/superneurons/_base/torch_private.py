@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. Checked against torch 2.11 to 2.14."""
+"""Holds every private name of torch that the package uses. They are checked against torch 2.11 to 2.14."""
 
 import ctypes
 import operator
@@ -50,7 +50,7 @@ class Schema(NamedTuple):
     arguments: tuple[str, ...]
     written: tuple[str, ...]
     writes_only_results: bool
-    """As the `out=` form of an op does."""
+    """It says whether the op writes only its results, as an `out=` form does."""
     result_count: int
     tags: tuple[torch.Tag, ...]
     kernel: Kernel
@@ -75,13 +75,16 @@ def describe_op(full_name: str) -> Schema:
 
 
 def _with_numbers_as_tensors(kernel: Kernel, *args: Any) -> Any:
-    """A tensor that wraps a number reaches Python as that number, which only arithmetic ops take back."""
+    """Calls a kernel with its numbers turned back into tensors.
+
+    A tensor that wraps a number reaches Python as that number, which only arithmetic ops take back.
+    """
     make: Kernel = partial(torch.tensor, device="cpu")  # It takes Python's types of number as dtypes.
     return kernel(*(each if isinstance(each, Tensor) else make(each, dtype=type(each)) for each in args))
 
 
 def _touches_bytes(full_name: str, schema: Any) -> bool:
-    """False for views, for ops without tensors, and for ops that only call other ops."""
+    """Returns false for views, for ops without tensors, and for ops that only call other ops."""
     qualified = full_name.partition(".")[0]
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     if has_kernel(full_name, _KEY) or qualified in _UNDECLARED_VIEWS:
@@ -160,7 +163,7 @@ def _looked_up_ops(args: tuple[Any, ...], result: Any) -> list[str]:
 # What runs for every op or saved tensor is a `partial`, which adds no Python frame.
 
 set_intercepting: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)
-"""For this thread, and for the backward passes that it starts."""
+"""Turns our key on or off for this thread, and for the backward passes that it starts."""
 
 
 def is_intercepting() -> bool:
@@ -171,7 +174,7 @@ not_intercepting: _Guard = partial(_C._ExcludeDispatchKeyGuard, _OUR_KEY)
 
 
 def is_inside_op() -> bool:
-    """Whether a kernel that we intercepted is running on this thread."""
+    """Returns whether a kernel that we intercepted is running on this thread."""
     return _C._dispatch_tls_is_dispatch_key_excluded(_KEY)  # type: ignore[no-any-return]
 
 
@@ -188,11 +191,11 @@ only_kernels: _Guard = partial(_C._ForceDispatchKeyGuard, _KERNEL_INCLUDES, _KER
 """Runs ops as they run below our key: with no autograd, autocast, transform or mode."""
 
 tracking_versions: _Guard = partial(_C._ForceDispatchKeyGuard, _KERNEL_INCLUDES, _VIEW_EXCLUDES)
-"""Like `only_kernels`, except that views share their base's version counter."""
+"""Does as `only_kernels` does, except that views share their base's version counter."""
 
 
 def never_compile(function: Kernel, *, nor_its_callees: bool = True) -> None:
-    """Like `torch.compiler.disable`, without importing the compiler or adding a frame."""
+    """Does as `torch.compiler.disable` does, without importing the compiler or adding a frame."""
     frames = _C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
@@ -205,7 +208,7 @@ _dispatch_keys = _C._dispatch_keys
 
 
 def plain_tensor_test(device: torch.device, hollow: Collection[int] = ()) -> Callable[[Tensor], bool]:
-    """A test for dense tensors on this device whose bytes are their own storage's, and exist."""
+    """Returns a test for dense tensors on this device whose bytes are their own storage's, and exist."""
     backend = device.type.upper()
     dense = _key_set(backend).raw_repr()
     harmless = _key_set(
@@ -234,14 +237,14 @@ def has_plain_shape(tensor: Tensor) -> bool:
 
 
 is_tracing: Callable[[], bool] = _C._meta_in_tls_dispatch_include
-"""Whether ops are running on the compiler's fake tensors."""
+"""Returns whether ops are running on the compiler's fake tensors."""
 
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def is_of_parameter(tensor: Tensor) -> bool:
-    """Whether it is a parameter or a view of one."""
+    """Returns whether a tensor is a parameter or a view of one."""
     base = tensor._base
     if base is None:
         base = tensor
@@ -265,7 +268,7 @@ address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
 identity_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 storage_identity: Callable[[Tensor], int] = _C._storage_address
-"""The `identity_of` a tensor's storage, without giving that storage a Python object."""
+"""Returns the `identity_of` a tensor's storage, without giving that storage a Python object."""
 
 
 CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
@@ -276,7 +279,7 @@ def swap_memory(first: Any, second: UntypedStorage) -> None:
 
 
 def storage_at(address: int, size_bytes: int, device: torch.device) -> UntypedStorage:
-    """It doesn't own that memory."""
+    """Returns a storage over memory that it doesn't own."""
     return _C._construct_storage_from_data_pointer(address, device, size_bytes)  # type: ignore[no-any-return]
 
 
@@ -324,7 +327,7 @@ _SOLE_REFERENCES = _python_references(_Owner(object()))
 
 
 def is_sole_owner(owner: Any) -> bool:
-    """Whether nothing but `owner.storage` keeps that storage alive, in C++ or in Python."""
+    """Returns whether nothing but `owner.storage` keeps that storage alive, in C++ or in Python."""
     return _C._storage_Use_Count(owner.storage._cdata) == 1 and _python_references(owner) == _SOLE_REFERENCES
 
 
@@ -353,13 +356,13 @@ def node_number(node: Any) -> int:
 
 
 def saved_by_name(node: Any, names: tuple[str, ...]) -> list[object]:
-    """What the pack hook returned for these saves of one of PyTorch's nodes. Nothing is unpacked."""
+    """Returns what the pack hook returned for these saves of one of PyTorch's nodes. Nothing is unpacked."""
     saves = (getattr(node, f"_raw_saved_{name}", None) for name in names)
     return [saved.data for saved in saves if saved is not None]
 
 
 def saved_by_function(context: Any) -> list[object]:
-    """The same for all saves of a custom function."""
+    """Returns what the pack hook returned for all saves of a custom function."""
     try:
         return [saved.data for saved in context._raw_saved_tensors if saved is not None]
     except RuntimeError:  # An earlier backward pass has freed them.
@@ -391,7 +394,7 @@ REGISTERING: dict[Attribute, Callable[[tuple[Any, ...], Any], Collection[str]]] 
     # However else native code has registered an op, Python has to look it up before calling it.
     Attribute(_C, "_jit_get_operation"): _looked_up_ops,
 }
-"""The calls that bring new ops, each with what names those from the call's arguments and result."""
+"""These calls bring new ops, and each has a function that names those from its arguments and result."""
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a
 # context just before it looks up `forward`.
@@ -404,7 +407,7 @@ RUN_CUSTOM_BACKWARD = [
 
 
 def has_other_step_hooks(optimizer: Any) -> bool:
-    """Than one global hook before the step, which is ours."""
+    """Returns whether a step has any hooks besides our one global hook before it."""
     shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     return bool(
         optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or len(shared) > 1
@@ -412,7 +415,10 @@ def has_other_step_hooks(optimizer: Any) -> bool:
 
 
 def step_without_hooks(optimizer: Any) -> None:
-    """A scheduler doesn't count it either, since that wraps the instance's method and not the class's."""
+    """Runs an optimizer's step without its hooks.
+
+    A scheduler doesn't count it either, since that wraps the instance's method and not the class's.
+    """
     type(optimizer).step.__wrapped__(optimizer)
 
 
@@ -446,7 +452,10 @@ def _flags(*names: str) -> list[Setting]:
 
 
 def _precisions(backend: str) -> list[Setting]:
-    """One that isn't set takes its value from those before it, so those have to be restored first."""
+    """Lists a back end's settings of precision.
+
+    One that isn't set takes its value from those before it, so those have to be restored first.
+    """
     keys = ("generic", "all"), (backend, "all"), (backend, "matmul"), (backend, "conv")
     return [
         Setting(partial(_C._get_fp32_precision_getter, *key), partial(_C._set_fp32_precision_setter, *key))
@@ -458,7 +467,10 @@ _SMALLEST_NORMAL = sys.float_info.min
 
 
 def _flushes_denormals() -> bool:
-    """Torch has no getter, but the mode is the processor's, so it applies to Python's numbers too."""
+    """Returns whether denormals are flushed to zero.
+
+    Torch has no getter, but the mode is the processor's, so it applies to Python's numbers too.
+    """
     return not _SMALLEST_NORMAL / 2
 
 
@@ -502,11 +514,11 @@ LIBRARY_SETTINGS = {
 
 
 current_cuda_stream_id: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
-"""By the device's index. A build without CUDA has no such function, and never calls it."""
+"""Returns a device's current stream. A build without CUDA has no such function, and never calls it."""
 
 
 def cuda_allocator_settings() -> str:
-    """Before torch 2.13, only those from the environment can be read."""
+    """Returns the allocator's options. Before torch 2.13, only those from the environment can be read."""
     from_environment = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     return getattr(_C, "_accelerator_getAllocatorSettings", str)() or from_environment
 

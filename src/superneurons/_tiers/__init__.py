@@ -1,1 +1,1 @@
-"""Where evicted bytes go."""
+"""Holds evicted bytes off the device."""

@@ -1,4 +1,4 @@
-"""The interface that every tier offers."""
+"""Defines the interface that every tier offers."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,25 +11,28 @@ from superneurons._plan.link import Link
 
 
 class Transfer(Protocol):
-    """A copy under way. It holds both ends until it is over, or they might be reused mid-copy."""
+    """A transfer is a copy under way.
+
+    It holds both ends until it is over, or they might be reused mid-copy.
+    """
 
     def is_done(self) -> bool: ...
 
     def wait(self) -> None:
-        """Compute issued after this sees the copy complete. Raises `SpillError` if it failed."""
+        """Makes later compute see the copy complete, or raises `SpillError` if it failed."""
 
     def cancel(self) -> None:
-        """Nobody will use the result, so the copy may be skipped."""
+        """Allows the copy to be skipped, since nobody will use the result."""
 
 
 class Spill(Protocol):
-    """A storage's bytes on a tier. Their space is reused once this object is gone."""
+    """A spill is a storage's bytes on a tier. Their space is reused once this object is gone."""
 
     @property
     def written(self) -> Transfer: ...
 
     def load(self, into: UntypedStorage) -> Transfer:
-        """Only after waiting for `written`."""
+        """Starts copying the bytes into a storage. The caller must have waited for `written`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +42,9 @@ class Shortage:
     place: str
     held_bytes: int
     wanted_bytes: int
-    """Of the storages that it turned away, and that are still alive and waiting."""
+    """It adds up the storages that the tier turned away, and that are still alive and waiting."""
     limit_name: str | None
-    """The argument of `budget` that stood in the way, or None if the system refused the memory."""
+    """It is the argument of `budget` that stood in the way, or None if the system refused the memory."""
 
     @property
     def needed_bytes(self) -> int:
@@ -61,7 +64,7 @@ class Tier(ABC):
 
     @property
     def shortage(self) -> Shortage | None:
-        """Since the tier was last opened."""
+        """Returns what the tier has lacked room for since it was last opened."""
         return None
 
     @abstractmethod
@@ -87,7 +90,7 @@ class Tier(ABC):
 
 @dataclass(slots=True)
 class Speed:
-    """A guess, until enough real copies outweigh it."""
+    """Estimates a speed from a guess, until enough real copies outweigh that."""
 
     guess_bytes_per_second: float
     moved_bytes: float = 0

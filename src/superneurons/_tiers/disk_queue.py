@@ -33,7 +33,7 @@ class DiskTransfer(Generic[Work]):
         self.work: Work | None = work
         """It is None once the transfer is over, so that what it holds can be freed."""
         self.is_taken = False
-        """Whether a thread of the queue has begun with it."""
+        """It says whether a thread of the queue has begun with it."""
         self.running = threading.RLock()
         self._error: tuple[int | None, str] | None = (None, "The copy was interrupted.")
         self._process = os.getpid()
@@ -73,7 +73,7 @@ class DiskQueue(ABC, Generic[Work]):
     def __init__(self, name: str, threads: int, *, is_run_by_waiter: bool) -> None:
         self._name, self._thread_count = name, threads
         self.is_run_by_waiter = is_run_by_waiter
-        """Whether whoever waits for a transfer runs it, ahead of the queue and with no change of thread."""
+        """It says whether whoever waits for a transfer runs it, ahead of the queue, on their own thread."""
         self._threads: list[threading.Thread] = []
         self._queued: SimpleQueue[DiskTransfer[Work] | None] = SimpleQueue()
         self._gathering, self._unhurried = threading.Lock(), threading.Lock()

@@ -1,4 +1,4 @@
-"""Another GPU's memory as a tier."""
+"""Offers another GPU's memory as a tier."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,10 @@ from superneurons._tiers.ranges import ALIGNMENT
 
 
 class PeerTier(SlabTier):
-    """It takes memory only as it is needed. What it can't take goes to the next tier, and a note says why."""
+    """This tier takes memory only as it is needed.
+
+    What it can't take goes to the next, and a note says why.
+    """
 
     limit_name = "peer_limit"
 

@@ -1,4 +1,4 @@
-"""Tiers made of slabs that an accelerator copies to by itself, of which pinned host memory is the usual one.
+"""Builds tiers from slabs that an accelerator copies to by itself, usually in pinned host memory.
 
 PyTorch's pinned allocator rounds sizes up to powers of two, so the slabs are our own. An activation's copy
 may lie in several pieces, so that the slabs add up to the most that was away at once, however sizes vary. A
@@ -16,7 +16,7 @@ from superneurons._tiers.base import Shortage, Tier, Transfer
 from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 
 SLAB_BYTES = 256 << 20
-"""What a tier grows by, if it can."""
+"""A tier grows by this much, if it can."""
 _MAX_PIECES_PER_SLAB = 32
 """Gaps smaller than this share of `SLAB_BYTES` aren't worth a copy of their own."""
 _REQUESTS_BETWEEN_RETRIES = 256
@@ -37,7 +37,10 @@ class Copier(Protocol):
     def copy_in(self, pieces: Sequence[Piece], storage: UntypedStorage) -> Transfer: ...
 
     def note_pending_uses(self) -> None:
-        """A piece is being given up that kernels on any stream may still use. A finalizer may call this."""
+        """Notes that kernels on any stream may still use a piece that is given up.
+
+        A finalizer may call this.
+        """
 
     def link(self) -> Link: ...
 
@@ -60,11 +63,11 @@ class SlabSpill:
 
 
 class SlabTier(Tier):
-    """Each slab outlives the tier for as long as a spill lies in it."""
+    """Keeps spills in slabs. Each slab outlives the tier for as long as a spill lies in it."""
 
     place: str
     limit_name: str
-    """The argument of `budget` that sets `limit_bytes`."""
+    """It is the argument of `budget` that sets `limit_bytes`."""
 
     def __init__(self, copier: Copier, allocate: Allocate, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
@@ -113,7 +116,7 @@ class SlabTier(Tier):
         return SlabSpill(self.copier, (piece,), storage) if piece else None
 
     def take_addressable(self, size_bytes: int) -> Piece | None:
-        """In one piece, where a kernel can reach it."""
+        """Takes space in one piece, where a kernel can reach it."""
         if piece := self._ranges.take(size_bytes):
             return piece
         unit_bytes = aligned(max(size_bytes, 1))
@@ -121,8 +124,8 @@ class SlabTier(Tier):
         self._grow(unit_bytes, -(-SLAB_BYTES // unit_bytes) * unit_bytes)
         return self._ranges.take(size_bytes)
 
-    def insist(self, storage: UntypedStorage) -> SlabSpill | None:
-        """For state that no tier would take. If this fails too, `shortage` counts it.
+    def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
+        """Stores state that no tier would take. If this fails too, `shortage` counts it.
 
         Empty slabs that are too small make way for it, though giving them back waits for the device.
         """
@@ -136,7 +139,7 @@ class SlabTier(Tier):
         return None
 
     def note_stored(self, storage: UntypedStorage) -> None:
-        """Here or on another tier, so it no longer counts in `shortage`."""
+        """Notes that this tier or another has taken a storage, which then no longer counts in `shortage`."""
         if self._turned_away:
             self._turned_away.pop(storage, None)
 
@@ -150,7 +153,7 @@ class SlabTier(Tier):
         return max(self.limit_bytes - self.held_bytes, 0) // ALIGNMENT * ALIGNMENT
 
     def _grow(self, least_bytes: int, slab_bytes: int) -> bool:
-        """By `slab_bytes` if it can, and else by less, down to `least_bytes`."""
+        """Adds a slab of `slab_bytes` if it can, and else a smaller one, down to `least_bytes`."""
         if (slab_bytes := min(slab_bytes, self._left_bytes())) < least_bytes:
             return False
         if self._requests_until_retry and least_bytes >= self._refused_bytes:
@@ -169,7 +172,7 @@ class SlabTier(Tier):
 
 
 class PinnedTier(SlabTier):
-    """Where pinning fails, activations go to ordinary memory."""
+    """Keeps spills in pinned host memory. Where pinning fails, activations go to ordinary memory."""
 
     place = "pinned host memory"
     limit_name = "host_limit"
@@ -201,7 +204,7 @@ class PinnedTier(SlabTier):
 
 
 def _take_some(ranges: Ranges, size_bytes: int) -> Piece | None:
-    """As much of this as the largest gap holds."""
+    """Takes as much of this as the largest gap holds."""
     gap_bytes = ranges.largest_gap_bytes()
     if gap_bytes < size_bytes and gap_bytes * _MAX_PIECES_PER_SLAB < SLAB_BYTES:
         return None

@@ -1,4 +1,4 @@
-"""An unnamed file that bypasses the page cache, and the choice of a folder for it."""
+"""Reads and writes an unnamed file that bypasses the page cache, and chooses a folder for it."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ def check_folder(folder: Path) -> None:
 
 
 def default_folder() -> Path | None:
-    """A writable folder on a real disk. Spilling into RAM would free nothing."""
+    """Returns a writable folder on a real disk. Spilling into RAM would free nothing."""
     for name in (os.environ.get("TMPDIR"), os.environ.get("TEMP"), "/var/tmp", "/tmp", "~/.cache", "~", "."):
         try:
             if name and not is_ram_backed(folder := Path(os.path.expanduser(name)).absolute()):

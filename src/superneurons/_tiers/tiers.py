@@ -1,4 +1,4 @@
-"""All tiers behind one interface, each overflowing into the next: the paper's Unified Tensor Pool."""
+"""Puts all tiers behind one interface, each overflowing into the next: the paper's Unified Tensor Pool."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,22 +15,22 @@ from superneurons._tiers.base import Spill, Tier, Transfer
 class _Pending(NamedTuple):
     transfer: Transfer
     if_unwritten: Callable[[], object] | None
-    """For a write: called if it failed or was skipped."""
+    """It is called if a write failed or was skipped."""
 
 
 class Tiers:
     def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
         self.takes_activations = takes_activations
-        """False if the tiers are there for paging alone."""
+        """It is False if the tiers are there for paging alone."""
         self.members = [tier for tier in tiers if tier.limit_bytes]
         self.failure: tuple[int | None, str] | None = None
-        """Why a write failed. No more are tried until `recover`."""
+        """It says why a write failed. No more are tried until `recover`."""
         self.past_failures: dict[int | None, str] = {}
-        """The first of each kind."""
+        """It has the first failure of each kind."""
         self.ran_out = self._is_limited_to_nothing = bool(tiers) and not self.members
-        """Whether the tiers' limits have turned a storage away since `recover`."""
+        """It says whether the tiers' limits have turned a storage away since `recover`."""
         self.used: set[Tier] = set()
-        """Those that have taken an activation."""
+        """These tiers have taken an activation."""
         self._in_flight: deque[_Pending] = deque()
 
     @property
@@ -38,7 +38,7 @@ class Tiers:
         return bool(self.members) and self.failure is None
 
     def could_take(self, size_bytes: int) -> bool:
-        """Of activations, if the tiers held nothing else."""
+        """Returns whether the tiers could take this much of activations, if they held nothing else."""
         capacity_bytes = sum(tier.limit_bytes for tier in self.members)
         return self.is_usable and self.takes_activations and size_bytes <= capacity_bytes
 
@@ -84,7 +84,7 @@ class Tiers:
         return transfer
 
     def keep_until_done(self, transfer: Transfer, if_unwritten: Callable[[], object] | None = None) -> None:
-        """For a copy that was started elsewhere, whose owner may let go of it while it is under way."""
+        """Holds a copy that was started elsewhere, whose owner may let go of it while it is under way."""
         self.reap()
         self._in_flight.append(_Pending(transfer, if_unwritten))
 

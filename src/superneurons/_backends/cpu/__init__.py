@@ -1,1 +1,1 @@
-"""The CPU, with or without the native pool."""
+"""Limits the CPU, with or without the native pool."""

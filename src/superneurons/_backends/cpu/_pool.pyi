@@ -1,9 +1,9 @@
-"""The native heap pool. The headers in native/ describe what each call does."""
+"""Binds the native heap pool. The headers in native/ describe what each call does."""
 
 from collections.abc import Callable
 
 def attach() -> bool:
-    """Route PyTorch's CPU allocations through the pool, which passes them on until it is started."""
+    """Routes PyTorch's CPU allocations through the pool, which passes them on until it is started."""
 
 def start(
     evict_above_bytes: int, refuse_above_bytes: int, reclaim: Callable[[int, bool], object], /
@@ -13,7 +13,7 @@ def stop() -> None: ...
 def leave_headroom(size_bytes: int, /) -> None: ...
 def leave_next_untouched() -> None: ...
 def counts() -> tuple[int, int, int, int, int, int]:
-    """The fields of `pooled.PoolCounts`."""
+    """Returns the fields of `pooled.CpuPoolCounts`."""
 
 def take_refusal() -> int | None: ...
 def take_rise() -> int: ...
@@ -25,7 +25,7 @@ def map_file(
 ) -> bool: ...
 def restore(owner: int, token: int, staging: int, /) -> int: ...
 def written_bytes(owner: int, token: int, /) -> int: ...
-def settle(
+def release_pages(
     owner: int, token: int, at: int, size: int, file: int, offset: int, checksum: int, /
 ) -> tuple[int, int]:
     """Returns the error number, and the checksum of what the file now holds for the whole range."""

@@ -1,4 +1,4 @@
-"""The CPU on the system's allocator. The budget is the process's resident size."""
+"""Limits the CPU on the system's allocator. The budget is the process's resident size."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -76,14 +76,17 @@ class CpuDevice(Device):
         yield
 
     def _clear_for_entry(self) -> None:
-        """Memory that is free, but still resident, would count against the budget."""
+        """Gives back memory that is free but still resident, which would count against the budget."""
         host_memory.trim_heap()
 
     def margin(self) -> reserves.Margin:
         return reserves.cpu_margin(torch.get_num_threads())
 
     def margin_bytes(self, budget_bytes: int) -> int:
-        """A budget with little to spare gets a smaller one, unless paging can make more."""
+        """Returns the margin.
+
+        A budget with little to spare gets a smaller one, unless paging can make more.
+        """
         wanted = super().margin_bytes(budget_bytes)
         return (
             wanted if self.is_paging else max(min(wanted, (budget_bytes - self._entry_bytes) // 4), 4 * MIB)

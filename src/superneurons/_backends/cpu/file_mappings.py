@@ -1,4 +1,4 @@
-"""The files that are mapped into this process, as Linux lists them."""
+"""Reads the files that are mapped into this process, as Linux lists them."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ class Mapping:
     start: int
     end: int
     base: int
-    """Where the file's first byte would lie. The pieces of a mapping that was split agree on it."""
+    """It is where the file's first byte would lie. The pieces of a mapping that was split agree on it."""
     file: tuple[bytes, bytes]
-    """Its device and inode, which on a layered file system aren't those that `stat` gives."""
+    """These are its device and inode, which on a layered file system aren't those that `stat` gives."""
     is_private_data: bool
-    """Of an ordinary file, deleted or not, that writes to the mapping don't reach."""
+    """It says whether the file is an ordinary one, deleted or not, that writes to the mapping don't reach."""
 
 
 class FileMappings:
-    """As they were when this was made."""
+    """Lists the mappings as they were when this object was made."""
 
     def __init__(self) -> None:
         lines = Path("/proc/self/maps").read_bytes().split(b"\n")
@@ -36,7 +36,10 @@ class FileMappings:
         return self._mappings[first : bisect_right(self._mappings, end - 1, key=attrgetter("start"))]
 
     def is_in_private_file(self, start: int, end: int) -> bool:
-        """Pages that were paged out and in have left a hole, between two pieces of the file's mapping."""
+        """Returns whether a private mapping of an ordinary file covers a range, or once did.
+
+        Pages that were paged out and in have left a hole, between two pieces of the file's mapping.
+        """
         if (mapping := self.at(start)) and mapping.is_private_data and end <= mapping.end:
             return True
         before, after = self.at(start - 1), self.at(end)

@@ -46,7 +46,7 @@ def why_unsupported() -> str:
 
 @dataclass(frozen=True, slots=True)
 class _Range:
-    """The whole pages of a storage."""
+    """This is the range of a storage's whole pages."""
 
     owner: int
     storage_bytes: int
@@ -73,7 +73,7 @@ class _Range:
 
 @dataclass(frozen=True, slots=True)
 class _Overlay:
-    """A piece of a spill file that was mapped over borrowed memory."""
+    """An overlay is a piece of a spill file that was mapped over borrowed memory."""
 
     pages: _Range
     token: int
@@ -82,7 +82,10 @@ class _Overlay:
 
 
 class _Overlays:
-    """A lender unmaps its memory unannounced, and the next checkpoint often gets the same addresses."""
+    """Tracks which overlays still exist.
+
+    A lender unmaps its memory unannounced, and the next checkpoint often gets the same addresses.
+    """
 
     def __init__(self) -> None:
         self._by_owner: dict[int, _Overlay] = {}
@@ -149,7 +152,7 @@ class _FileCopy:
         return _pool.written_bytes(self.pages.owner, self.token) >= 0
 
     def _looks_mapped(self) -> bool:
-        """This is asked after every step, and is far quicker than listing all the mappings."""
+        """Checks for the mapping far more quickly than listing them all, as every step asks this."""
         try:
             mapped = os.readlink(f"/proc/self/map_files/{self.pages.start:x}-{self.pages.end:x}")
             return mapped == os.readlink(f"/proc/self/fd/{self.spill.file.descriptor}")
@@ -169,7 +172,7 @@ class _FileCopy:
         if size_bytes <= 0 or spill.checksum is None:
             return
         file = spill.file.descriptor if is_written else -1
-        error, spill.checksum = _pool.settle(
+        error, spill.checksum = _pool.release_pages(
             pages.owner, self.token, first, size_bytes, file, spill.offset, spill.checksum
         )
         if error:
@@ -224,7 +227,10 @@ class FileMover(Mover):
         return _FileCopy(spill, pages, next(_tokens)) if spill else None
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
-        """Pages that are only read all share the kernel's page of zeros, so copying them takes no room."""
+        """Allocates untouched memory and pages it out.
+
+        Pages that are only read all share the kernel's page of zeros, so copying them takes no room.
+        """
         _pool.leave_next_untouched()
         storage = UntypedStorage(size_bytes, device="cpu")
         if copy := self.start_copy(storage):
@@ -233,7 +239,10 @@ class FileMover(Mover):
 
 
 def _is_in_private_file(storage: UntypedStorage) -> bool:
-    """As loaded checkpoints are. Nothing but unmapping ever reuses such addresses."""
+    """Returns whether a storage lies in a private mapping of a file, as a loaded checkpoint does.
+
+    Nothing but unmapping ever reuses such addresses.
+    """
     pages = _Range.of(storage)
     try:
         mappings = _overlays.forget_unmapped()
@@ -246,7 +255,7 @@ def _is_in_private_file(storage: UntypedStorage) -> bool:
 
 
 def _is_pytorchs(storage: UntypedStorage) -> bool:
-    """If so, the pool sees it being freed."""
+    """Returns whether PyTorch allocated a storage, so that the pool sees it being freed."""
     return storage.resizable() or storage_impl.is_from_cpu_allocator(storage)
 
 

@@ -1,4 +1,4 @@
-"""The CPU on the native heap pool, which measures each op exactly and calls back for room."""
+"""Limits the CPU on the native heap pool, which measures each op exactly and calls back for room."""
 
 import re
 import sys
@@ -26,12 +26,12 @@ from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
 
 _HEADROOM_BETWEEN_STEPS_BYTES = 64 * MIB
-"""For loaders, loggers and NumPy, which may grow faster than the pool's watchdog can give way."""
+"""It is left for loaders, loggers and NumPy, which may grow faster than the pool's watchdog can evict."""
 
 _FAILED_ALLOCATION = re.compile("alloc|memory|primitive")  # the last is how oneDNN puts it
 
 
-class PoolCounts(NamedTuple):
+class CpuPoolCounts(NamedTuple):
     live_bytes: int
     cached_bytes: int
     stitched_bytes: int
@@ -40,13 +40,16 @@ class PoolCounts(NamedTuple):
     peak_resident_bytes: int
 
 
-def pool_counts() -> PoolCounts:
-    return PoolCounts(*_pool.counts())
+def pool_counts() -> CpuPoolCounts:
+    return CpuPoolCounts(*_pool.counts())
 
 
 @cache
 def attach_pool() -> bool:
-    """Whether PyTorch's allocations really reach the pool. Some builds bring an allocator of their own."""
+    """Returns whether PyTorch's allocations really reach the pool.
+
+    Some builds bring an allocator of their own.
+    """
     if not _pool.attach():
         return False
     if not _pool.start(1 << 60, 1 << 60, lambda size_bytes, is_needed: 0):
@@ -60,8 +63,8 @@ def attach_pool() -> bool:
         _pool.stop()
 
 
-def _give_pages_back(_: object, stop: Callable[[], None] = _pool.stop) -> None:
-    """It may run at exit, when this module's names have been cleared."""
+def _stop_pool(_: object, stop: Callable[[], None] = _pool.stop) -> None:
+    """Stops the pool. It may run at exit, when this module's names have been cleared."""
     stop()
 
 
@@ -107,7 +110,7 @@ class PooledCpuDevice(CallsBack, CpuDevice):
                 raise RuntimeError("The native pool couldn't start its thread or read /proc/self/statm.")
             try:
                 # The reference that this replaces will never call back.
-                PooledCpuDevice._last_entered = weakref.ref(self, _give_pages_back)
+                PooledCpuDevice._last_entered = weakref.ref(self, _stop_pool)
                 yield
             finally:
                 _pool.pause()

@@ -1,1 +1,1 @@
-"""A GPU, on our own pool or on PyTorch's caching allocator."""
+"""Limits a GPU, on our own pool or on PyTorch's caching allocator."""

@@ -1,4 +1,4 @@
-"""The GPUs' pools. A function that takes a device raises unless its pool is open, except for `stop`."""
+"""Binds the GPUs' pools. A function that takes a device raises unless its pool is open, except for `stop`."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ def send_requests(destination: int, /) -> None:
     """Sends this thread's requests to the pool (0), to its heap for lasting blocks (1), or to PyTorch (2)."""
 
 def counts(device: int, /) -> tuple[int, int, int, int, int, int, int, int]:
-    """Returns the fields of `PoolCounts`."""
+    """Returns the fields of `GpuPoolCounts`."""
 
 def take_rise(device: int, /) -> int:
     """Returns the most that live bytes have risen since the last call, had nothing been evicted meanwhile."""

@@ -14,27 +14,30 @@ from superneurons._plan import offsets
 _MAX_PATTERNS = 8
 _REQUESTS_PER_CLEARING = 64
 """Placing this many requests takes the host about as long as clearing one range."""
-_PATIENCE_GROWTH = 32.0
+_BACKOFF_FACTOR = 32.0
 
 
 @dataclass(slots=True)
 class _Pattern:
-    """Steps that begin with blocks of the same sizes, such as those that add to earlier gradients."""
+    """A pattern is the steps that begin with blocks of the same sizes, such as all first micro-batches."""
 
     log: NDArray[np.int64]
-    """Of the latest."""
+    """It lists the requests of the latest such step."""
     repeats: bool = False
-    """Whether that asked for the same sizes as the one before."""
+    """It says whether that step asked for the same sizes as the one before."""
     clearings: int = 0
-    """Since addresses were last planned."""
+    """It counts the ranges cleared since addresses were last planned."""
     plans: int = 0
     advice: bytes = b""
 
     @property
     def is_due(self) -> bool:
-        """Whether clearing has cost enough to try a plan. Where plans don't help, they become ever rarer."""
+        """Returns whether clearing has cost enough to try a plan.
+
+        Where plans don't help, they become ever rarer.
+        """
         plan_cost = len(self.log) / _REQUESTS_PER_CLEARING
-        return self.repeats and self.clearings > plan_cost * _PATIENCE_GROWTH ** (self.plans - 1)
+        return self.repeats and self.clearings > plan_cost * _BACKOFF_FACTOR ** (self.plans - 1)
 
 
 class Adviser:
@@ -42,9 +45,9 @@ class Adviser:
         self._index = index
         self._patterns: dict[bytes, _Pattern] = {}
         self._key: bytes | None = None
-        self._troubled_steps = 0
+        self._steps_with_clearings = 0
         self.clearings = 0
-        """How many ranges have had to be cleared in the step under way."""
+        """It counts how many ranges have had to be cleared in the step under way."""
 
     def begin_step(self, compact: Callable[[], None]) -> None:
         """Learns from the step that has ended, and advises the next."""
@@ -55,9 +58,9 @@ class Adviser:
         self._key = np.sort(self._read_log()[:, 0]).tobytes()
         pattern = self._patterns.get(self._key)
         is_due = pattern is not None and pattern.is_due
-        self._troubled_steps += clearings > 0
+        self._steps_with_clearings += clearings > 0
         # An optimizer's first step makes its state between the gradients, whose holes then fit little else.
-        if is_due or (clearings and self._troubled_steps == 1):
+        if is_due or (clearings and self._steps_with_clearings == 1):
             compact()
         if pattern and is_due:
             pattern.advice, pattern.clearings = self._plan(pattern.log), 0

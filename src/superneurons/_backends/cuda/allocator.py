@@ -1,4 +1,4 @@
-"""PyTorch's caching allocator on one GPU: its figures, its cap and its settings."""
+"""Reads the statistics of PyTorch's caching allocator on one GPU, and sets its cap and its options."""
 
 import platform
 import re
@@ -14,7 +14,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB, UNITS
 
 PAGE_BYTES = 20 * MIB
-"""It grows by this much at a time, and checks its cap before it rounds a request up to that."""
+"""The allocator grows by this much at a time, and checks its cap before it rounds a request up to that."""
 
 _HINDERING_OPTIONS = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
 """Each of these keeps a request from taking a free range that it fits in."""
@@ -30,7 +30,7 @@ class AllocatorStats(NamedTuple):
     peak_reserved_bytes: int
     total_allocated_bytes: int
     growths: int
-    """How often it has taken memory from the driver."""
+    """It counts how often it has taken memory from the driver."""
     refusals: int
 
 
@@ -49,18 +49,18 @@ def read_stats(device: torch.device) -> AllocatorStats:
 
 
 def requested_bytes(refusal: RuntimeError) -> int:
-    """Zero if the message doesn't say."""
+    """Returns the size of a refused request, or zero if the message doesn't say."""
     found = _REQUEST.search(str(refusal))
     return int(float(found[1]) * UNITS[found[2].lower()]) if found else 0
 
 
 def is_native() -> bool:
-    """The other back ends leave placement to the driver or to a plug-in."""
+    """Returns whether the caching allocator is in use. Others leave placement to the driver or a plug-in."""
     return torch.cuda.get_allocator_backend() == "native"
 
 
 def is_on_windows() -> bool:
-    """Or on WSL2, which has the same driver."""
+    """Returns whether this is Windows or WSL2, which has the same driver."""
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
@@ -86,7 +86,10 @@ def total_bytes(device: torch.device) -> int:
 
 
 def _fraction(device: torch.device) -> float:
-    """Under cudaMallocAsync, having no cap reads as a huge fraction, which couldn't be set again."""
+    """Returns the cap as a share of the card.
+
+    Under cudaMallocAsync, having no cap reads as a huge fraction, which couldn't be set again.
+    """
     return min(torch.cuda.get_per_process_memory_fraction(device), 1.0)
 
 
@@ -113,7 +116,7 @@ class ExpandableSegments:
 
     @classmethod
     def hold(cls) -> "ExpandableSegments | None":
-        """None where the user has chosen either way, or where the option is known to fail."""
+        """Turns the option on. It returns None if the user has chosen either way, or it is known to fail."""
         if cls._shared and (shared := cls._shared()):
             return shared
         if is_on_windows() or not is_native() or "expandable_segments" in private.cuda_allocator_settings():

@@ -42,7 +42,7 @@ def cheapest_range(
 
 
 class ArenaClearing:
-    """The `Clearing` for one request."""
+    """This is the `Clearing` for one request."""
 
     def __init__(
         self,

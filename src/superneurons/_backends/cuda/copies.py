@@ -1,4 +1,4 @@
-"""Copies on side streams, ordered against compute by events. Training never makes the host wait for one.
+"""Runs copies on side streams, ordered against compute by events. Training never makes the host wait for one.
 
 The host's time for each copy holds up the launch of kernels, so a copy makes no tensor and no new event, and
 doesn't change the current stream.
@@ -23,12 +23,12 @@ from superneurons._tiers.ranges import Piece
 _GUESS_BYTES_PER_SECOND = 12e9
 _LATENCY_SECONDS = 30e-6
 _HOST_SECONDS_PER_COPY = 100e-6
-"""With the bookkeeping around it, and the driver's five calls."""
+"""It includes the bookkeeping around a copy, and the driver's five calls."""
 _ALWAYS_TIMED_COPIES = 32
 _TIMED_ONE_IN = 32
-"""After the first ones. Timing a copy takes the host longer than starting it."""
+"""One in so many later copies is timed. Timing a copy takes the host longer than starting it."""
 _TIMED_WAITS = 256
-"""How many waits are timed at first, and the most that a long one earns."""
+"""So many waits are timed at first, and a long one earns at most so many more."""
 _SECONDS_PER_TIMED_WAIT = 200e-6
 """Each stall of this length earns one more timed wait. It is some ten times what that takes the host."""
 _CPU = torch.device("cpu")
@@ -37,21 +37,9 @@ StartCopy = Callable[[int, int, int], None]
 """Takes the target's address, the source's, and the size."""
 
 
-class Lane:
-    """A stream for copies, on whichever GPU the budget is by now."""
-
-    def __init__(self, compute: ComputeStreams, bytes_per_second: float | None = None) -> None:
-        self.compute = compute
-        self.speed = Speed(bytes_per_second or _GUESS_BYTES_PER_SECOND)
-        self._streams: dict[torch.device, Stream] = {}
-
-    @property
-    def stream(self) -> Stream:
-        device = self.compute.device
-        if device not in self._streams:
-            # High-priority streams come from a pool that the user's own streams rarely share.
-            self._streams[device] = Stream(device, priority=-1)
-        return self._streams[device]
+def new_copy_stream(device: torch.device) -> Stream:
+    """Returns one of high priority, since the user's own streams rarely share the pool of those."""
+    return Stream(device, priority=-1)
 
 
 class _Stalls:
@@ -92,13 +80,21 @@ class _Stalls:
 
 
 class _Route:
-    """What copies in one direction need on one GPU."""
+    """A route is the stream for copies in one direction on one GPU, with what those copies share."""
 
-    def __init__(self, lane: Lane, driver: Driver | None, stalls: _Stalls, *, is_outward: bool) -> None:
-        self.compute = lane.compute
-        self.device = lane.compute.device
-        self.stream = lane.stream
-        self.speed = lane.speed
+    def __init__(
+        self,
+        compute: ComputeStreams,
+        driver: Driver | None,
+        speed: Speed,
+        stalls: _Stalls,
+        *,
+        is_outward: bool,
+    ) -> None:
+        self.compute = compute
+        self.device = compute.device
+        self.stream = new_copy_stream(compute.device)
+        self.speed = speed
         self.stalls = stalls
         self.is_outward = is_outward
         self.copies = 0
@@ -116,7 +112,7 @@ def _copy_as_tensors(stream: Stream, is_outward: bool, target: int, source: int,
         )
 
 
-class _Copy:
+class _StreamTransfer:
     __slots__ = ("_end", "_held", "_is_over", "_is_timed", "_route", "_users")
 
     def __init__(self, route: _Route, end: Event, users: list[Stream], held: object, is_timed: bool) -> None:
@@ -126,7 +122,7 @@ class _Copy:
         self._held = held
         self._is_timed = is_timed
         self._is_over = False
-        """Whether the host has seen it end, so that no stream needs to wait for it."""
+        """It says whether the host has seen it end, so that no stream needs to wait for it."""
 
     def is_done(self) -> bool:
         if self._held is None or self._is_over:
@@ -149,19 +145,26 @@ class _Copy:
             self._route.spare_events.append(end)
 
     def cancel(self) -> None:
-        """A launched copy can't be recalled, so whatever reuses its memory has to come after it."""
+        """Waits for the copy.
+
+        A launched copy can't be recalled, so whatever reuses its memory has to come after it.
+        """
         self.wait()
 
 
 class StreamCopier:
-    """Without a driver it copies through PyTorch, which reaches only the host."""
+    """Copies between a GPU and slabs.
+
+    Without a driver it goes through PyTorch, which reaches only the host.
+    """
 
     def __init__(
         self, compute: ComputeStreams, driver: Driver | None, bytes_per_second: float | None = None
     ) -> None:
         self.compute = compute
         self._driver = driver
-        self._out, self._in = Lane(compute, bytes_per_second), Lane(compute, bytes_per_second)
+        guess = bytes_per_second or _GUESS_BYTES_PER_SECOND
+        self._out_speed, self._in_speed = Speed(guess), Speed(guess)
         self._routes: tuple[_Route, _Route] | None = None
         self._stopwatch = Stopwatch()
         self._stalls = _Stalls()
@@ -169,7 +172,7 @@ class StreamCopier:
 
     def link(self) -> Link:
         self._stopwatch.collect()
-        speeds = self._out.speed.bytes_per_second, self._in.speed.bytes_per_second
+        speeds = self._out_speed.bytes_per_second, self._in_speed.bytes_per_second
         return Link(*speeds, _LATENCY_SECONDS, compute_seconds_per_copy=_HOST_SECONDS_PER_COPY)
 
     def take_stalled_seconds(self) -> float:
@@ -182,7 +185,7 @@ class StreamCopier:
         route = self._current_routes()[0]
         if self._has_pending_uses:
             self._has_pending_uses = False
-            self.compute.hold_back_for_all(route.stream)
+            self.compute.order_after_side_streams(route.stream)
         return self._copy(storage, pieces, route)
 
     def copy_in(self, pieces: Sequence[Piece], storage: UntypedStorage) -> Transfer:
@@ -194,15 +197,15 @@ class StreamCopier:
     def _current_routes(self) -> tuple[_Route, _Route]:
         if not self._routes or self._routes[0].device is not self.compute.device:
             self._routes = (
-                _Route(self._out, self._driver, self._stalls, is_outward=True),
-                _Route(self._in, self._driver, self._stalls, is_outward=False),
+                _Route(self.compute, self._driver, self._out_speed, self._stalls, is_outward=True),
+                _Route(self.compute, self._driver, self._in_speed, self._stalls, is_outward=False),
             )
         return self._routes
 
     def _copy(self, storage: UntypedStorage, pieces: Sequence[Piece], route: _Route) -> Transfer:
         stream = route.stream
         # A fetch waits too: queued compute may still be using the memory that its buffer was given.
-        users = self.compute.hold_back(stream, storage)
+        users = self.compute.order_after_users(stream, storage)
         route.copies += 1
         is_timed = bool(pieces) and (
             route.copies <= _ALWAYS_TIMED_COPIES or route.copies % _TIMED_ONE_IN == 0
@@ -219,7 +222,7 @@ class StreamCopier:
         end.record(stream)
         if start:
             self._stopwatch.add(start, end, partial(route.speed.add, storage.nbytes()))
-        return _Copy(route, end, users, (storage, pieces), is_timed)
+        return _StreamTransfer(route, end, users, (storage, pieces), is_timed)
 
 
 class DeviceWindow:
@@ -227,10 +230,10 @@ class DeviceWindow:
 
     direct = memoryview(b"")
 
-    def __init__(self, lane: Lane, storage: UntypedStorage) -> None:
-        self._stream = lane.stream
+    def __init__(self, compute: ComputeStreams, stream: Stream, storage: UntypedStorage) -> None:
+        self._stream = stream
         self._storage = storage
-        self._ready = lane.compute.mark(storage)
+        self._ready = compute.mark(storage)
 
     def read(self, offset: int, into: memoryview) -> None:
         with unobserved():

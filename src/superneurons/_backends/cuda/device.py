@@ -1,4 +1,4 @@
-"""A GPU on PyTorch's caching allocator. The budget is what that reserves.
+"""Limits a GPU on PyTorch's caching allocator. The budget is what that reserves.
 
 That allocator can't ask for room. So room is made before each op, a cap stops what passes the budget, and
 after a refusal all that is idle is evicted and the op runs again.
@@ -69,7 +69,7 @@ class CudaDevice(Device):
     streams: ComputeStreams
 
     def __init__(self, device: torch.device, *, may_move: bool = False, why_no_pool: str = "") -> None:
-        """With `may_move`, the budget goes to whichever GPU autograd first saves a tensor on."""
+        """Opens a GPU. With `may_move`, the budget goes to whichever GPU autograd first saves a tensor on."""
         super().__init__(device)
         torch.cuda.init()
         if why_no_pool:
@@ -137,7 +137,10 @@ class CudaDevice(Device):
         cuda_allocator.set_cap(self.torch_device, limit_bytes - PAGE_BYTES)
 
     def _update_limit(self) -> None:
-        """The context and other processes may leave less than the budget. Windows wouldn't even refuse."""
+        """Sets the limit to as much of the budget as the card can give.
+
+        The context and other processes may leave less than the budget. Windows wouldn't even refuse.
+        """
         self._limit_bytes = min(self.budget_bytes, self.attainable_bytes(), self._users_cap_bytes)
         self._set_limit(self._limit_bytes)
         self.out_of_reach = ""
@@ -271,7 +274,10 @@ class CudaDevice(Device):
         return read
 
     def fingerprint(self, storage: UntypedStorage) -> int:
-        """Each piece's words are weighted at random and summed, so that only the sums cross the link."""
+        """Hashes a storage on the GPU.
+
+        Each piece's words are weighted at random and summed, so that only the sums cross the link.
+        """
         with unobserved():
             data = as_bytes(storage)
             whole_words = len(data) // 4 * 4

@@ -1,4 +1,7 @@
-"""The few calls of CUDA's driver that PyTorch doesn't offer, or not cheaply.
+"""Makes the few calls of CUDA's driver that PyTorch doesn't offer, or not cheaply.
+
+`cuda-bindings` has them all, but PyTorch brings that package only on Linux, and paging needs these calls most
+on Windows. Depending on it would tie every user, with or without a GPU, to one major version of CUDA.
 
 Unlike the runtime's calls, a failed one leaves no error pending for the next kernel's launch to raise.
 """
@@ -20,7 +23,7 @@ _ALREADY_ENABLED = 704
 
 
 class Driver:
-    """GPUs are named by their index, which is the same for the driver as for PyTorch."""
+    """Calls the driver. GPUs are named by their index, which is the same for the driver as for PyTorch."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
@@ -29,7 +32,7 @@ class Driver:
         self._copy.argtypes = (c_uint64, c_uint64, c_size_t, c_void_p)
 
     def shares_addresses_with_host(self, index: int) -> bool:
-        """If so, kernels find the memory from `allocate_pinned` at the host's own addresses."""
+        """Returns whether kernels find the memory from `allocate_pinned` at the host's own addresses."""
         return self._attribute(_UNIFIED_ADDRESSING, index) and self._attribute(_CAN_MAP_HOST_MEMORY, index)
 
     def allocate_pinned(self, index: int, size_bytes: int) -> int | None:
@@ -43,7 +46,7 @@ class Driver:
             self._library.cuMemFreeHost(c_void_p(address))
 
     def allocate(self, index: int, size_bytes: int) -> int | None:
-        """On a GPU, outside PyTorch's allocator."""
+        """Allocates on a GPU, outside PyTorch's allocator, or returns None."""
         address = c_uint64()
         with self._on(index):
             failed = self._library.cuMemAlloc_v2(byref(address), c_size_t(size_bytes))
@@ -54,7 +57,7 @@ class Driver:
             self._library.cuMemFree_v2(c_uint64(address))
 
     def synchronize(self, index: int) -> None:
-        """It doesn't raise a kernel's error, which the program's own next call will."""
+        """Waits for a GPU. It doesn't raise a kernel's error, which the program's own next call will."""
         with self._on(index):
             self._library.cuCtxSynchronize()
 
@@ -88,7 +91,7 @@ class Driver:
         return device
 
     def _context(self, index: int) -> c_void_p:
-        """The one that PyTorch uses. Like PyTorch, we keep it for the life of the process."""
+        """Returns the context that PyTorch uses. Like PyTorch, we keep it for the life of the process."""
         if index not in self._contexts:
             context = c_void_p()
             result = self._library.cuDevicePrimaryCtxRetain(byref(context), self._device(index))
@@ -129,7 +132,7 @@ def _load() -> Driver | str:
 
 
 def driver_for(device: torch.device) -> Driver | str:
-    """Or why it can't be used."""
+    """Returns the driver, or the reason why it can't be used with this device."""
     driver = _load()
     if isinstance(driver, Driver) and not driver.shares_addresses_with_host(device.index):
         return f"kernels on {device} can't address the host's memory"
@@ -137,7 +140,10 @@ def driver_for(device: torch.device) -> Driver | str:
 
 
 def why_unaddressable(device: torch.device, *, is_on_windows: bool) -> str:
-    """Empty if kernels can use pinned memory. On Linux they can even without the driver's calls."""
+    """Returns why kernels can't use pinned memory, if so.
+
+    On Linux they can even without the driver's calls.
+    """
     if isinstance(driver := driver_for(device), Driver):
         return ""
     return driver if is_on_windows or isinstance(_load(), Driver) else ""

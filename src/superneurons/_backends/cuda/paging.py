@@ -17,7 +17,7 @@ from superneurons._tiers.base import Transfer
 from superneurons._tiers.pinned import PinnedTier, SlabSpill, SlabTier
 
 _standing_in: "dict[weakref.ref[UntypedStorage], _AddressableCopy]" = {}
-"""A paged storage doesn't own the memory that it points at. This does, whatever becomes of the run."""
+"""It owns the memory that each paged storage points at, whatever becomes of the run."""
 
 
 def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
@@ -26,7 +26,7 @@ def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
 
 
 class _AddressableCopy:
-    """It is its own spill, since loading it has to wait for the storage that points at it."""
+    """This copy is its own spill, since loading it has to wait for the storage that points at it."""
 
     __slots__ = ("_address", "_compute", "_spill", "_storage", "size_bytes", "written")
     takes_memory_when_used: ClassVar[bool] = False
@@ -78,7 +78,10 @@ class _AddressableCopy:
         pass
 
     def note_pending_uses(self) -> None:
-        """`record_stream` does nothing for memory that isn't the allocator's."""
+        """Keeps the piece from being reused too early.
+
+        `record_stream` protects only the allocator's memory.
+        """
         self._spill.copier.note_pending_uses()
 
 
@@ -107,7 +110,7 @@ class PointerMover(Mover):
             if spill := tier.store_addressable(storage):
                 break
         else:
-            if not (spill := self._last_resort.insist(storage)):
+            if not (spill := self._last_resort.store_as_last_resort(storage)):
                 return None
         self._last_resort.note_stored(storage)
         return _AddressableCopy(spill, storage, self._compute)

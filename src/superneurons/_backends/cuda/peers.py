@@ -7,7 +7,7 @@ import torch
 from torch.cuda import Stream
 
 from superneurons._backends.cuda import slabs
-from superneurons._backends.cuda.copies import StreamCopier
+from superneurons._backends.cuda.copies import StreamCopier, new_copy_stream
 from superneurons._backends.cuda.driver import Driver, driver_for
 from superneurons._backends.cuda.streams import ComputeStreams, record
 from superneurons._backends.spill_settings import PeerSettings
@@ -21,7 +21,7 @@ _PROBES = 3
 
 
 def with_peer(host: Tier, peer: PeerSettings, compute: ComputeStreams) -> list[Tier]:
-    """The host's tier and the peer's, the faster first, or the host's alone if the peer is out of reach."""
+    """Returns the host's tier and the peer's, the faster first, leaving out an unreachable peer."""
     driver = driver_for(compute.device)
     if isinstance(driver, str):
         peer.note(f"{peer.device} isn't used: {driver}.")
@@ -61,14 +61,14 @@ def _why_unreachable(driver: Driver, compute: ComputeStreams, peer: torch.device
 
 @cache
 def _speeds(driver: Driver, device: torch.device, peer: torch.device) -> tuple[float | None, float | None]:
-    """In bytes per second, to the peer and to the host. None where there is no memory to try it with.
+    """Measures bytes per second to the peer and to the host, or gives None where there is no memory for it.
 
     The memory is the driver's, so it leaves no mark on the allocator's peak.
     """
     own = slabs.on_gpu(driver, device.index, device.index, _PROBE_BYTES)
     far = slabs.on_gpu(driver, peer.index, device.index, _PROBE_BYTES)
     host = slabs.pinned(driver, ComputeStreams(device), _PROBE_BYTES)
-    stream = Stream(device, priority=-1)
+    stream = new_copy_stream(device)
     return _speed(driver, stream, own, far), _speed(driver, stream, own, host)
 
 

@@ -1,4 +1,4 @@
-"""A GPU on the native pool, which calls back for room and then places each request itself."""
+"""Limits a GPU on the native pool, which calls back for room and then places each request itself."""
 
 import threading
 import weakref
@@ -18,7 +18,7 @@ from superneurons._backends.cuda.clearing import ArenaClearing
 from superneurons._backends.cuda.device import CudaDevice, Meter
 from superneurons._backends.cuda.takeover import (
     Destination,
-    PoolCounts,
+    GpuPoolCounts,
     lent_storages,
     pool_counts,
     sending_requests,
@@ -34,7 +34,7 @@ from superneurons._plan.offsets import NEVER
 
 _PAGE_BYTES = 2 * MIB
 _TINY_BYTES = 32 << 10
-"""As in pool.h."""
+"""It has the same value as in pool.h."""
 _MAPPINGS_PER_BUDGET, _MOST_MAPPING_BYTES = 512, 32 * MIB
 
 
@@ -43,8 +43,8 @@ def _mapping_bytes(limit_bytes: int) -> int:
     return min(max(pages, 1) * _PAGE_BYTES, _MOST_MAPPING_BYTES)
 
 
-def _hand_back(index: int, _: object, stop: Callable[[int], None] = _pool.stop) -> None:
-    """It may run at exit, when this module's names have been cleared."""
+def _stop_pool(index: int, _: object, stop: Callable[[int], None] = _pool.stop) -> None:
+    """Stops a GPU's pool. It may run at exit, when this module's names have been cleared."""
     stop(index)
 
 
@@ -63,7 +63,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
     def describe_allocator(self) -> str:
         return "native pool"
 
-    def _counts(self) -> PoolCounts:
+    def _counts(self) -> GpuPoolCounts:
         return pool_counts(self._index)
 
     @property
@@ -81,7 +81,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
             raise RuntimeError(f"Training moved to cuda:{index}, but {reason}. Pass that GPU as device.")
         try:
             # The reference that this replaces will never call back.
-            self._last_entered[index] = weakref.ref(self, partial(_hand_back, index))
+            self._last_entered[index] = weakref.ref(self, partial(_stop_pool, index))
             _pool.start(index, self._on_request)
             self._update_limit()
             self._take_over_their_cache()
@@ -207,7 +207,10 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         lent_storages.add(storage)
 
     def _give_blas_its_workspace(self) -> None:
-        """cuBLAS keeps one for each thread and stream. Taken in mid-step, it would cut the arena in two."""
+        """Has cuBLAS allocate its workspace outside the arena.
+
+        cuBLAS keeps one for each thread and stream. Taken in mid-step, it would cut the arena in two.
+        """
         user = threading.get_ident(), private.current_cuda_stream_id(self._index)
         if user in self._blas_users:
             return

@@ -39,7 +39,7 @@ def pinned(driver: Driver, compute: ComputeStreams, size_bytes: int) -> Slab | N
 
 
 def on_gpu(driver: Driver, index: int, user: int, size_bytes: int) -> Slab | None:
-    """On the GPU `index`, for the streams of the GPU `user`."""
+    """Returns a slab on the GPU `index`, for the streams of the GPU `user`."""
     if (address := driver.allocate(index, size_bytes)) is None:
         return None
 
@@ -66,7 +66,10 @@ def ordinary(compute: ComputeStreams, size_bytes: int) -> Slab | None:
 
 
 def registered(compute: ComputeStreams, size_bytes: int) -> Slab | None:
-    """Pinned through PyTorch, where the driver can't be called. Under Windows, only copies may use it."""
+    """Pins a slab through PyTorch, where the driver can't be called.
+
+    Under Windows, only copies may use it.
+    """
     if not (memory := ordinary(compute, size_bytes)):
         return None
     device = compute.device
@@ -99,7 +102,10 @@ def _release_in(process: int, release: Callable[[], None]) -> None:
 
 
 def _pass_to_children(address: int, size_bytes: int, *, is_passed: bool) -> None:
-    """Linux copies pinned private pages into each loader worker, and a worker keeps shared ones alive."""
+    """Sets whether forked children inherit a range.
+
+    Linux copies pinned private pages into each loader worker, and a worker keeps shared ones alive.
+    """
     if sys.platform == "linux":
         advice = mmap.MADV_DOFORK if is_passed else mmap.MADV_DONTFORK
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), advice)

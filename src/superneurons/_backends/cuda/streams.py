@@ -1,4 +1,4 @@
-"""The streams that compute runs on, and a stopwatch for work on any stream."""
+"""Orders copies against the streams that compute runs on, and times work on any stream."""
 
 import weakref
 from collections import deque
@@ -34,11 +34,11 @@ class ComputeStreams(Streams):
         self._has_side_streams = False
         self._streams: dict[int, Stream] = {}
         self._markers: dict[int, Event] = {}
-        """One event for each stream. A wait takes what an event holds just then, so events can be reused."""
+        """Each stream has one event. A wait takes what an event holds just then, so events can be reused."""
         self._side_uses: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
 
     def move_to(self, device: torch.device) -> None:
-        """Only before any storage has been copied."""
+        """Switches to another GPU, which is allowed only before any storage has been copied."""
         self.device, self._main_id = device, None
         self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._streams.clear()
@@ -79,7 +79,7 @@ class ComputeStreams(Streams):
             self._side_uses[storage] = set(self._streams)
 
     def users(self, storage: UntypedStorage) -> list[Stream]:
-        """The streams that have used a storage, and the current one, which is about to."""
+        """Returns the streams that have used a storage, and the current one, which is about to."""
         identity = self._current_id()
         if len(self._streams) == 1:
             return [self._streams[identity]]
@@ -87,12 +87,12 @@ class ComputeStreams(Streams):
         return [stream for each, stream in self._streams.items() if each in identities]
 
     def mark(self, storage: UntypedStorage) -> list[Event]:
-        """Events that follow all the compute issued so far that may touch a storage's memory."""
+        """Returns events that follow all the compute issued so far that may touch a storage's memory."""
         if self._current_id() != self._main_id:
             self._note_use([storage])
         return [record(stream) for stream in self.users(storage)]
 
-    def hold_back(self, stream: Stream, storage: UntypedStorage) -> list[Stream]:
+    def order_after_users(self, stream: Stream, storage: UntypedStorage) -> list[Stream]:
         """Makes `stream` wait for what `mark` would, and returns the storage's users."""
         identity = self._current_id()
         if len(self._streams) == 1:
@@ -104,14 +104,14 @@ class ComputeStreams(Streams):
             event.wait(stream)
         return self.users(storage)
 
-    def hold_back_for_all(self, stream: Stream) -> None:
+    def order_after_side_streams(self, stream: Stream) -> None:
         """Makes `stream` wait for every side stream too, for memory whose users are no longer known."""
         for identity, each in self._streams.items():
             if identity != self._main_id:
                 record(each).wait(stream)
 
     def pass_on_uses(self, storage: UntypedStorage, heir: UntypedStorage) -> None:
-        """The streams that have used `storage` count as having used `heir`."""
+        """Counts the streams that have used `storage` as having used `heir`."""
         if len(self._streams) > 1 and (uses := self._side_uses.get(storage)):
             self._side_uses.setdefault(heir, set()).update(uses)
 

@@ -26,24 +26,24 @@ lent_storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 """A graph or another library holds their addresses."""
 
 
-class PoolCounts(NamedTuple):
+class GpuPoolCounts(NamedTuple):
     live_bytes: int
     hole_bytes: int
-    """In the arena."""
+    """It counts the arena's holes."""
     mapped_bytes: int
     their_live_bytes: int
-    """In PyTorch's allocator, which keeps what it served earlier, and serves private pools."""
+    """It is in PyTorch's allocator, which keeps what it served earlier, and serves private pools."""
     their_reserved_bytes: int
     allowance_bytes: int
-    """What may still be mapped."""
+    """So much may still be mapped."""
     pauses: int
-    """How often a request has had to call back or to map memory."""
+    """It counts how often a request has had to call back or to map memory."""
     advised: int
-    """How many requests have taken their planned address."""
+    """It counts how many requests have taken their planned address."""
 
 
-def pool_counts(index: int) -> PoolCounts:
-    return PoolCounts(*_pool.counts(index))
+def pool_counts(index: int) -> GpuPoolCounts:
+    return GpuPoolCounts(*_pool.counts(index))
 
 
 class Destination(IntEnum):

@@ -1,10 +1,12 @@
-"""The tiers that a GPU evicts to."""
+"""Builds the tiers that a GPU evicts to, and the mover that pages to them."""
 
-from functools import partial
+from functools import cache, partial
+
+from torch import UntypedStorage
 
 from superneurons._backends import host_memory, storage_impl
 from superneurons._backends.cuda import allocator, slabs
-from superneurons._backends.cuda.copies import DeviceWindow, Lane, StreamCopier
+from superneurons._backends.cuda.copies import DeviceWindow, StreamCopier, new_copy_stream
 from superneurons._backends.cuda.driver import Driver, driver_for, why_unaddressable
 from superneurons._backends.cuda.paging import PointerMover
 from superneurons._backends.cuda.peers import with_peer
@@ -21,7 +23,11 @@ def make_tiers(settings: SpillSettings, compute: ComputeStreams) -> list[Tier]:
     if settings.peer and settings.peer.limit_bytes:
         tiers = with_peer(tiers[0], settings.peer, compute)
     if settings.folder is not None:
-        window = partial(DeviceWindow, Lane(compute))
+        stream_on = cache(new_copy_stream)  # The budget may yet move to another GPU.
+
+        def window(storage: UntypedStorage) -> DeviceWindow:
+            return DeviceWindow(compute, stream_on(compute.device), storage)
+
         tiers.append(
             DiskTier(settings.folder, settings.disk_bytes(settings.folder), window, is_for_cpu=False)
         )

@@ -121,13 +121,13 @@ static PyObject *written_bytes(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(written);
 }
 
-static PyObject *settle(PyObject *module, PyObject *arguments) {
+static PyObject *release_pages(PyObject *module, PyObject *arguments) {
     unsigned long long owner, token, at, size, offset, known;
     int file;
     if (!PyArg_ParseTuple(arguments, "KKKKiKK", &owner, &token, &at, &size, &file, &offset, &known)) return NULL;
     uint64_t checksum = known;
     pool_lock();
-    int error = paging_settle((void *)owner, token, at, size, file, offset, &checksum);
+    int error = paging_release((void *)owner, token, at, size, file, offset, &checksum);
     pool_unlock();
     return Py_BuildValue("iK", error, (unsigned long long)checksum);
 }
@@ -166,7 +166,7 @@ static PyMethodDef methods[] = {
     {"map_file", map_file, METH_VARARGS, NULL},
     {"restore", restore, METH_VARARGS, NULL},
     {"written_bytes", written_bytes, METH_VARARGS, NULL},
-    {"settle", settle, METH_VARARGS, NULL},
+    {"release_pages", release_pages, METH_VARARGS, NULL},
     {"overlaps_another", overlaps_another, METH_VARARGS, NULL},
     {"forget", forget, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

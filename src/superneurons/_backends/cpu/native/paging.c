@@ -201,8 +201,8 @@ static int write_back(Node *node, size_t at, size_t size, int file, int64_t file
     return 0;
 }
 
-int paging_settle(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
-                  uint64_t *checksum) {
+int paging_release(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
+                   uint64_t *checksum) {
     Node *node = *find(owner);
     if (!node || node->range.token != token || at + size > node->range.size) return 0;
     if (file >= 0) return write_back(node, at, size, file, file_offset, checksum);

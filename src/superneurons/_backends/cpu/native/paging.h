@@ -39,8 +39,8 @@ int64_t paging_written_bytes(void *owner, uint64_t token);
 
 /* Gives back the pages of `size` bytes at `at` in the range. With a `file` they are first written to it, and
  * `checksum` is kept true of the range's bytes in that file. Returns an error number. */
-int paging_settle(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
-                  uint64_t *checksum);
+int paging_release(void *owner, uint64_t token, size_t at, size_t size, int file, int64_t file_offset,
+                   uint64_t *checksum);
 
 /* Borrowed memory may lie under several storages. One with the very same range doesn't count. */
 bool paging_overlaps_another(Paged range);

@@ -18,7 +18,7 @@
 /* The fastest that other code can fault pages in, which bounds how long the watchdog may sleep. */
 #define FAULT_BYTES_PER_NANOSECOND 16
 #define SHEDDING_HEADROOM (64 * MIB)
-#define MOST_PLAY (16 * MIB)
+#define MOST_SLACK (16 * MIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -97,10 +97,10 @@ static bool is_owners_request(void) {
 
 /* A pool that is exactly full gives up tails to fault in a body, and then a body to fault in tails.
  * Room for the cached tails ends that, but is worth only what was going to be evicted anyway. */
-static int64_t ask_for_play(int64_t now, int64_t size) {
+static int64_t evict_for_slack(int64_t now, int64_t size) {
     int64_t tails = blocks_cached_tail_bytes();
     int64_t excess = now - block_counts.cached_bytes + size - evict_above;
-    int64_t wanted = excess + (tails < MOST_PLAY ? tails : MOST_PLAY);
+    int64_t wanted = excess + (tails < MOST_SLACK ? tails : MOST_SLACK);
     if (excess > 0 || wanted <= 0 || !is_owners_request()) return now;
     call_back(wanted, false);
     return make_room(size);
@@ -118,7 +118,7 @@ static bool must_refuse(int64_t now, int64_t size) {
 static void *allocate_block(size_t size) {
     void *address = blocks_reuse(size);
     if (address) return address;
-    int64_t now = ask_for_play(make_room(size), size);
+    int64_t now = evict_for_slack(make_room(size), size);
     if (must_refuse(now, size)) return NULL;
     if ((address = blocks_reuse(size))) return address;
 
