@@ -46,6 +46,7 @@ class Streams:
 class Device(ABC):
     """Every device keeps one contract: `run` and `attempt` ask the evictor for room, and then succeed."""
 
+    allocator_name: str
     serves_unseen_ops = False
     """It says whether an op that we don't see gets all the room that one which we see would."""
     runs_on_host = True
@@ -74,12 +75,6 @@ class Device(ABC):
     def note(self, text: str, *, is_problem: bool = False) -> None:
         if text not in (texts := self.problems if is_problem else self.notes):
             texts.append(text)
-
-    def all_notes(self) -> list[str]:
-        return [*self.notes, self.out_of_reach] if self.out_of_reach else self.notes
-
-    @abstractmethod
-    def describe_allocator(self) -> str: ...
 
     @abstractmethod
     def total_bytes(self) -> int: ...
@@ -197,9 +192,6 @@ class Device(ABC):
     def take_refusal(self, error: RuntimeError) -> int | None:
         """Returns how much the failed op is known to have wanted, if the limit caused this error."""
 
-    @abstractmethod
-    def default_generator(self) -> torch.Generator: ...
-
     def allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self.torch_device)
 
@@ -223,10 +215,6 @@ class Device(ABC):
     def sample(self, storage: UntypedStorage) -> bytes:
         """Returns a few of a storage's words, to check a replay against, if they can be read cheaply."""
         return b""
-
-    def tunes_convolutions(self) -> bool:
-        """Returns whether their algorithms are picked by timing, on each thread anew."""
-        return False
 
     def lend_address(self, storage: UntypedStorage) -> None:  # noqa: B027
         """Notes that a graph or another library holds its address for good."""

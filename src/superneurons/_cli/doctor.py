@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> int:
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
     _show("versions", f"superneurons {__version__}, torch {torch.__version__}")
     _show("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
-    _show("allocator", device.describe_allocator())
+    _show("allocator", device.allocator_name)
     mover = device.make_mover(monitor.tiers)
     _show("paging", f"off: {mover}" if isinstance(mover, str) else "on")
     with run:

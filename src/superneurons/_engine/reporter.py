@@ -14,7 +14,7 @@ from superneurons._report.rows import fold, make_rows, pattern_of
 
 
 def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Report:
-    tally, facts = engine.tally, _facts(engine, budget_bytes)
+    device, tally, facts = engine.device, engine.tally, _facts(engine, budget_bytes)
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
     was_short, fixed_bytes = engine.memory.reclaimer.reclaims > 0, engine.memory.pager.fixed_bytes()
     ours = remarks(tally, engine.tiers, engine.steps.modes, was_short=was_short, fixed_bytes=fixed_bytes)
@@ -33,13 +33,13 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
         page_read_bytes=tally.page_read_bytes,
         steps=tally.steps,
         planned_steps=tally.planned_steps,
-        device=str(engine.device.torch_device),
-        allocator=engine.device.describe_allocator(),
+        device=str(device.torch_device),
+        allocator=device.allocator_name,
         seconds=tally.seconds,
         recompute_seconds=tally.replay_seconds,
         waiting_seconds=tally.waiting_seconds,
         substitutions=_substitutions(tally),
-        notes=(*problems, *failures, *engine.device.all_notes(), *ours),
+        notes=tuple(filter(None, (*problems, *failures, *device.notes, device.out_of_reach, *ours))),
         _tiers=tuple(tier.describe() for tier in engine.tiers.members if tier in engine.tiers.used),
         _rows=make_rows(tally, facts),
         _unbudgeted_peak_bytes=facts.held_bytes + facts.step.peak_bytes

@@ -40,6 +40,11 @@ def current_settings(device_type: str, *, is_tuned: bool) -> Settings:
     return _shared_settings(device_type, tuple([setting.get() for setting in table]))
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    """Returns the generator that a random op on this device uses if it is given none."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 class RandomState:
     """Holds a generator's state at one moment."""
 

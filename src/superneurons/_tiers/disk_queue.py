@@ -73,7 +73,7 @@ class DiskQueue(ABC, Generic[Work]):
     def __init__(self, name: str, threads: int, *, is_run_by_waiter: bool) -> None:
         self._name, self._thread_count = name, threads
         self.is_run_by_waiter = is_run_by_waiter
-        """It says whether whoever waits for a transfer runs it, ahead of the queue, on their own thread."""
+        """It says whether whoever waits for a queued transfer runs it at once, on their own thread."""
         self._threads: list[threading.Thread] = []
         self._queued: SimpleQueue[DiskTransfer[Work] | None] = SimpleQueue()
         self._gathering, self._unhurried = threading.Lock(), threading.Lock()

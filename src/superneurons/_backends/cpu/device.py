@@ -41,6 +41,7 @@ class _ShortageError(torch.OutOfMemoryError):
 
 
 class CpuDevice(Device):
+    allocator_name = "system allocator"
     also_counted = ", the interpreter"
     guess_bytes_per_second = 5e9
 
@@ -51,9 +52,6 @@ class CpuDevice(Device):
                 f"The native pool is off: {why_no_pool}. Steps are slower, and workspaces are estimated."
             )
         self._earlier_peak_bytes = self._sampled_peak_bytes = self._entry_bytes = 0
-
-    def describe_allocator(self) -> str:
-        return "system allocator"
 
     def total_bytes(self) -> int:
         return host_memory.total_bytes() // host_memory.local_ranks()
@@ -146,9 +144,6 @@ class CpuDevice(Device):
 
     def take_refusal(self, error: RuntimeError) -> int | None:
         return int(error.args[0]) if isinstance(error, _ShortageError) else None
-
-    def default_generator(self) -> torch.Generator:
-        return torch.default_generator
 
     def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
         data = host_bytes(storage)

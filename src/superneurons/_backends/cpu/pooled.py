@@ -69,6 +69,7 @@ def _stop_pool(_: object, stop: Callable[[], None] = _pool.stop) -> None:
 
 
 class PooledCpuDevice(CallsBack, CpuDevice):
+    allocator_name = "native pool"
     serves_unseen_ops = True
     _last_entered: ClassVar["weakref.ref[PooledCpuDevice] | None"] = None
     """The pool keeps its free pages while this device lives, because faulting them in again is slow."""
@@ -78,9 +79,6 @@ class PooledCpuDevice(CallsBack, CpuDevice):
         self._margin_bytes = 0
         self._measuring_thread = 0
         self._evicting_seconds = 0.0
-
-    def describe_allocator(self) -> str:
-        return "native pool"
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
         if reason := cpu_paging.why_unsupported():

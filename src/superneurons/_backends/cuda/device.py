@@ -63,6 +63,7 @@ def _loading_on_the_calling_thread() -> Iterator[None]:
 
 
 class CudaDevice(Device):
+    allocator_name = "CUDA caching allocator"
     runs_on_host = False
     guess_bytes_per_second = 500e9
     host = Host(25e-6, runs_ahead=True)
@@ -85,9 +86,6 @@ class CudaDevice(Device):
         self._users_cap_bytes = self._limit_bytes = 0
         self._sampled_peak_bytes = self._earlier_peak_bytes = 0
         self._known_refusals = self._steps_begun = 0
-
-    def describe_allocator(self) -> str:
-        return "CUDA caching allocator"
 
     def total_bytes(self) -> int:
         return cuda_allocator.total_bytes(self.torch_device)
@@ -194,7 +192,7 @@ class CudaDevice(Device):
         self._stopwatch.collect()
         # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm. When it
         # searches it asks for too much on purpose, and its choice rests on timings with or without us.
-        if (refusals := self._stats().refusals) > self._known_refusals and not self.tunes_convolutions():
+        if (refusals := self._stats().refusals) > self._known_refusals and not torch.backends.cudnn.benchmark:
             self.note(_FALLBACK_NOTE, is_problem=True)
         self._known_refusals = refusals
 
@@ -289,9 +287,3 @@ class CudaDevice(Device):
             weights.mul_(2).add_(1)
             sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in pieces])
             return hash((len(data), *sums.tolist())) & sys.maxsize
-
-    def default_generator(self) -> torch.Generator:
-        return torch.cuda.default_generators[self.torch_device.index]
-
-    def tunes_convolutions(self) -> bool:
-        return bool(torch.backends.cudnn.benchmark)

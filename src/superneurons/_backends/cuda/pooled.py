@@ -49,6 +49,7 @@ def _stop_pool(index: int, _: object, stop: Callable[[int], None] = _pool.stop) 
 
 
 class PooledCudaDevice(CallsBack, CudaDevice):
+    allocator_name = "native pool"
     _last_entered: ClassVar["dict[int, weakref.ref[PooledCudaDevice]]"] = {}
     """A GPU's pool serves requests while this device lives, so code between entries reuses its memory."""
 
@@ -59,9 +60,6 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         self._has_flushed, self._flushed_steps = False, 0
         self._blas_users: set[tuple[int, int]] = set()
         self._blas_placeholder: UntypedStorage | None = None
-
-    def describe_allocator(self) -> str:
-        return "native pool"
 
     def _counts(self) -> GpuPoolCounts:
         return pool_counts(self._index)

@@ -12,7 +12,7 @@ from superneurons._base.sizes import MIB
 from superneurons._base.storages import unobserved
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
-from superneurons._ops.recording import RandomState
+from superneurons._ops.recording import RandomState, default_generator
 
 Undo = list[Callable[[], object]]
 
@@ -29,7 +29,7 @@ def prepare_undo(
     """
     undo: Undo = []
     if op.is_random:
-        generator = op.argument("generator", args, kwargs) or device.default_generator()
+        generator = op.argument("generator", args, kwargs) or default_generator(device.torch_device)
         undo.append(RandomState(generator).restore)
     if op.is_repeatable:
         return undo

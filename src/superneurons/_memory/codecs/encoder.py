@@ -14,6 +14,7 @@ from superneurons._memory.records import Entry
 from superneurons._memory.saved import Saved
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
+from superneurons._ops.recording import default_generator
 from superneurons._plan.trace import Encodable
 from superneurons._tiers.tiers import Tiers
 
@@ -40,7 +41,7 @@ class Encoder:
         self._vetting.begin_step()
         # This only reads the user's generator. Its state differs even if each step has a new budget.
         with unobserved():
-            state = self._device.default_generator().get_state().tolist()
+            state = default_generator(self._device.torch_device).get_state().tolist()
         self._step_seed = hash((self._step_seed, *state))
         self._saved_bytes = self._reserve_bytes = 0
 

@@ -14,7 +14,7 @@ from superneurons._memory.records import Call, Operand, Version
 from superneurons._ops import allowlist
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
-from superneurons._ops.recording import RandomState, current_settings
+from superneurons._ops.recording import RandomState, current_settings, default_generator
 from superneurons._plan.step import SMALL_SOURCE_BYTES
 
 
@@ -36,7 +36,8 @@ class CallRecorder:
         if op.is_blank:
             return call
         # Autotuned plans are cached per thread, and backward runs on another one.
-        if op.family in allowlist.CONVOLUTIONS and self._device.tunes_convolutions():
+        is_on_gpu = self._device_type == "cuda"
+        if is_on_gpu and op.family in allowlist.CONVOLUTIONS and torch.backends.cudnn.benchmark:
             return None
         unread = [op.positions[name] for name in op.updated_statistics(args, kwargs)]
         if op.reads_only_shape:
@@ -52,7 +53,8 @@ class CallRecorder:
         if op.is_in_place and not (isinstance(call.args[0], Operand) and call.inputs[0].call):
             return None  # the bytes that it starts from are about to be lost
         if op.is_random:
-            state = RandomState(op.argument("generator", args, kwargs) or self._device.default_generator())
+            generator = op.argument("generator", args, kwargs) or default_generator(self._device.torch_device)
+            state = RandomState(generator)
             if op.positions.get("generator", -1) >= len(args):
                 call.kwargs["generator"] = state  # A replay then leaves the real generator alone.
             else:
