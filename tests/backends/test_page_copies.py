@@ -24,7 +24,7 @@ KIB, MIB = 1 << 10, 1 << 20
 @pytest.fixture
 def mover():
     device = open_device("cpu")
-    with device.limit(1 << 45, mock.Mock(reclaim=lambda size_bytes, is_needed: 0)):
+    with device.limit(1 << 45, mock.Mock(reclaim=lambda size_bytes, is_needed: False), is_paging=True):
         (tier,) = device.make_tiers(SpillSettings(spill_folder(), None, None))
         tier.open()
         yield device.make_mover([tier])

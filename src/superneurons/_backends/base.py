@@ -91,9 +91,9 @@ class Device(ABC):
         return "it needs the native pool"
 
     @contextmanager
-    def limit(self, budget_bytes: int, evictor: Evictor) -> Iterator[None]:
+    def limit(self, budget_bytes: int, evictor: Evictor, *, is_paging: bool) -> Iterator[None]:
         """Holds the device to a budget meanwhile."""
-        self.budget_bytes, self._evictor = budget_bytes, evictor
+        self.budget_bytes, self._evictor, self.is_paging = budget_bytes, evictor, is_paging
         try:
             with self._limiting():
                 yield

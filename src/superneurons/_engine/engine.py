@@ -73,7 +73,7 @@ class Engine:
         interception.intercept_new_ops()
         if pager.is_enabled and device.used_bytes() > budget_bytes:
             self._page_out_on_entry(budget_bytes)
-        with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer):
+        with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
             if (used_bytes := device.used_bytes()) > budget_bytes:
                 raise explain_entry(device, used_bytes)
             self._entered_at = time.perf_counter()
@@ -125,7 +125,7 @@ class Engine:
     def _page_out_on_entry(self, budget_bytes: int) -> None:
         """Brings what is in use under the budget, before the run's peak is first taken."""
         reclaimer = self.memory.reclaimer
-        with self.device.limit(budget_bytes, reclaimer), self.memory.lock:
+        with self.device.limit(budget_bytes, reclaimer, is_paging=True), self.memory.lock:
             self.tiers.recover()
             self.memory.store.table.adopt_pages()
             while (shortfall := self.device.trim_to_fit(0)) > 0 and reclaimer.free_some(shortfall):

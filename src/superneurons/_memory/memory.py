@@ -11,7 +11,7 @@ from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.replay.restorer import Restorer
 from superneurons._memory.runner import Runner
-from superneurons._memory.saved import SavedTensors
+from superneurons._memory.saved_tensors import SavedTensors
 from superneurons._memory.store import Store
 from superneurons._memory.writes import Writes
 from superneurons._tiers.tiers import Tiers
@@ -40,4 +40,3 @@ class Memory:
         self.executor = Executor(device, store, self.reclaimer, runner, encoder)
         self.restorer = Restorer(device, store, runner, tally)
         self.writes = Writes(device, store, pager, runner)
-        device.is_paging = mover is not None

@@ -13,7 +13,7 @@ from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.occupants import Occupants
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.saved import SavedTensors
+from superneurons._memory.saved_tensors import SavedTensors
 from superneurons._memory.store import Store
 from superneurons._memory.victims import Victim, Victims
 from superneurons._ops.costs import OpCost
