@@ -65,7 +65,7 @@ class Squeezed:
     """A device on which the saved tensors in memory have `entries_bytes`, and nothing else counts."""
 
     def free_bytes(self):
-        entries = self.memory.store.table.entries()
+        entries = self.memory.store.table.resident()
         held_bytes = sum(
             entry.size_bytes for entry in entries if entry.storage is not None and not entry.codec
         )

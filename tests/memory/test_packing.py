@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import RECOMPUTE, assert_same_bits, device_of, every_backend, squeezed_run
+from harness import BOTH, RECOMPUTE, assert_same_bits, device_of, every_backend, squeezed_run
 from programs import around
 
 from superneurons._plan import planner
@@ -47,3 +47,25 @@ def test_packing_loses_nothing(name, backend):
         middle = (PACKABLE | NOT_PACKABLE)[name]
         report = assert_same_bits(lambda: around(middle), run, device_of(backend))
     assert bool(report.packed_bytes) == (name in PACKABLE)
+
+
+@every_backend
+@pytest.mark.parametrize("is_fetch_cancelled", [False, True])
+def test_a_packed_mask_can_be_offloaded_in_turn(backend, is_fetch_cancelled):
+    run = squeezed_run(backend, BOTH)
+    memory, freed = run._engine.memory, []
+    memory.reclaimer.free_some = lambda size_bytes: False
+    pack = memory.executor.evict
+
+    def pack_and_offload(entry, verb):
+        pack(entry, verb)
+        if entry.codec:
+            freed.append(memory.store.free(entry))
+            if is_fetch_cancelled:
+                memory.store.fetch(entry, memory.device.allocate)
+                memory.store.free(entry)
+
+    memory.executor.evict = pack_and_offload
+    with mock.patch("superneurons._step.known_steps.make_plan", pack_everything):
+        assert_same_bits(lambda: around(PACKABLE["dropout"]), run, device_of(backend))
+    assert any(freed)

@@ -333,3 +333,25 @@ def test_a_loop_of_inference_leaves_no_records_behind():
         for _ in range(10_000):
             torch.ones(9000).sin()
         assert len(pages.everything()) <= before
+
+
+def test_a_page_that_cannot_be_mapped_is_not_taken_for_progress():
+    run, tensor = squeezed_run("pool", PAGE), torch.ones(MIB)
+    memory = run._engine.memory
+    with run, memory.lock:
+        page_out(run, tensor)
+        copy_type = type(pages.find(tensor.untyped_storage()).copy)
+        tensor.add_(1)
+        with mock.patch.object(copy_type, "page_out", return_value=False) as refusal:
+            assert not all(memory.reclaimer.free_some(MIB) for _ in range(10))
+        assert refusal.called
+
+
+def test_state_that_an_earlier_runs_report_found_can_be_paged():
+    with squeezed_run("pool", PAGE) as earlier:
+        train(mlp(2))
+    with squeezed_run("pool", PAGE, AMPLE) as run:
+        tensor = torch.ones(MIB)
+        earlier.report()
+        assert pages.find(tensor.untyped_storage())
+        page_out(run, tensor)

@@ -382,3 +382,22 @@ def test_the_command_line_takes_a_tolerance_and_fit_passes_it_on():
     arguments = _parser().parse_args(["fit", "--device", "cpu", "--tolerance", "0.1", __file__])
     assert make_run(arguments)._engine.memory.encoder._tolerance == 0.1
     assert "--tolerance 0.1" in _command_to_paste(arguments, 1 << 30)
+
+
+def test_rounding_goes_on_when_a_codes_allocation_asks_for_room():
+    run = encoding_run()
+    memory, allocate = run._engine.memory, run._engine.device.allocate
+    weights, loss = custom_network()
+
+    def asking_first(size_bytes):
+        memory.reclaimer.reclaim(size_bytes)
+        return allocate(size_bytes)
+
+    memory.device.entries_bytes = 1 << 40
+    with evicting_any_size(), run:
+        kept = loss(0)
+        memory.device.allocate = asking_first
+        memory.reclaimer.reclaim(1 << 40)
+        assert memory.reclaimer.evict(1 << 40)
+    assert run.report().encoded_bytes > len(weights) // 2 * LAYER_BYTES
+    kept.backward()

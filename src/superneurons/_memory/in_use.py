@@ -4,7 +4,7 @@ Activations need none of this. The store evicts one only while nobody else holds
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 
@@ -20,6 +20,11 @@ Running = tuple[Arguments, Keywords, int | None]
 NOTHING_RUNNING: Running = ((), {}, None)
 
 
+class _AllState:
+    def __contains__(self, entry: object) -> bool:
+        return isinstance(entry, Entry) and entry.is_state
+
+
 class InUse:
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -31,10 +36,10 @@ class InUse:
 
     # Operands
 
-    def operands(self) -> Collection[Entry]:
+    def operands(self) -> Container[Entry]:
         """Returns the pages that the kernel under way may be using."""
         if self.is_in_unseen_kernel:
-            return set(self._table.pages())
+            return _AllState()
         args, kwargs, _ = self.running
         with private.no_torch_function():
             return self._table.pages_of(operands_of(args, kwargs))

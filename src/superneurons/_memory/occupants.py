@@ -72,7 +72,9 @@ class Occupants:
                 continue
             self._by_address.setdefault(address := _address_of(entry), []).append(entry)
             cost = _BUSY_COST if is_busy else _HELD_COST if entry.is_state else 1
-            costs[address] = max(cost, costs.get(address, 0))
+            # A saved tensor may have a page as well, and then moves as cheaply as any other.
+            both = cost, costs.get(address, cost)
+            costs[address] = _BUSY_COST if _BUSY_COST in both else min(both)
             if entry.is_state and (entry in operands or not store.in_use.may_move(entry, store.clock)):
                 immovable.append(address)
         for address in immovable:

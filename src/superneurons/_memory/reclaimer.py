@@ -52,12 +52,15 @@ class Reclaimer:
         self._device, self._tiers, self._store, self._saved = device, tiers, store, saved
         self._pager, self._encoder, self._on_shortage = pager, encoder, on_shortage
         self._victims = Victims(store, pager, tiers)
+        self._to_round = Victims(store, pager, tiers, rounds=True)
+        """It has a ranking of its own, since rounding allocates, and so may ask for other victims."""
         self.reclaims = 0
         self.unplanned = Unplanned()
 
     def begin_step(self) -> None:
         self.unplanned = Unplanned()
         self._victims.forget_ranking()
+        self._to_round.forget_ranking()
 
     # Bytes
 
@@ -103,17 +106,17 @@ class Reclaimer:
     def _evict_victims(self, wanted_bytes: float, *, rounds: bool = False) -> bool:
         """Starts all the copies before it waits for any, so that the tier is kept busy."""
         freed_bytes = leaving_bytes = 0
-        leaving: list[Victim] = []
-        for victim in self._victims.cheapest_first(rounds=rounds):
+        leaving: dict[Entry, Victim] = {}
+        for victim in (self._to_round if rounds else self._victims).cheapest_first():
             entry = victim.entry
             if victim.verb is not Verb.FREE or not self._store.write(entry):
                 freed_bytes += self._evict(victim)
-            elif all(each.entry is not entry for each in leaving):
-                leaving.append(victim)
+            elif entry not in leaving:
+                leaving[entry] = victim
                 leaving_bytes += entry.size_bytes
             if freed_bytes + leaving_bytes >= wanted_bytes:
                 break
-        return freed_bytes + sum(map(self._evict, leaving)) > 0
+        return freed_bytes + sum(map(self._evict, leaving.values())) > 0
 
     def _evict(self, victim: Victim) -> int:
         store, entry = self._store, victim.entry

@@ -12,7 +12,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 
@@ -133,6 +133,7 @@ class Store:
             if self._page_out(entry, entry.copy):
                 return entry.size_bytes
             self.forget_copy(entry)
+            self._tiers.reap()  # Or waiting for this copy would pass for progress.
         entry.is_fixed = not entry.version.owns_memory  # Its lender keeps on writing it.
         return 0
 
@@ -159,7 +160,7 @@ class Store:
     def free_leaving(self, wanted_bytes: int, *, may_wait: bool = True) -> int:
         """Frees entries in the order in which they were written, and returns the bytes freed."""
         freed_bytes, leaving = 0, self._leaving
-        operands: Collection[Entry] | None = None
+        operands: Container[Entry] | None = None
         while leaving and freed_bytes < wanted_bytes:
             if (entry := leaving[0]()) and entry.location is Location.LEAVING:
                 if not may_wait and entry.spill and not entry.spill.written.is_done():
@@ -227,9 +228,8 @@ class Store:
         elif (storage := entry.version.live_storage()) is not None and (copy := entry.copy):
             is_current = copy.page_in(storage, memory)
             if not copy.is_mapped():
+                entry.copy, entry.spill = (copy, copy.spill) if is_current else (None, None)
                 entry.location = Location.DEVICE
-                if not is_current:
-                    self.forget_copy(entry)
 
     def cancel_fetch(self, entry: Entry) -> int:
         """Returns the bytes that this frees."""
@@ -303,8 +303,8 @@ class Store:
             return 0  # Making room for the code has dropped something that is rebuilt from this.
         else:
             rounded = replace(exact, storage=None, call=None, name=None, fingerprint=None)
-            entry.version, entry.storage, entry.codec, entry.is_rounded = rounded, code, codec, True
-            exact.entry = None
+            self.table.pass_on(entry, rounded)
+            entry.storage, entry.codec, entry.is_rounded = code, codec, True
             tally.encoded_bytes[exact.origin] += size_bytes
             tally.encoding_saved_bytes += freed_bytes
             tally.largest_error = max(tally.largest_error, codec.error_bound)

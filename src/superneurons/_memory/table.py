@@ -1,5 +1,6 @@
 """Lists the entries that a run may evict, activations and state alike."""
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,8 @@ class Table:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._versions: dict[weakref.ref[Entry], Version] = {}
+        self._activations: dict[weakref.ref[Entry], Version] = {}
+        self._pages: dict[weakref.ref[Entry], None] = {}
         self._maybe_resident: dict[weakref.ref[Entry], None] = {}
         self.deaths: deque[weakref.ref[Entry]] = deque()
 
@@ -27,12 +29,15 @@ class Table:
     def activation_of(self, version: Version, storage: UntypedStorage) -> Entry:
         if (entry := version.live_entry()) is None:
             entry = Entry(version, version.size_bytes, storage)
-            version.entry = self._add(entry)
+            version.entry = reference = self._watch(entry)
+            self._activations[reference] = version
         return entry
 
     def page_of(self, storage: UntypedStorage, origin: Origin = UNKNOWN_ORIGIN) -> Entry:
         if (page := pages.find(storage)) is None:
-            self._add(page := pages.add(storage, origin))
+            page = pages.add(storage, origin)
+        if weakref.ref(page) not in self._pages:  # Another run's report may have made it.
+            self._pages[self._watch(page)] = None
         return page
 
     def pages_of(self, tensors: Iterable[Tensor], origin: Origin = UNKNOWN_ORIGIN) -> list[Entry]:
@@ -44,49 +49,45 @@ class Table:
         for page in pages.everything():
             storage, reference = page.version.live_storage(), weakref.ref(page)
             if storage is None or storage.device != self._device.torch_device:
-                self._versions.pop(reference, None)
-                self._maybe_resident.pop(reference, None)
-            elif reference in self._versions:
-                self.note_resident(page)
+                self._forget(reference)
             else:
-                self._add(page)
+                self.note_resident(self.page_of(storage))
 
-    def _add(self, entry: Entry) -> "weakref.ref[Entry]":
+    def _watch(self, entry: Entry) -> "weakref.ref[Entry]":
         reference = weakref.ref(entry, self.deaths.append)
-        self._versions[reference] = entry.version
         self._maybe_resident[reference] = None
         return reference
+
+    def _forget(self, reference: "weakref.ref[Entry]") -> Version | None:
+        self._maybe_resident.pop(reference, None)
+        self._pages.pop(reference, None)
+        return self._activations.pop(reference, None)
 
     def note_resident(self, entry: Entry) -> None:
         self._maybe_resident[entry.version.entry or weakref.ref(entry)] = None
 
     def pass_on(self, entry: Entry, new: Version) -> None:
-        """Makes an activation's entry that of the version which a write gives its storage."""
+        """Makes an activation's entry that of a new version, after a write or a rounding."""
         old = entry.version
         assert old.entry
         new.entry, old.entry = old.entry, None
-        self._versions[new.entry] = entry.version = new
+        self._activations[new.entry] = entry.version = new
 
     def collect(self) -> Iterator[Version]:
-        """Yields the versions whose entry has died since the last call."""
+        """Yields the versions whose activation has died since the last call."""
         while self.deaths:
-            try:
-                self._maybe_resident.pop(reference := self.deaths.popleft(), None)
-                version = self._versions.pop(reference)
-            except (KeyError, TypeError):
-                continue  # Ctrl-C struck before it was listed.
-            yield version
+            with contextlib.suppress(TypeError):  # Ctrl-C struck before it was listed.
+                if version := self._forget(self.deaths.popleft()):
+                    yield version
 
     # Listing
 
-    def entries(self) -> list[Entry]:
-        return [entry for reference in list(self._versions) if (entry := reference())]
-
     def pages(self) -> list[Entry]:
-        return [entry for entry in self.entries() if entry.is_state]
+        found = (reference() for reference in list(self._pages))
+        return [page for page in found if page and page.location is not Location.NOWHERE]
 
     def has_activations(self) -> bool:
-        return any((entry := each()) and not entry.is_state for each in reversed(self._versions))
+        return any(reference() for reference in reversed(self._activations))
 
     def resident(self) -> list[Entry]:
         """Returns those that take memory. In a deep network most don't, and those aren't even looked at."""

@@ -31,46 +31,43 @@ class Victim(NamedTuple):
 
 
 class Victims:
-    def __init__(self, store: Store, pager: Pager, tiers: Tiers) -> None:
-        self._store, self._pager, self._tiers = store, pager, tiers
+    def __init__(self, store: Store, pager: Pager, tiers: Tiers, *, rounds: bool = False) -> None:
+        """With `rounds`, the victims are to be rounded. That allocates, so it is done between kernels."""
+        self._store, self._pager, self._tiers, self._rounds = store, pager, tiers, rounds
         self._ranking: list[tuple[float, int, weakref.ref[Entry]]] = []
         self._ranking_expires = 0
-        self._ranking_rounds = False
         self._max_footprint_bytes = 0
 
     def forget_ranking(self) -> None:
         self._ranking_expires = 0
         self._ranking.clear()
 
-    def cheapest_first(self, *, rounds: bool) -> Iterator[Victim]:
-        """Yields victims. Scores change as neighbours leave, so each is checked again when it is on top.
-
-        With `rounds`, they are those to be rounded. That allocates, so it is asked for between kernels.
-        """
+    def cheapest_first(self) -> Iterator[Victim]:
+        """Yields victims. Scores change as neighbours leave, so each is checked again when it is on top."""
         link, operands = self._tiers.link(), self._store.in_use.operands() if self._pager.is_active else ()
         is_fresh = False
-        if self._store.clock >= self._ranking_expires or rounds != self._ranking_rounds:
+        if self._store.clock >= self._ranking_expires:
             self._ranking.clear()
         while self._ranking or not is_fresh:
             if not self._ranking:
                 is_fresh = True
-                self._rank(link, rounds)
+                self._rank(link)
                 continue
             score, tiebreak, reference = heapq.heappop(self._ranking)
             entry = reference()
-            if entry is None or entry in operands or not (victim := self.judge(entry, link, rounds=rounds)):
+            if entry is None or entry in operands or not (victim := self.judge(entry, link)):
                 continue
             if self._ranking and victim.score > 1.25 * max(score, self._ranking[0][0]):
                 heapq.heappush(self._ranking, (victim.score, tiebreak, reference))
             else:
                 yield victim
 
-    def _rank(self, link: Link | None, rounds: bool) -> None:
+    def _rank(self, link: Link | None) -> None:
         resident = self._store.table.resident()
         activations = [each for each in resident if not each.is_state and self._may_leave(each)]
         self._max_footprint_bytes = sum(entry.size_bytes for entry in activations) // 2
         candidates = list(activations)
-        if self._pager.is_active and not rounds:
+        if self._pager.is_active and not self._rounds:
             # An activation is paged only if it can't be offloaded.
             offloadable = activations if self._tiers.takes_activations else ()
             theirs = {pages.find(entry.storage) for entry in offloadable if entry.storage is not None}
@@ -78,15 +75,15 @@ class Victims:
         self._ranking = [
             (victim.score, tiebreak, weakref.ref(entry))
             for tiebreak, entry in enumerate(candidates)
-            if (victim := self.judge(entry, link, rounds=rounds))
+            if (victim := self.judge(entry, link))
         ]
         heapq.heapify(self._ranking)
-        self._ranking_expires, self._ranking_rounds = self._store.clock + len(candidates) // 2 + 1, rounds
+        self._ranking_expires = self._store.clock + len(candidates) // 2 + 1
 
     def _may_leave(self, entry: Entry) -> bool:
         return entry.location is Location.ARRIVING or self._store.may_leave(entry)
 
-    def judge(self, entry: Entry, link: Link | None, *, rounds: bool = False) -> Victim | None:
+    def judge(self, entry: Entry, link: Link | None) -> Victim | None:
         """Returns the cheapest way for an entry to leave, if it can."""
         size_bytes, clock, tiers = entry.size_bytes, self._store.clock, self._tiers
         if size_bytes < MIN_EVICTED_BYTES or not self._may_leave(entry):
@@ -94,7 +91,7 @@ class Victims:
         # An earlier run had a clock of its own.
         idle = entry.next_use - clock if entry.next_use > clock else abs(clock - entry.last_used)
         recipe = None if entry.spill or entry.locks or entry.codec else find_recipe(entry)
-        if rounds:
+        if self._rounds:
             # Every byte takes as long to round, and what a replay could bring back is left exact.
             return None if recipe or entry.is_rounded else Victim(entry, Verb.ENCODE, 1 / (idle + 1))
         seconds, verb = math.inf, Verb.FREE

@@ -91,15 +91,15 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def _limiting(self) -> Iterator[None]:
         reclaim, owner = self.evictor.reclaim, threading.get_ident()
 
-        def timed_reclaim(size_bytes: int, is_needed: bool) -> int:
+        def timed_reclaim(size_bytes: int, is_needed: bool) -> bool:
             started = time.perf_counter()
-            freed_bytes = reclaim(size_bytes, is_needed)
+            has_freed = reclaim(size_bytes, is_needed)
             if threading.get_ident() == self._measuring_thread:
                 self._evicting_seconds += time.perf_counter() - started
-            is_refused = is_needed and not freed_bytes and size_bytes > self._margin_bytes // 2
+            is_refused = is_needed and not has_freed and size_bytes > self._margin_bytes // 2
             if is_refused and threading.get_ident() == owner:
                 refusals.announce_allocation(sys._getframe().f_back, self.budget_bytes, size_bytes)
-            return freed_bytes
+            return has_freed
 
         private.never_compile(timed_reclaim)
         with super()._limiting():
