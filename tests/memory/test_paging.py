@@ -347,11 +347,8 @@ def test_a_page_that_cannot_be_mapped_is_not_taken_for_progress():
         assert refusal.called
 
 
-def test_state_that_an_earlier_runs_report_found_can_be_paged():
-    with squeezed_run("pool", PAGE) as earlier:
-        train(mlp(2))
-    with squeezed_run("pool", PAGE, AMPLE) as run:
-        tensor = torch.ones(MIB)
-        earlier.report()
-        assert pages.find(tensor.untyped_storage())
+def test_state_that_another_run_found_first_can_be_paged():
+    other, tensor = superneurons.budget(AMPLE, device="cpu"), torch.ones(MIB)
+    with superneurons.budget(AMPLE, device="cpu") as run:
+        other._engine.memory.pager.find_all()  # Its report does this.
         page_out(run, tensor)

@@ -25,7 +25,7 @@ def _refuse_copies(monkeypatch):
     def refuse(*_):
         raise BudgetError("no room")
 
-    monkeypatch.setattr(Writes, "_copy", refuse)
+    monkeypatch.setattr(Writes, "copy_of", refuse)
 
 
 @both_devices
