@@ -50,6 +50,8 @@ needs_model_gpu = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs
 CUDA = pytest.param("cuda", marks=needs_cuda)
 PLAIN_CUDA = pytest.param("plain-cuda", marks=needs_cuda)
 """PyTorch's own allocator, as on Windows or without a compiler."""
+ROOMY_CUDA = pytest.param("roomy-cuda", marks=needs_cuda)
+"""The pool with a hole for every request, so that a step which follows its plan evicts nothing else."""
 BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), CUDA]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_technique = pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE, BOTH], ids="+".join)
@@ -115,6 +117,19 @@ def _squeezed_cuda():
     return SqueezedCuda(torch.device("cuda", 0))
 
 
+def _squeezed_roomy_cuda():
+    need_gpu_pool()
+    from superneurons._backends.cuda.pooled import PooledCudaDevice
+
+    class SqueezedRoomyCuda(Squeezed, PooledCudaDevice):
+        def run(self, *call):
+            result = super().run(*call)
+            self.make_room(0)
+            return result
+
+    return SqueezedRoomyCuda(torch.device("cuda", 0))
+
+
 def _squeezed_pool():
     from superneurons._backends.cpu.pooled import PooledCpuDevice
 
@@ -144,6 +159,7 @@ def squeezed_run(
             "cpu": SqueezedCpu,
             "pool": _squeezed_pool,
             "cuda": _squeezed_cuda,
+            "roomy-cuda": _squeezed_roomy_cuda,
             "plain-cuda": lambda: SqueezedPlainCuda(torch.device("cuda", 0)),
         }[backend]()
     )

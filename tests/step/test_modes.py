@@ -3,7 +3,7 @@
 import logging
 
 import pytest
-from harness import BOTH, CUDA, OFFLOAD, PLAIN_CUDA, device_of, fixed_speeds, observe, squeezed_run
+from harness import BOTH, OFFLOAD, PLAIN_CUDA, ROOMY_CUDA, device_of, fixed_speeds, observe, squeezed_run
 from programs import batch, mlp
 
 from superneurons._base.streak import Streak
@@ -30,7 +30,7 @@ def changes(messages):
     return [message for message in messages if " -> " in message]
 
 
-@pytest.mark.parametrize("backend", ["cpu", CUDA])
+@pytest.mark.parametrize("backend", ["cpu", ROOMY_CUDA])
 def test_steps_that_do_not_fit_settle_and_recover(log_of, backend):
     messages = log_of(backend, [512, 512, 512, 512, 400, 1024])
     assert changes(messages) == [

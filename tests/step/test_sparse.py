@@ -6,9 +6,9 @@ import pytest
 import torch
 from harness import (
     BOTH,
-    CUDA,
     OFFLOAD,
     RECOMPUTE,
+    ROOMY_CUDA,
     assert_evicted,
     assert_same_bits,
     device_of,
@@ -26,7 +26,7 @@ from superneurons._step.observer import Observer
 ROOM_BYTES = 1 << 20
 ROWS = 512
 # The squeezed pool evicts at every allocation, so none of its steps goes to plan.
-planned_backends = pytest.mark.parametrize("backend", ["cpu", CUDA])
+planned_backends = pytest.mark.parametrize("backend", ["cpu", ROOMY_CUDA])
 
 
 @pytest.fixture(autouse=True)
@@ -178,4 +178,4 @@ def test_an_edit_that_the_trace_lacks_does_not_reach_a_replay(backend, edit, row
     run = squeezed_run(backend, BOTH, ROOM_BYTES)
     with sparse_at_once(run) as unwatched_ticks:
         assert assert_same_bits(program, run, device_of(backend)).recomputed_ops
-    assert unwatched_ticks or backend == "cuda"
+    assert unwatched_ticks or backend != "cpu"
