@@ -49,9 +49,10 @@ class Residual(nn.Sequential):
 
 
 def residual_mlp():
+    """Is narrow, so that it saves many bytes for little compute."""
     blocks = [
-        Residual(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.Dropout(0.1))
+        Residual(nn.LayerNorm(32), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32), nn.Dropout(0.1))
         for _ in range(24)
     ]
     model = nn.Sequential(*blocks)
-    return model, lambda step: model(torch.randn(8192 * scale(), 64)).square().mean()
+    return model, lambda step: model(torch.randn(16384 * scale(), 32)).square().mean()

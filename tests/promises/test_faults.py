@@ -267,7 +267,7 @@ with superneurons.budget(size, device="cpu", techniques=["offload"], spill_dir=s
 
 class Hungry(torch.utils.data.Dataset):
     def __len__(self):
-        return 4
+        return 2  # Each worker gets one.
 
     def __getitem__(self, index):
         weight = torch.ones(8 * MIB, requires_grad=True)

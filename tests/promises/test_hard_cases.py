@@ -27,6 +27,13 @@ def device_for(program, backend):
     return device_of(backend)
 
 
+@pytest.fixture
+def few_drafts(monkeypatch):
+    """With no room at all, no plan fits, and the planner would try every draft that it has."""
+    monkeypatch.setattr("superneurons._plan.planner._SEARCH_OPS", 0)
+
+
+@pytest.mark.usefixtures("few_drafts")
 @every_technique
 @every_backend
 @every_case
@@ -35,6 +42,7 @@ def test_everything_evicted(program, backend, techniques):
     assert_evicted(report, techniques)
 
 
+@pytest.mark.usefixtures("few_drafts")
 @pytest.mark.parametrize(
     ("backend", "techniques"),
     [

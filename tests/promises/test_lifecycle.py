@@ -249,11 +249,11 @@ def spill_file_bytes():
 @every_technique
 @pytest.mark.parametrize("skip_every", [1, 3, 1000], ids=["no backward", "some backwards", "every backward"])
 def test_nothing_grows_over_two_hundred_steps_with_the_collector_off(techniques, skip_every):
-    model, total, samples = mlp(4, lambda: torch.nn.BatchNorm1d(WIDTH)), torch.zeros(()), []
+    model, total, samples = mlp(2, lambda: torch.nn.BatchNorm1d(WIDTH)), torch.zeros(()), []
     gc.collect()
     gc.disable()
     try:
-        with squeezed_run("cpu", techniques, room_bytes=100_000) as run:
+        with squeezed_run("cpu", techniques, room_bytes=50_000) as run:
             for step in range(1, 203):
                 loss = model(batch(128)).square().mean()
                 total = total + loss.detach()
@@ -264,8 +264,8 @@ def test_nothing_grows_over_two_hundred_steps_with_the_collector_off(techniques,
     finally:
         gc.enable()
     (early_objects, early_disk), (objects, disk) = samples
-    assert objects <= early_objects + 1000  # one step makes about that many
-    assert disk <= early_disk + 100_000
+    assert objects <= early_objects + 500  # one step makes about that many
+    assert disk <= early_disk + 50_000
     assert skip_every == 1 or run.report().offloaded_bytes or run.report().recomputed_ops
 
 
