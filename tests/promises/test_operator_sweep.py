@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import model_gpu
 from superneurons._hooks import interception
+from superneurons._ops import allowlist
+from superneurons._run import monitor_of
 
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
@@ -32,6 +34,13 @@ def pytest_generate_tests(metafunc):
 
 def is_dense(value):
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def is_allowed(name):
+    packet = getattr(torch.ops.aten, name)
+    usual = [getattr(packet, each) for each in packet.overloads() if each in ("default", "Tensor")]
+    is_pointwise = any(torch.Tag.pointwise in overload.tags for overload in usual)
+    return is_pointwise or name.removesuffix("_") in allowlist.REPLAYABLE
 
 
 def program_for(operator, sample):
@@ -62,9 +71,13 @@ def program_for(operator, sample):
                 if is_dense(result) and result.device == probe.device
             ]
             values = tree_map_only(torch.Tensor, lambda result: result.detach().clone(), results)
-            loss = sum(((result * probe).abs().sum() for result in tensors), (probe + 1).sin())
+            # The loss's own tensors are held, so that whatever is evicted is the operator's.
+            products = [result * probe for result in tensors]
+            loss = sum((product.abs().sum() for product in products), probe)
             del results, tensors
-            return values, torch.autograd.grad(loss, [probe, *leaves], allow_unused=True)
+            # A save evicts what the program has let go of by then.
+            gradients = torch.autograd.grad(loss * probe, [probe, *leaves], allow_unused=True)
+            return values, gradients, sum(product.numel() for product in products)
         except Exception as error:
             return type(error).__name__
 
@@ -85,7 +98,7 @@ def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
     monkeypatch.setattr(interception, "intercept_new_ops", lambda: None)
     # So would walking the stack, which the samples do to find a test of PyTorch's own.
     monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
-    compared = 0
+    compared = saved_items = 0
     for dtype in (dtype for dtype in DTYPES if dtype in operator.supported_dtypes(DEVICE)):
         differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(DEVICE)
         samples = operator.sample_inputs(DEVICE, dtype, requires_grad=differentiable)
@@ -100,8 +113,13 @@ def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
                     # The promise holds where plain PyTorch repeats itself.
                     if found and not any(differences(expected, observe(program)) for _ in range(20)):
                         pytest.fail(f"{techniques}, {dtype}, sample {number}: {found} differ")
-            compared += not isinstance(expected[0], str)
+            if not isinstance(outcome := expected[0], str):
+                compared, saved_items = compared + 1, saved_items + outcome[-1]
     if not compared:
         pytest.skip("no sample runs on this device")
-    assert runs[OFFLOAD].report().offloaded_bytes
-    assert runs[RECOMPUTE].report().recomputed_ops
+
+    offloaded = {origin.op for origin in monitor_of(runs[OFFLOAD]).tally().offloaded_bytes}
+    replayed = {origin.op for origin in monitor_of(runs[RECOMPUTE]).tally().rebuilt_bytes}
+    assert offloaded or not saved_items
+    if (name := operator.name.rpartition(".")[2]) in offloaded and is_allowed(name):
+        assert name in replayed
