@@ -5,31 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from superneurons._base.torch_private import CONVOLUTION_LIBRARY, Kernel
-from superneurons._ops.op import Arguments
+from superneurons._base.torch_private import CONVOLUTION_LIBRARY
+from superneurons._ops.op import Op
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _batched_count(name: str) -> int:
-    """Counts the leading arguments that have a batch: the input, and in backward its gradient before it."""
-    return 1 if name == "convolution" else 2
-
-
-def input_of(name: str, args: Arguments) -> Tensor:
-    image: Tensor = args[_batched_count(name) - 1]
-    return image
-
-
-def weight_of(name: str, args: Arguments) -> Tensor:
-    weight: Tensor = args[_batched_count(name)]
-    return weight
-
-
-def channels_last(name: str, kernel: Kernel, *args: Any) -> Any:
-    count = _batched_count(name) + 1
-    layout = CHANNELS_LAST[args[0].dim()]
-    result = kernel(*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:])
+def channels_last(op: Op, *args: Any) -> Any:
+    count, layout = op.positions["weight"] + 1, CHANNELS_LAST[args[0].dim()]
+    result = op.kernel(*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:])
     return _laid_out(result, torch.contiguous_format)
 
 
@@ -45,24 +29,27 @@ def _layout_of(*tensors: Tensor) -> torch.memory_format:
     return (is_channels_last and CHANNELS_LAST.get(tensors[0].dim())) or torch.contiguous_format
 
 
-def without_library(name: str, kernel: Kernel, *args: Any) -> Any:
+def without_library(op: Op, *args: Any) -> Any:
     library = CONVOLUTION_LIBRARY[args[0].device.type]
     if not library.get():
-        return kernel(*args)
+        return op.kernel(*args)
     library.set(False)
     try:
-        return _laid_out(kernel(*args), _layout_of(input_of(name, args), weight_of(name, args)))
+        return _laid_out(
+            op.kernel(*args), _layout_of(args[op.positions["input"]], args[op.positions["weight"]])
+        )
     finally:
         library.set(True)
 
 
-def in_slices(slices: int, name: str, kernel: Kernel, *args: Any) -> Any:
-    count, batch = _batched_count(name), len(args[0])
+def in_slices(slices: int, op: Op, *args: Any) -> Any:
+    """Slices the arguments before the weight, which are the input and in backward the gradient too."""
+    count, batch = op.positions["weight"], len(args[0])
     whole: Tensor | None = None
     sums: list[Tensor | None] = [None, None]
     for number in range(slices):
         part = slice(batch * number // slices, batch * (number + 1) // slices)
-        result = kernel(*(tensor[part] for tensor in args[:count]), *args[count:])
+        result = op.kernel(*(tensor[part] for tensor in args[:count]), *args[count:])
         piece, *shared = (result,) if isinstance(result, Tensor) else result
         if piece is not None:
             if whole is None:

@@ -51,7 +51,7 @@ class Convolutions:
 
     def count(self, name: str, op: Op, args: Arguments) -> None:
         if name != _DEFAULT:
-            shape = " × ".join(map(str, algorithms.input_of(op.name, args).shape))
+            shape = " × ".join(map(str, args[op.positions["input"]].shape))
             self._tally.substitutions[Substitution(current_place().module, op.name, shape, name)] += 1
 
 
@@ -66,12 +66,12 @@ def _fastest(costs: dict[str, OpCost]) -> str:
 
 def _list_candidates(op: Op, args: Arguments, cost: OpCost) -> dict[str, Choice]:
     candidates = {_DEFAULT: (op, cost)}
-    image, weight = algorithms.input_of(op.name, args), algorithms.weight_of(op.name, args)
+    image, weight = args[op.positions["input"]], args[op.positions["weight"]]
     workspace_bytes = cost.workspace_bytes
 
     def add(name: str, algorithm: Callable[..., object], its_workspace_bytes: float) -> None:
         variant = copy.copy(op)
-        variant.kernel = partial(algorithm, op.name, op.kernel)
+        variant.kernel = partial(algorithm, op)
         peak_bytes = cost.output_bytes + int(its_workspace_bytes)
         candidates[name] = (variant, replace(cost, peak_bytes=peak_bytes, runs=0, timings=0))
 
@@ -82,10 +82,7 @@ def _list_candidates(op: Op, args: Arguments, cost: OpCost) -> dict[str, Choice]
     count = 2
     while count < 2 * len(image):
         slices = min(count, len(image))
-        add(
-            f"{slices} slices",
-            partial(algorithms.in_slices, slices),
-            cost.peak_bytes / slices + weight.nbytes,
-        )
+        algorithm = partial(algorithms.in_slices, slices)
+        add(f"{slices} slices", algorithm, cost.peak_bytes / slices + weight.nbytes)
         count *= 2
     return candidates

@@ -90,13 +90,9 @@ def split_call(
     op: Op, args: Arguments, kwargs: Keywords, limit_bytes: int
 ) -> list[tuple[Arguments, Keywords]]:
     """Splits a call into several, for an op that treats each position of its lists separately."""
-    names = {position: name for name, position in op.positions.items()}
-
-    def is_per_tensor(name: str, argument: Any) -> bool:
-        return (type(argument) is list and len(argument) > 0) or name == "scalars"
-
-    named = {**{names[position]: argument for position, argument in enumerate(args)}, **kwargs}
-    lists = {name: argument for name, argument in named.items() if is_per_tensor(name, argument)}
+    named = dict(zip(op.positions, args, strict=False)) | kwargs
+    # The scalars may be a tensor, with one element for each position.
+    lists = {name: item for name, item in named.items() if (type(item) is list and item) or name == "scalars"}
     if len(set(map(len, lists.values()))) != 1 or set(lists) == {"scalars"}:
         return [(args, kwargs)]  # the kernel will say what is wrong
     calls, columns = [], [argument for argument in lists.values() if type(argument) is list]
