@@ -125,3 +125,9 @@ def test_an_installed_copy_trains_and_reports(route, source, tmp_path):
         output = run(*command, "demo", "--steps", "1", "--device", "cpu", cwd=tmp_path, env=environment)
         assert re.search(r"superneurons .* identical", output)
         assert "offloaded" in output or "recomputed" in output
+
+
+def test_each_class_name_is_used_once():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    names = [node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1} == set()

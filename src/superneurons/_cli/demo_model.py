@@ -25,7 +25,7 @@ def _read_standard_library() -> Tensor:
     return torch.frombuffer(text, dtype=torch.uint8)
 
 
-class _Block(nn.Module):
+class _TransformerBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_in = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
@@ -47,7 +47,7 @@ class _Transformer(nn.Module):
         self.checkpointed = checkpointed
         self.embedding = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH) / 10)
-        self.blocks = nn.ModuleList(_Block() for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(_TransformerBlock() for _ in range(LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, text: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from superneurons._plan.trace import Encodable, Event, Tick, Value
 _numbers = itertools.count()
 
 
-class _Row(NamedTuple):
+class _RecordedOp(NamedTuple):
     name: str
     reads: tuple[int, ...]
     makes: tuple[int, ...]
@@ -32,7 +32,7 @@ class Recording:
         self._packing_bytes_per_second = packing_bytes_per_second
         self.is_update = is_update
         self._number = next(_numbers)
-        self.rows: list[_Row] = []
+        self.rows: list[_RecordedOp] = []
         self.ticks: list[Tick] = []
         self.sizes: list[int] = []
         self.origins: list[Origin] = []
@@ -70,7 +70,7 @@ class Recording:
     ) -> None:
         read, made = tuple(map(self._index, reads)), tuple(map(self._index, makes))
         self._made_at.update(dict.fromkeys(made, len(self.rows)))
-        self.rows.append(_Row(name, read, made, cost, replayable, self.place))
+        self.rows.append(_RecordedOp(name, read, made, cost, replayable, self.place))
 
     def add_unseen_result(self, version: Version) -> None:
         """Notes a storage that hasn't been met before. In an update, that is the optimizer's own."""

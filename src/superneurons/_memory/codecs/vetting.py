@@ -34,7 +34,7 @@ _MAX_OPS_ON_WEIGHTS = 8
 _MAX_OPS_BETWEEN_LAYERS = 12
 
 
-class _Role(Enum):
+class _NodeKind(Enum):
     LAYER = auto()
     """A product with a weight, or a norm that scales each block of its input as a whole."""
     CHANNEL_NORM = auto()
@@ -48,7 +48,7 @@ class _Role(Enum):
 class _Node:
     """What is known of one of autograd's nodes. Holding the node itself would keep its graph alive."""
 
-    role: _Role = _Role.UNBOUNDED
+    kind: _NodeKind = _NodeKind.UNBOUNDED
     is_vetted: bool = False
     follows_layers: bool = False
     """Whether only bounded ops lie between the layers before it and its result."""
@@ -118,9 +118,9 @@ class Vetting:
 
     def _vet(self, node: Any) -> None:
         known, sources = self._known(node), [self._known(each) for each in _ops_before(node)]
-        known.role, saves = _describe(node)
-        known.follows_layers = known.role in (_Role.LAYER, _Role.CHANNEL_NORM) or (
-            known.role is _Role.BOUNDED and all(each.follows_layers for each in sources)
+        known.kind, saves = _describe(node)
+        known.follows_layers = known.kind in (_NodeKind.LAYER, _NodeKind.CHANNEL_NORM) or (
+            known.kind is _NodeKind.BOUNDED and all(each.follows_layers for each in sources)
         )
         name = type(node).__name__
         is_linear = name not in allowlist.NORMS and name != "ConvolutionBackward0"
@@ -128,10 +128,10 @@ class Vetting:
             if (maker := self._makers.pop(saved, None)) is None:
                 continue
             maker.unlisted_saves -= 1
-            saved.is_tolerant = saved.is_activation and known.role is not _Role.CHANNEL_NORM
+            saved.is_tolerant = saved.is_activation and known.kind is not _NodeKind.CHANNEL_NORM
             if name in allowlist.SIGNS_AND_SHAPES or (maker is known and saved in self._relative):
                 continue
-            if known.role is _Role.BOUNDED:
+            if known.kind is _NodeKind.BOUNDED:
                 # An operand of a product is a factor of the other operand's gradient.
                 others = [each for each in sources if each is not maker]
                 affected = others if name == "MulBackward0" and sources != [maker] * 2 else sources
@@ -143,15 +143,15 @@ class Vetting:
 
 def _leads_to_layers(start: _Node) -> bool:
     """Says whether the node's result goes only to layers, and only by way of bounded ops."""
-    is_layer = start.role is _Role.LAYER
+    is_layer = start.kind is _NodeKind.LAYER
     reached = [start]
     for node in reached:
         if node.unlisted_saves or not node.readers:
             return False
         for reader in node.readers:
-            if reader.role is _Role.LAYER or (is_layer and reader.role is _Role.CHANNEL_NORM):
+            if reader.kind is _NodeKind.LAYER or (is_layer and reader.kind is _NodeKind.CHANNEL_NORM):
                 continue
-            if reader.role is not _Role.BOUNDED:
+            if reader.kind is not _NodeKind.BOUNDED:
                 return False
             if reader not in reached:
                 reached.append(reader)
@@ -160,38 +160,38 @@ def _leads_to_layers(start: _Node) -> bool:
     return True
 
 
-def _describe(node: Any) -> tuple[_Role, list[Saved]]:
-    """Returns the node's role, and those of its saves that are on the allowlist."""
+def _describe(node: Any) -> tuple[_NodeKind, list[Saved]]:
+    """Returns the node's kind, and those of its saves that are on the allowlist."""
     if isinstance(node, BackwardCFunction):
         return _describe_function(node)
     name = type(node).__name__
     if (dimension := allowlist.NORMS.get(name)) is not None:
         inputs = _ours(private.saved_by_name(node, ("input",)))
         if inputs and _has_whole_blocks(inputs[0], dimension):
-            return _Role.LAYER, inputs
-        return (_Role.UNBOUNDED, []) if dimension == -1 else (_Role.CHANNEL_NORM, inputs)
+            return _NodeKind.LAYER, inputs
+        return (_NodeKind.UNBOUNDED, []) if dimension == -1 else (_NodeKind.CHANNEL_NORM, inputs)
     names = allowlist.FACTORS.get(name) or allowlist.SIGNS_AND_SHAPES.get(name, ())
     saves = _ours(private.saved_by_name(node, names))
     if any(map(_is_weight, _ours(private.saved_by_name(node, allowlist.WEIGHTS.get(name, ()))))):
-        return _Role.LAYER, saves
+        return _NodeKind.LAYER, saves
     is_quotient = name == "DivBackward0" and node.next_functions[1][0] is not None
-    return _Role.BOUNDED if name in allowlist.BOUNDED and not is_quotient else _Role.UNBOUNDED, saves
+    return _NodeKind.BOUNDED if name in allowlist.BOUNDED and not is_quotient else _NodeKind.UNBOUNDED, saves
 
 
-def _describe_function(node: BackwardCFunction) -> tuple[_Role, list[Saved]]:
+def _describe_function(node: BackwardCFunction) -> tuple[_NodeKind, list[Saved]]:
     """Goes by what a custom function saves and by whose it is, since its backward is out of sight."""
     function = private.function_of(node)
     if not (everything := private.saved_by_function(node)):
-        return _Role.BOUNDED, []
+        return _NodeKind.BOUNDED, []
     # Compiled graphs hide any op. A checkpoint runs its forward again from what it saved.
     if function.__module__.startswith("torch.") or "checkpoint" in function.__name__.lower():
-        return _Role.UNBOUNDED, []
+        return _NodeKind.UNBOUNDED, []
     saves = _ours(everything)
     if any(map(_is_statistic, saves)):
-        return _Role.UNBOUNDED, []
+        return _NodeKind.UNBOUNDED, []
     weights = filter(_is_weight, saves)
     is_layer = any((len(each.layout.shape) if each.entry else each.tensor.ndim) > 1 for each in weights)
-    return _Role.LAYER if is_layer else _Role.BOUNDED, saves
+    return _NodeKind.LAYER if is_layer else _NodeKind.BOUNDED, saves
 
 
 def _inputs_of(node: Any) -> list[Any]:
