@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
 
 BESIDE_PEERS = ("llama-1b", "llama-8b-lora", "varying-lengths", "varying-lengths-read", "vit-large")
+BESIDE_PEERS += ("qwen3-0.6b", "llama-7b-lora")
 """Our budget is checkpointing's own peak."""
 SHARES = {
     "varying-batches": 1 / 2,
@@ -50,6 +51,9 @@ def run_trial(
 ) -> dict:
     """Each has a process of its own. One that fails gives its error instead of figures."""
     command = [sys.executable, TRIAL, loop, contender, *([str(budget_gib)] if budget_gib else [])]
+    if contender != "plain" and not contender.startswith("ours"):
+        # Without these, a peer's peak is mostly holes where shapes vary, and would inflate our budget.
+        environment = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     timeout = None if math.isinf(deadline) else deadline - time.monotonic()
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     return {"error": ended.stderr[-3000:]} if ended.returncode else json.loads(ended.stdout.splitlines()[-1])

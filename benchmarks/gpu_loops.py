@@ -75,6 +75,23 @@ def llama(width: int = 2048, layers: int = 16, vocabulary: int = 128256) -> torc
     return _language_model(config, torch.bfloat16)
 
 
+def llama_7b() -> torch.nn.Module:
+    return _language_model(transformers.LlamaConfig(use_cache=False), torch.bfloat16)
+
+
+def qwen3_small() -> torch.nn.Module:
+    config = transformers.Qwen3Config(
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return _language_model(config, torch.bfloat16)
+
+
 def with_lora(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
     import peft
 
@@ -125,6 +142,8 @@ _small_vocabulary = partial(llama, vocabulary=32000)
 LOOPS = {
     "llama-1b": Loop(llama, lambda step: (2, 4096)),
     "llama-8b-lora": Loop(partial(with_lora, partial(llama, 4096, 32)), lambda step: (1, 4096)),
+    "qwen3-0.6b": Loop(qwen3_small, lambda step: (4, 1024)),
+    "llama-7b-lora": Loop(partial(with_lora, llama_7b), lambda step: (1, 2048)),
     "varying-lengths": Loop(llama, _varying_length, steps=20),
     "varying-lengths-read": Loop(llama, _varying_length, steps=20, reads_loss=True),
     "llama-8b": Loop(partial(llama, 4096, 32), lambda step: (2, 4096)),
