@@ -44,8 +44,12 @@ def local_rank() -> int:
     return _first_number((rank for rank, _ in _LAUNCHER_VARIABLES), 0)
 
 
+# Making one reads /proc, which takes longer than the question that it is made for.
+_process = cache(psutil.Process)
+
+
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def lifetime_peak_bytes() -> int:
