@@ -38,8 +38,9 @@ class InUse:
 
     def operands(self) -> Container[Entry]:
         """Returns the pages that the kernel under way may be using."""
-        if self.is_in_unseen_kernel:
-            return _AllState()
+        return _AllState() if self.is_in_unseen_kernel else self.known_operands()
+
+    def known_operands(self) -> list[Entry]:
         args, kwargs, _ = self.running
         with private.no_torch_function():
             return self._table.pages_of(operands_of(args, kwargs))
@@ -63,17 +64,17 @@ class InUse:
     def keep_in_place(self, page: Entry, clock: int, until: float) -> None:
         """Notes that the program has a page's address. Infinity means the end of the step or the region."""
         if len(self._addresses) >= _MAX_ADDRESSES:
-            self._addresses = {each: self._addresses[each] for each in self._kept(clock)}
+            self._addresses = {each: self._addresses[each] for each in self.kept_in_place(clock)}
         if self._region_addresses is not None and self._addresses.get(page, 0) < until == math.inf:
             self._region_addresses.append(page)
         self._addresses[page] = max(self._addresses.get(page, 0), until)
 
-    def _kept(self, clock: int) -> list[Entry]:
+    def kept_in_place(self, clock: int) -> list[Entry]:
         kept = (page for page, until in self._addresses.items() if until > clock)
         return [page for page in kept if page.location is not Location.NOWHERE]
 
     def bytes_kept_in_place(self, clock: int) -> int:
-        return sum(page.size_bytes for page in self._kept(clock) if not page.is_away)
+        return sum(page.size_bytes for page in self.kept_in_place(clock) if not page.is_away)
 
     @property
     def is_in_region(self) -> bool:

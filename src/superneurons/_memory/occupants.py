@@ -24,7 +24,9 @@ _MOST_TRIES = 8
 class Occupants:
     def __init__(self, store: Store, pager: Pager) -> None:
         self._store, self._pager = store, pager
-        self._by_address: dict[int, list[Entry]] = {}
+        self._activations: dict[int, Entry] = {}
+        self._pages: dict[int, Entry] = {}
+        """Both go by address. A saved tensor may be in both."""
 
     def compact(self, move_down: Move) -> None:
         """Moves what the program holds to lower addresses. Nothing that is being copied is waited for."""
@@ -62,28 +64,34 @@ class Occupants:
 
         A step may do this for one request in twenty, so it looks at each entry only once, and briefly.
         """
-        store, may_relocate = self._store, self._pager.may_relocate
-        operands = store.in_use.operands() if may_relocate else ()
-        costs: dict[int, float] = {}
-        immovable, self._by_address = [], {}
-        for entry in store.table.resident():
-            is_busy = entry.location is not Location.DEVICE
-            if not may_relocate and (entry.is_state or not (is_busy or store.is_idle(entry))):
-                continue
-            self._by_address.setdefault(address := _address_of(entry), []).append(entry)
-            cost = _BUSY_COST if is_busy else _HELD_COST if entry.is_state else 1
-            # A saved tensor may have a page as well, and then moves as cheaply as any other.
-            both = cost, costs.get(address, cost)
-            costs[address] = _BUSY_COST if _BUSY_COST in both else min(both)
-            if entry.is_state and (entry in operands or not store.in_use.may_move(entry, store.clock)):
-                immovable.append(address)
-        for address in immovable:
-            costs.pop(address, None)
+        store, may_relocate, here = self._store, self._pager.may_relocate, Location.DEVICE
+        entries = store.table.resident()
+        if not may_relocate:
+            entries = [
+                each
+                for each in entries
+                if not each.is_state and (each.location is not here or store.is_idle(each))
+            ]
+        self._activations, self._pages, busy = {}, {}, {}
+        for entry in entries:
+            (self._pages if entry.is_state else self._activations)[address := _address_of(entry)] = entry
+            if entry.location is not here:
+                busy[address] = _BUSY_COST
+        costs: dict[int, float] = {
+            **dict.fromkeys(self._pages, _HELD_COST),
+            **dict.fromkeys(self._activations, 1),
+            **busy,
+        }
+        if may_relocate:
+            fixed = [page for page in self._pages.values() if page.is_fixed]
+            for page in (*fixed, *store.in_use.kept_in_place(store.clock), *store.in_use.known_operands()):
+                costs.pop(_address_of(page), None)
         return costs
 
     def _vacate(self, address: int, move: Move, evict: Evict) -> bool:
         """Evicts only what no hole can take, so that blocks mostly live as long as the plan has them."""
-        store, entries = self._store, self._by_address[address]
+        store, found = self._store, (self._activations.get(address), self._pages.get(address))
+        entries = [entry for entry in found if entry]
         for entry in entries:
             store.finish_copies(entry)
         if idle := next(filter(store.is_idle, entries), None):
@@ -98,5 +106,6 @@ class Occupants:
 def _address_of(entry: Entry) -> int:
     if entry.arrival:
         return private.address_of(entry.arrival[0])
-    storage = entry.version.live_storage() if entry.is_state else entry.storage
+    reference = entry.version.storage
+    storage = reference() if entry.is_state and reference else entry.storage
     return 0 if storage is None else private.address_of(storage)

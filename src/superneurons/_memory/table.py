@@ -91,9 +91,9 @@ class Table:
 
     def resident(self) -> list[Entry]:
         """Returns those that take memory. In a deep network most don't, and those aren't even looked at."""
-        resident = []
+        resident, tier, nowhere = [], Location.TIER, Location.NOWHERE
         for reference in list(self._maybe_resident):
-            if (entry := reference()) is None or entry.location in (Location.TIER, Location.NOWHERE):
+            if (entry := reference()) is None or entry.location is tier or entry.location is nowhere:
                 del self._maybe_resident[reference]
             else:
                 resident.append(entry)

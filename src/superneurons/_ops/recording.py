@@ -5,9 +5,9 @@ have all taken effect before an op reaches us, and show in its arguments.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -83,15 +83,19 @@ class RecordedCall:
         """Yields the arguments, with what `fill` gives for each tensor, under the recorded settings."""
         args = tuple(_filled(item, fill) for item in self.args)
         kwargs = {name: _filled(item, fill) for name, item in self.kwargs.items()}
-        with ExitStack() as stack:
+        undoings: list[Callable[[], object]] = []
+        try:
             for setting, value in zip(_TABLES[self.settings.device_type], self.settings.values, strict=False):
                 if (present := setting.get()) != value:
-                    stack.callback(setting.set, present)
+                    undoings.append(partial(setting.set, present))
                     setting.set(value)
             if self.random_state:
-                stack.callback(RandomState(self.random_state.generator).restore)
+                undoings.append(RandomState(self.random_state.generator).restore)
                 self.random_state.restore()
             yield args, kwargs
+        finally:
+            for undo in reversed(undoings):
+                undo()
 
 
 def _filled(item: Any, fill: Callable[[Any], Any]) -> Any:
