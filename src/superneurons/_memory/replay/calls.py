@@ -52,7 +52,7 @@ class CallRecorder:
             return None
         if op.is_in_place and not (isinstance(call.args[0], Operand) and call.inputs[0].call):
             return None  # the bytes that it starts from are about to be lost
-        if op.is_random:
+        if op.is_random and (not op.is_attention or op.argument("dropout_p", args, kwargs)):
             generator = op.argument("generator", args, kwargs) or default_generator(self._device.torch_device)
             state = RandomState(generator)
             if op.positions.get("generator", -1) >= len(args):
