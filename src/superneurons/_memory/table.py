@@ -23,6 +23,7 @@ class Table:
         self._pages: dict[weakref.ref[Entry], None] = {}
         self._maybe_resident: dict[weakref.ref[Entry], None] = {}
         self.deaths: deque[weakref.ref[Entry]] = deque()
+        self._on_death = self.deaths.append
 
     # Adding
 
@@ -54,7 +55,7 @@ class Table:
                 self.note_resident(self.page_of(storage))
 
     def _watch(self, entry: Entry) -> "weakref.ref[Entry]":
-        reference = weakref.ref(entry, self.deaths.append)
+        reference = weakref.ref(entry, self._on_death)
         self._maybe_resident[reference] = None
         return reference
 

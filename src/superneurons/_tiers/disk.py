@@ -82,17 +82,37 @@ class _Chunk(NamedTuple):
     is_staged: bool
 
 
-class _Direction(DiskQueue[_DiskCopy]):
-    """Writes and reads each have their own queue, staging buffers and measured speed."""
+class _Staging:
+    """Lends staging buffers to writes and reads alike, since a CPU's count against its budget."""
 
-    def __init__(self, staging_bytes: int, threads: int, *, is_write: bool) -> None:
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._spare: list[memoryview] = []
+
+    @contextlib.contextmanager
+    def lend(self, copies: list[_DiskCopy]) -> Iterator[memoryview]:
+        if len(copies) == 1 and len(copies[0].window.direct) >= copies[0].spill.size_bytes:
+            yield memoryview(bytes(1))  # Nothing will be staged.
+            return
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = _staging_buffer(self._size_bytes)
+        try:
+            yield buffer
+        finally:
+            self._spare.append(buffer)
+
+
+class _Direction(DiskQueue[_DiskCopy]):
+    """Writes and reads each have their own queue and measured speed."""
+
+    def __init__(self, staging: _Staging, threads: int, *, is_write: bool) -> None:
         name = "superneurons-write" if is_write else "superneurons-read"
         super().__init__(name, threads, is_run_by_waiter=not is_write)
-        self._is_write = is_write
+        self._is_write, self._staging = is_write, staging
         self.speed = Speed(500e6)
         self.cpu_speed = Speed(5e9)
-        self._staging_bytes = staging_bytes
-        self._spare_staging: list[memoryview] = []
         self._timed_until = 0.0
 
     def copy(self, spill: DiskSpill, window: Window) -> Transfer:
@@ -100,14 +120,8 @@ class _Direction(DiskQueue[_DiskCopy]):
 
     def _move(self, batch: list[_DiskCopy]) -> None:
         started, cpu_started = time.perf_counter(), time.thread_time()
-        try:
-            staging = self._spare_staging.pop()
-        except IndexError:
-            staging = _staging_buffer(self._staging_bytes)
-        try:
+        with self._staging.lend(batch) as staging:
             (_write if self._is_write else _read)(batch, staging)
-        finally:
-            self._spare_staging.append(staging)
         # Copies overlap, and each moment is counted for only one of them.
         started, self._timed_until = max(started, self._timed_until), time.perf_counter()
         seconds, size_bytes = self._timed_until - started, sum(spill.size_bytes for spill, _ in batch)
@@ -190,10 +204,11 @@ class DiskTier(Tier):
         self._ranges = Ranges()
         self._ranges.add(Slab(0, limit_bytes))
         self._file: SpillFile | None = None
-        # A CPU's buffers count against its budget. One thread waits for the disk while the other stages.
+        # One thread waits for the disk while the other stages.
         staging_bytes, writers = (BATCH_BYTES, 2) if is_for_cpu else (16 * MIB, 1)
-        self.writes = _Direction(staging_bytes, writers, is_write=True)
-        self.reads = _Direction(staging_bytes, 1, is_write=False)
+        staging = _Staging(staging_bytes)
+        self.writes = _Direction(staging, writers, is_write=True)
+        self.reads = _Direction(staging, 1, is_write=False)
 
     def describe(self) -> str:
         return f"disk ({str(self._folder)!r})"
