@@ -20,7 +20,7 @@ RESULTS = ROOT / "results"
 
 BESIDE_PEERS = ("llama-1b", "llama-8b-lora", "varying-lengths", "varying-lengths-read", "vit-large")
 BESIDE_PEERS += ("qwen3-0.6b", "llama-7b-lora")
-"""Our budget is checkpointing's own peak."""
+"""Our budget is checkpointing's own peak, with or without expandable segments, whichever is lower."""
 SHARES = {
     "varying-batches": 1 / 2,
     "validation": 1 / 2,
@@ -51,9 +51,6 @@ def run_trial(
 ) -> dict:
     """Each has a process of its own. One that fails gives its error instead of figures."""
     command = [sys.executable, TRIAL, loop, contender, *([str(budget_gib)] if budget_gib else [])]
-    if contender != "plain" and not contender.startswith("ours"):
-        # Without these, a peer's peak is mostly holes where shapes vary, and would inflate our budget.
-        environment = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     timeout = None if math.isinf(deadline) else deadline - time.monotonic()
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     return {"error": ended.stderr[-3000:]} if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
@@ -73,7 +70,13 @@ def measure(
         yield result(contenders[0])
         yield from (result(contender, fixed_gib, rounds) for contender in contenders[1:])
         return
-    yield (reference := result("checkpoint" if loop in BESIDE_PEERS else "plain"))
+    reference = result("checkpoint" if loop in BESIDE_PEERS else "plain")
+    if loop in BESIDE_PEERS:
+        # Either kind of segment can leave more holes, and those would inflate our budget.
+        expandable = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        trials = [*reference["trials"], run_trial(loop, "checkpoint", None, expandable, deadline)]
+        reference["trials"] = [min(trials, key=lambda trial: trial.get("peak_bytes", math.inf))]
+    yield reference
     if peak_bytes := reference["trials"][0].get("peak_bytes"):
         budget_gib = math.ceil(10 * SHARES.get(loop, 1) * peak_bytes / GIB) / 10
         yield from (result(contender, budget_gib, rounds) for contender in ours)
