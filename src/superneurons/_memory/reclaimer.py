@@ -103,7 +103,7 @@ class Reclaimer:
         has_searched = pager.search()
         return self._evict_victims(size_bytes) or (has_searched and pager.write_back_dirty() > 0)
 
-    def _evict_victims(self, wanted_bytes: float, *, rounds: bool = False) -> bool:
+    def _evict_victims(self, wanted_bytes: int, *, rounds: bool = False) -> bool:
         """Starts all the copies before it waits for any, so that the tier is kept busy."""
         freed_bytes = leaving_bytes = 0
         leaving: dict[Entry, Victim] = {}

@@ -69,10 +69,8 @@ class Runner:
     def attempt(self, work: Callable[[], Result], size_bytes: int = 0) -> Result:
         """Does work of our own that can be repeated, and allocates about this much if that is known."""
         in_use = self._in_use
-        outer, in_use.running = (
-            in_use.running,
-            (*in_use.running[:2], None),
-        )  # Its kernels' operands are unknown.
+        # Its kernels' operands are unknown.
+        outer, in_use.running = in_use.running, (*in_use.running[:2], None)
         try:
             return self._attempt(work, size_bytes, is_exact=False)
         finally:

@@ -1,6 +1,5 @@
 """Lists the entries that a run may evict, activations and state alike."""
 
-import contextlib
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -77,9 +76,12 @@ class Table:
     def collect(self) -> Iterator[Version]:
         """Yields the versions whose activation has died since the last call."""
         while self.deaths:
-            with contextlib.suppress(TypeError):  # Ctrl-C struck before it was listed.
-                if version := self._forget(self.deaths.popleft()):
-                    yield version
+            try:
+                version = self._forget(self.deaths.popleft())
+            except TypeError:
+                continue  # Ctrl-C struck before it was listed.
+            if version:
+                yield version
 
     # Listing
 
