@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,6 @@ from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
 from superneurons._ops.costs import CostTable, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
-from superneurons._plan.trace import Host
 from superneurons._tiers.base import Tier
 
 Result = TypeVar("Result")
@@ -24,6 +24,10 @@ Result = TypeVar("Result")
 
 class Streams:
     """Keeps track of the streams that compute runs on. As it stands, it serves a CPU, which has none."""
+
+    is_default_main = True
+    """It says whether the main stream is the default one."""
+    has_side_streams = False
 
     def is_capturing(self) -> bool:
         """Returns whether a CUDA graph is being captured, so that ops must run untouched."""
@@ -36,9 +40,6 @@ class Streams:
     def note_side_use(self, tensors: list[Tensor]) -> None:
         """Notes that these have been used on the current stream, which isn't the main one."""
 
-    def note_unseen_use(self, storage: UntypedStorage) -> None:
-        """Notes that it may have been used on any stream."""
-
     def share(self, storage: UntypedStorage) -> None:
         """Makes a storage safe to use or free on the current stream, wherever compute last used it."""
 
@@ -47,15 +48,14 @@ class Device(ABC):
     """Every device keeps one contract: `run` and `attempt` ask the evictor for room, and then succeed."""
 
     allocator_name: str
-    serves_unseen_ops = False
-    """It says whether an op that we don't see gets all the room that one which we see would."""
+    calls_back = False
+    """It says whether the allocator asks for room by itself, so that a kernel can be run without `run`."""
     runs_on_host = True
     """It says whether kernels run on the process's own threads, and so in a forked child too."""
     also_counted = ""
     """It names what the budget covers beside tensors, as the end of a list in an error's message."""
     guess_bytes_per_second: float
     """It is how fast an elementwise op runs, for ops that haven't been timed."""
-    host = Host(25e-6)
     streams = Streams()
 
     def __init__(self, torch_device: torch.device) -> None:
@@ -63,6 +63,8 @@ class Device(ABC):
         self.is_plain = private.plain_tensor_test(torch_device, hollow.identities)
         self.costs = CostTable(self.guess_bytes_per_second)
         self.largest_op_bytes = 0
+        self.blas_threads: set[int] = set()
+        """These threads have given `run` a matrix product, for which a library may have to be readied."""
         self._evictor: Evictor | None = None
         self.budget_bytes = 0
         self.is_paging = self._is_room_kept = False
@@ -212,10 +214,6 @@ class Device(ABC):
     def fingerprint(self, storage: UntypedStorage) -> int:
         """Returns a hash of all of a storage's bytes, which is never negative."""
 
-    def sample(self, storage: UntypedStorage) -> bytes:
-        """Returns a few of a storage's words, to check a replay against, if they can be read cheaply."""
-        return b""
-
     def lend_address(self, storage: UntypedStorage) -> None:  # noqa: B027
         """Notes that a graph or another library holds its address for good."""
 
@@ -232,7 +230,11 @@ class Device(ABC):
 class CallsBack(Device):
     """This device's allocator asks for room by itself, so none has to be made in advance."""
 
+    calls_back = True
+
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> Any:
+        if op.is_product and self.is_plain(args[0]) and self.streams.is_on_main():
+            self.blas_threads.add(get_ident())
         if cost is None:
             return op.kernel(*args, **kwargs)
         return self._run_measured(op, args, kwargs, cost, is_timed)

@@ -1,4 +1,4 @@
-"""Works out every part of a budget that is kept free. There are five kinds, and the encoder's workspace.
+"""Works out every part of a budget that is kept free. There are four kinds, and the encoder's workspace.
 
 Libraries take their share outside any allocator, before there is a budget to speak of. The margin then
 comes off the budget, and leaves the room. The rest are kept out of the room by those who would fill it.
@@ -80,20 +80,7 @@ def hole_bytes(
     return min(max(earlier_bytes, wanted_bytes), memory_bytes // 12)
 
 
-# 4. For ops that go unwatched
-
-
-def unwatched_bytes(free_bytes: int) -> int:
-    """Returns what a step may take and still count as fitting, so that nothing of it is recorded."""
-    return free_bytes * 9 // 10
-
-
-def unguarded_bytes(fitting_bytes: float) -> float:
-    """Returns the part of that which it may take unseen, where an op that isn't seen can't be helped."""
-    return fitting_bytes / 4
-
-
-# 5. For the next op
+# 4. For the next op
 
 
 def prefetchable_bytes(free_bytes: int, largest_op_bytes: int) -> int:

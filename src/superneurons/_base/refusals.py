@@ -43,8 +43,10 @@ def announcing(function: Callable[_Arguments, None]) -> Callable[_Arguments, Non
 def announce_allocation(caller: FrameType | None, budget_bytes: int, missing_bytes: int) -> None:
     """Announces an allocation that is about to fail, unless our own code asked for it and may recover.
 
-    The program will get PyTorch's own error, straight from a kernel that we aren't watching.
+    The program will get PyTorch's own error, straight from code outside any op.
     """
-    if callbacks and caller and not str(caller.f_globals.get("__name__")).startswith("superneurons."):
-        message = f"It stopped at code that wasn't being watched{describe_place(caller)}."
+    if not callbacks or not caller or private.is_inside_op():
+        return
+    if not str(caller.f_globals.get("__name__")).startswith("superneurons."):
+        message = f"It stopped at code outside any op{describe_place(caller)}."
         announce(BudgetError(message, budget_bytes, budget_bytes + missing_bytes))

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,20 @@ def unobserved() -> Iterator[None]:
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@cache
+def _nothing(device: torch.device) -> Tensor:
+    with unobserved(), torch.inference_mode(False):
+        return torch.empty(0, device=device)
+
+
+def counter_of(tensor: Tensor) -> Tensor:
+    """Returns an empty tensor that shares this one's version counter, and not its memory."""
+    with private.tracking_versions():
+        counter = tensor.detach()
+    counter.data = _nothing(tensor.device)
+    return counter
 
 
 class Exposure(IntEnum):

@@ -1,8 +1,8 @@
-"""Counts good steps in a row, to tell when a run can do with less watching."""
+"""Counts good steps in a row, to tell when a run can stop slicing."""
 
 _FIRST_PATIENCE_STEPS, _MOST_PATIENCE_STEPS = 2, 128
 _PAYING_STEPS = 16
-"""This many steps with less watching make up for one that has to recover."""
+"""This many steps without slicing make up for one that has to start it again."""
 
 
 class Streak:
@@ -20,6 +20,6 @@ class Streak:
             self.patience = min(self.patience, _FIRST_PATIENCE_STEPS)
 
     def back_off(self) -> None:
-        """Lengthens the wait, since a step that has to recover is slow and teaches nothing."""
+        """Lengthens the wait, since the step that starts slicing again is slow."""
         self.steps = 0
         self.patience = min(4 * self.patience, _MOST_PATIENCE_STEPS)

@@ -4,10 +4,9 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial
-from importlib.machinery import ExtensionFileLoader
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
+USES_CXX11_ABI: bool = _C._GLIBCXX_USE_CXX11_ABI
 
 
 def _key_set(*names: str) -> Any:
@@ -26,7 +26,7 @@ def _key_set(*names: str) -> Any:
 
 # Intercepting ops
 #
-# Ops are watched from a dispatch key that torch reserves but doesn't use, just above the kernels.
+# Ops are seen from a dispatch key that torch reserves but doesn't use, just above the kernels.
 # A TorchDispatchMode would change results: ATen takes other paths whenever one is active.
 
 _KEY_NAME = "Fake"
@@ -40,11 +40,12 @@ _READERS_OF_CONSTANTS = ("aten::equal", "aten::_local_scalar_dense")
 Kernel = Callable[..., Any]
 _Guard = Callable[[], AbstractContextManager[None]]
 
+_has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 _libraries: dict[str, torch.library.Library] = {}
-_examined_ops: set[str] = set()
 
 
 class Schema(NamedTuple):
+    full_name: str
     namespace: str
     name: str
     arguments: tuple[str, ...]
@@ -56,13 +57,18 @@ class Schema(NamedTuple):
     kernel: Kernel
 
 
-def describe_op(full_name: str) -> Schema:
+def find_op(full_name: str) -> Any:
     qualified, _, overload = full_name.partition(".")
     namespace, _, name = qualified.partition("::")
-    op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+
+def describe_op(op: Any) -> Schema:
+    namespace, _, name = (qualified := op._schema.name).partition("::")
     arguments = op._schema.arguments
     written = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
     return Schema(
+        op.name(),
         namespace,
         name,
         tuple(argument.name for argument in arguments),
@@ -83,14 +89,13 @@ def _with_numbers_as_tensors(kernel: Kernel, *args: Any) -> Any:
     return kernel(*(each if isinstance(each, Tensor) else make(each, dtype=type(each)) for each in args))
 
 
-def _touches_bytes(full_name: str, schema: Any) -> bool:
+def touches_bytes(op: Any) -> bool:
     """Returns false for views, for ops without tensors, and for ops that only call other ops."""
-    qualified = full_name.partition(".")[0]
-    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    if has_kernel(full_name, _KEY) or qualified in _UNDECLARED_VIEWS:
+    full_name, schema, qualified = op.name(), op._schema, op._schema.name
+    if qualified in _UNDECLARED_VIEWS:
         return False
-    if has_kernel(full_name, _Key.CompositeImplicitAutograd) and not (
-        has_kernel(full_name, _Key.CPU) or has_kernel(full_name, _Key.CUDA)
+    if _has_kernel(full_name, _Key.CompositeImplicitAutograd) and not (
+        _has_kernel(full_name, _Key.CPU) or _has_kernel(full_name, _Key.CUDA)
     ):
         return False
     if qualified.startswith("aten::") and not schema.is_mutable and any(r.alias_info for r in schema.returns):
@@ -98,66 +103,50 @@ def _touches_bytes(full_name: str, schema: Any) -> bool:
     return "Tensor" in str(schema)
 
 
-def intercept_ops(full_names: Iterable[str], make_kernel: Callable[[str], Kernel]) -> None:
-    """Gives these ops a kernel at our key. They stay registered, and run only where the key is on.
+def claim_key() -> None:
+    """Readies our key for its fallback kernel."""
+    if _C._dispatch_has_backend_fallback(_KEY):
+        raise RuntimeError(
+            f"superneurons needs the dispatch key {_KEY_NAME!r}, which is already in use. "
+            "Use torch 2.11 to 2.14, without torchdistx."
+        )
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for higher_order_op in torch._ops._higher_order_ops.values():
+        higher_order_op.fallthrough(_KEY)
 
-    One fallback for all ops would be simpler, but torch asserts when one runs under a dispatch mode.
-    """
-    if not _libraries:
-        if _C._dispatch_has_backend_fallback(_KEY):
-            raise RuntimeError(
-                f"superneurons needs the dispatch key {_KEY_NAME!r}, which is already in use. "
-                "Use torch 2.11 to 2.14, without torchdistx."
-            )
-        _libraries["_"] = torch.library.Library("_", "IMPL")
-        _libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
-        for higher_order_op in torch._ops._higher_order_ops.values():
-            higher_order_op.fallthrough(_KEY)
-    for full_name in full_names:
-        qualified, _, overload = full_name.partition(".")
-        try:
-            schema = _C._dispatch_find_schema_or_throw(qualified, overload).schema()
-        except RuntimeError:
-            continue  # It has kernels but no definition yet, or is TorchScript's own.
-        if _touches_bytes(full_name, schema):
+
+def install_fallback(kernel: Kernel) -> None:
+    """Has a Python kernel receive every op where our key is on, with its overload and its dispatch keys."""
+    _libraries["_"] = torch.library.Library("_", "IMPL")
+    _libraries["_"].fallback(kernel, _KEY_NAME, with_keyset=True)
+    if torch.__version__ >= "2.13":
+        return
+
+    # An older torch asserts if a dispatch mode or a tensor subclass meets an op with no kernel of its own.
+    def call(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return kernel(find_op(full_name), *args, **kwargs)
+
+    def cover(*full_names: str) -> None:
+        for full_name in full_names:
             namespace, _, name = full_name.partition("::")
-            if namespace not in _libraries:
-                _libraries.setdefault(namespace, torch.library.Library(namespace, "IMPL"))
-            _libraries[namespace].m.impl(name, _KEY_NAME, make_kernel(full_name), False)  # type: ignore[union-attr]
-        _examined_ops.add(full_name)
+            if _C._dispatch_has_kernel(full_name) and not _has_kernel(full_name, _KEY):
+                library = _libraries.setdefault(namespace, torch.library.Library(namespace, "IMPL"))
+                library.m.impl(name, _KEY_NAME, partial(call, full_name), True)  # type: ignore[union-attr]
+
+    def look_up(qualified: str, original: Kernel = _C._jit_get_operation) -> Any:
+        found = original(qualified)
+        cover(*(f"{qualified}.{overload}".removesuffix(".") for overload in found[1] or ()))
+        return found
+
+    never_compile(call)
+    cover(*_C._dispatch_get_all_op_names())
+    _C._jit_get_operation = look_up
 
 
-def unexamined_ops() -> set[str]:
-    """Lists the ops that `intercept_ops` has yet to be given. It takes a millisecond or two."""
-    return set(_C._dispatch_get_all_op_names()) - _examined_ops
-
-
-def custom_ops() -> set[str]:
-    """Lists the examined ops that a program may define anew."""
-    return {name for name in _examined_ops if not name.startswith("aten::")}
-
-
-def signs_of_registration() -> tuple[int, ...]:
-    """Gives numbers that are quick to read, of which one changes before Python can call a new op."""
-    look_ups = sum(len(getattr(torch.ops, namespace)._dir) for namespace in list(torch.ops._dir))
-    return len(sys.modules), len(torch.ops.loaded_libraries), len(torch.library._defs), look_ups
-
-
-def _loaded_ops(args: tuple[Any, ...], result: Any) -> set[str]:
-    is_the_process_itself = isinstance(args[0], ctypes.CDLL) and args[0]._name is None
-    return set() if is_the_process_itself else unexamined_ops()
-
-
-def _defined_ops(args: tuple[Any, ...], result: Any) -> set[str]:
-    return set(args[0]._op_defs) - _examined_ops
-
-
-def _looked_up_ops(args: tuple[Any, ...], result: Any) -> list[str]:
-    """Lists even the examined ones, since an op that is defined anew is looked up anew."""
-    if args[0].startswith("aten::"):
-        return []
-    return [f"{args[0]}.{overload}".removesuffix(".") for overload in result[1] or ()]
+def pass_on(op: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op from below our key, which stays on for the ops that it calls."""
+    with no_torch_function():
+        return op.redispatch(keys & _C._dispatch_keyset_full_after(_KEY), *args, **kwargs)
 
 
 # What runs for every op or saved tensor is a `partial`, which adds no Python frame.
@@ -385,16 +374,7 @@ SHARE_CPU_STORAGE = [
     Attribute(UntypedStorage, "_share_filename_cpu_"),
 ]
 """These send a storage to another process, such as a loader's spawned worker."""
-EXIT_INFERENCE_MODE = Attribute(_C._InferenceMode, "__exit__")
 START_PROFILER = Attribute(torch.autograd.profiler.profile, "_start_trace")
-REGISTERING: dict[Attribute, Callable[[tuple[Any, ...], Any], Collection[str]]] = {
-    Attribute(torch.library.Library, "define"): _defined_ops,
-    Attribute(ctypes.CDLL, "__init__"): _loaded_ops,
-    Attribute(ExtensionFileLoader, "exec_module"): _loaded_ops,
-    # However else native code has registered an op, Python has to look it up before calling it.
-    Attribute(_C, "_jit_get_operation"): _looked_up_ops,
-}
-"""These calls bring new ops, and each has a function that names those from its arguments and result."""
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a
 # context just before it looks up `forward`.

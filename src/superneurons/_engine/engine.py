@@ -4,9 +4,7 @@ import contextlib
 import time
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 from typing import Any
 
 from superneurons._backends.base import Device
@@ -14,11 +12,12 @@ from superneurons._backends.movers import Mover
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
+from superneurons._core.selection import load_core
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
 from superneurons._hooks import interception
 from superneurons._memory.memory import Memory
 from superneurons._memory.shortage import explain_entry, explain_shortage
-from superneurons._memory.unwatching import protect_surviving_graphs
+from superneurons._memory.surviving_graphs import protect_surviving_graphs
 from superneurons._report.last_step import StepMeter
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver
@@ -45,14 +44,10 @@ class Engine:
         may_recompute = "recompute" in techniques
         self.device = device
         self.tiers = tiers
-        self.memory = memory = Memory(
-            device,
-            tiers,
-            mover,
-            partial(_interrupt, weakref.ref(self)),
-            is_exact=is_exact,
-            tolerance=tolerance,
-        )
+        core, why_not_native = load_core()
+        if why_not_native:
+            device.note(f"The native core is off: {why_not_native}. Steps are slower.")
+        self.memory = memory = Memory(device, tiers, mover, core, is_exact=is_exact, tolerance=tolerance)
         self.tally = memory.tally
         self.steps = steps = Steps(
             memory, may_recompute=may_recompute, may_update_early="update" in techniques
@@ -70,7 +65,6 @@ class Engine:
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
         device, reclaimer, pager = self.device, self.memory.reclaimer, self.memory.pager
-        interception.intercept_new_ops()
         if pager.is_enabled and device.used_bytes() > budget_bytes:
             self._page_out_on_entry(budget_bytes)
         with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
@@ -80,7 +74,6 @@ class Engine:
             self.tiers.open()
             try:
                 with self._observation:
-                    self.steps.modes.enter()
                     self.memory.store.is_limiting = True
                     pager.enter()
                     hooks = interception.observing(self._observer, self._saver, self._updates, self._backward)
@@ -89,9 +82,6 @@ class Engine:
                     self._observation.callback(self.steps.early_update.leave)
                     self.steps.early_update.enter()
                     self.tiling.enter()
-                    self.steps.unwatched.enter()
-                    if pager.is_active:
-                        self.steps.unwatched.interrupt("another run has left state paged")
                     yield
                     if not self._is_forked_copy:
                         self.steps.early_update.before_leaving()
@@ -136,10 +126,7 @@ class Engine:
     def _backward(self, run: Callable[[], Any], *, creates_graph: bool) -> Any:
         self._backward_depth += 1
         try:
-            # Each node starts with the key as it is here, and only a node that loads a tensor can change it.
-            self.steps.watch.look_closely()
-            with self.tiling.in_backward():
-                result = run()
+            result = run()
             if self._backward_depth == 1:
                 self.steps.early_update.finish_backward()
         except BaseException as error:
@@ -186,7 +173,6 @@ class Engine:
                 memory.pager.forget_copies()
             finally:
                 memory.store.is_limiting = False
-                self.steps.modes.leave()
                 private.set_intercepting(False)
                 self.tiers.close()
                 self.steps.collect()
@@ -215,14 +201,7 @@ class Engine:
         self._is_forked_copy = True
         self.memory.store.is_limiting = False
         self.memory.lock._at_fork_reinit()  # type: ignore[attr-defined]
-        self.steps.modes.leave()
         self._observation.close()
-
-
-def _interrupt(reference: weakref.ref[Engine]) -> None:
-    """Reports a shortage. A cycle would keep a finished run's pinned memory until a full collection."""
-    if engine := reference():
-        engine.steps.unwatched.interrupt("memory ran short")
 
 
 private.never_compile(Engine._backward, nor_its_callees=False)

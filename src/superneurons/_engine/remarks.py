@@ -2,7 +2,6 @@
 
 from superneurons._base.sizes import format_size
 from superneurons._base.tally import Tally
-from superneurons._step.mode import Mode, Modes
 from superneurons._tiers.disk import DiskTier
 from superneurons._tiers.tiers import Tiers
 
@@ -14,20 +13,19 @@ _DAY_SECONDS = 24 * 60 * 60
 _SETTLING_STEPS = 8
 
 
-def remarks(tally: Tally, tiers: Tiers, modes: Modes, *, was_short: bool, fixed_bytes: int) -> list[str]:
+def remarks(tally: Tally, tiers: Tiers, *, was_short: bool, fixed_bytes: int) -> list[str]:
     texts = (
-        _unplanned(tally, modes) if was_short else "",
+        _unplanned(tally) if was_short else "",
         _unpaged(tally, fixed_bytes),
         _disk_writes(tally, tiers),
     )
     return [text for text in texts if text]
 
 
-def _unplanned(tally: Tally, modes: Modes) -> str:
-    is_learning = modes.latest in (Mode.RECORDING, Mode.RECOVERING)
-    if tally.steps < _SETTLING_STEPS or 2 * tally.planned_steps > tally.steps or not is_learning:
+def _unplanned(tally: Tally) -> str:
+    if tally.steps < _SETTLING_STEPS or 2 * tally.planned_steps > tally.steps:
         return ""
-    return f"Most steps ran without a plan, which is slower. In the latest, {modes.reason}."
+    return "Most steps ran without a plan, which is slower. A plan needs steps that save alike."
 
 
 def _unpaged(tally: Tally, size_bytes: int) -> str:

@@ -1,8 +1,6 @@
 """Gathers what an engine knows into a report."""
 
-import statistics
 from collections import defaultdict
-from dataclasses import replace
 
 from superneurons._base.tally import Tally
 from superneurons._engine.engine import Engine
@@ -17,7 +15,7 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
     device, tally, facts = engine.device, engine.tally, _facts(engine, budget_bytes)
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
     was_short, fixed_bytes = engine.memory.reclaimer.reclaims > 0, engine.memory.pager.fixed_bytes()
-    ours = remarks(tally, engine.tiers, engine.steps.modes, was_short=was_short, fixed_bytes=fixed_bytes)
+    ours = remarks(tally, engine.tiers, was_short=was_short, fixed_bytes=fixed_bytes)
     return Report(
         budget_bytes=budget_bytes,
         peak_bytes=tally.peak_bytes,
@@ -62,17 +60,11 @@ def _facts(engine: Engine, budget_bytes: int) -> StepFacts | None:
     if pager.is_enabled and kind.unpageable_bytes is None:
         kind.unpageable_bytes = min(pager.unpageable_bytes(), held_bytes)
     followed = kind.followed if kind.followed and kind.followed.scale == 1 and not update else None
-    trace, means = traced.trace, known.means()
-    if trace.host.runs_ahead and kind.host_slowness:
-        # Plans are made for a typical host. A prediction is for this one, which may be several times slower.
-        slowness = statistics.median(kind.host_slowness)
-        trace = replace(trace, host=trace.host._replace(watch_seconds=slowness * trace.host.watch_seconds))
-        means = replace(means, link=means.link and means.link.on_host_slower_by(slowness))
     return StepFacts(
-        Step(trace),
+        Step(traced.trace),
         traced.places,
         traced.origins,
-        means,
+        known.means(),
         (followed.plan, followed.room_bytes) if followed else None,
         budget_bytes,
         held_bytes,

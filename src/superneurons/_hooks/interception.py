@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -13,13 +12,10 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from superneurons._base import refusals
 from superneurons._base import torch_private as private
-from superneurons._base.errors import BudgetError
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
-from superneurons._hooks.loaders import is_warming_up
-from superneurons._ops.op import Op
+from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver
 from superneurons._step.updates import Updates
@@ -42,79 +38,18 @@ _READING = Attribute(Tensor, "tolist"), Attribute(Tensor, "share_memory_"), Attr
 _ARRAY_INTERFACE = Attribute(Tensor, "__cuda_array_interface__")
 
 _observer: Observer | None = None
-"""Kernels stay registered, and compiled code may keep a wrapper, so both look here for whom to tell."""
-
-_ops: dict[str, Op] = {}
-_signs_of_registration: tuple[int, ...] = ()
+"""Compiled code may keep a wrapper, so it looks here for whom to tell."""
 
 
 class BackwardWrapper(Protocol):
     def __call__(self, run: Callable[[], Any], *, creates_graph: bool) -> Any: ...
 
 
-def _make_kernel(full_name: str) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        op = _ops.get(full_name) or _ops.setdefault(full_name, Op(full_name))
-        observer = _observer
-        with private.not_intercepting(), private.no_torch_function():
-            try:
-                return observer.on_op(op, args, kwargs) if observer else op.kernel(*args, **kwargs)
-            except KeyboardInterrupt:
-                if observer:
-                    observer.on_interrupt()
-                raise
-            except BudgetError as error:
-                if op.name == "empty" and is_warming_up(sys._getframe(1)):
-                    return op.kernel([0], **kwargs)
-                refusals.announce(error)
-                raise
-
-    return kernel
-
-
-private.never_compile(_make_kernel(""))
 for _method in (
-    *(Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function),
+    *(Observer.dispatch, Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function),
     *(Observer.on_custom_backward, inspect.unwrap(Observer.running), Updates.before_step, Updates.after_step),
 ):
     private.never_compile(_method)
-
-
-def intercept_new_ops() -> None:
-    """Catches up with the ops that were registered outside any budget. A loop may enter for every step."""
-    global _signs_of_registration
-    if (signs := private.signs_of_registration()) != _signs_of_registration:
-        _intercept(private.unexamined_ops() | private.custom_ops())
-        _signs_of_registration = signs
-
-
-def _intercept(full_names: Collection[str]) -> None:
-    private.intercept_ops(full_names, _make_kernel)
-    for full_name in full_names:
-        _ops.pop(full_name, None)  # It may have been defined anew, to write other arguments.
-
-
-def _intercepting_after(original: Kernel, name_ops: Callable[[Any, Any], Collection[str]]) -> Kernel:
-    @functools.wraps(original)
-    def registering(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        _intercept(name_ops(args, result))
-        return result
-
-    private.never_compile(registering)
-    return registering
-
-
-def _keeping_the_key(original: Kernel) -> Kernel:
-    """Wraps the exit of a guard that would put our key back as it was when the guard began."""
-
-    def leave(*args: Any) -> None:
-        is_on = private.is_intercepting()
-        original(*args)
-        private.set_intercepting(is_on)
-
-    private.never_compile(leave)
-    return leave
 
 
 def _reporting_profiler(original: Kernel, observer: Observer) -> Kernel:
@@ -255,7 +190,7 @@ class _Hooks:
     """Holds our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
 
     def __init__(self, saver: Saver) -> None:
-        self._pack, self._unpack = saver.pack, saver.unpack
+        self._pack, self._unpack = (functools.partial(hook, saver) for hook in (saver.core.pack, saver.core.unpack))
         self._thread = threading.local()
         self._forbid = getattr(*private.FORBID_HOOKS)
         self._allow = getattr(*private.ALLOW_HOOKS)
@@ -283,9 +218,10 @@ private.never_compile(_Hooks.forbid)
 private.never_compile(_Hooks.allow)
 
 
-def _set_observer(observer: Observer | None) -> None:
+def _set_observer(core: Core, observer: Observer | None) -> None:
     global _observer
     _observer = observer
+    core.listen(observer)
 
 
 @contextmanager
@@ -303,11 +239,8 @@ def observing(
         private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
         private.FORBID_HOOKS: hooks.forbid,
         private.ALLOW_HOOKS: hooks.allow,
-        private.EXIT_INFERENCE_MODE: _keeping_the_key(getattr(*private.EXIT_INFERENCE_MODE)),
         private.START_PROFILER: _reporting_profiler(getattr(*private.START_PROFILER), observer),
     }
-    for attribute, name_ops in private.REGISTERING.items():
-        replacements[attribute] = _intercepting_after(getattr(*attribute), name_ops)
     if grouping := observer.in_groups(getattr(*private.GROUP_PARAMETERS)):
         replacements[private.GROUP_PARAMETERS] = grouping
     # CuPy and Numba keep the address that this gives them.
@@ -323,13 +256,14 @@ def observing(
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 
     with ExitStack() as stack:
-        stack.callback(_set_observer, None)
-        _set_observer(observer)
+        stack.callback(_set_observer, saver.core, None)
+        _set_observer(saver.core, observer)
         for attribute, replacement in replacements.items():
             stack.enter_context(_replaced(attribute, replacement))
         stack.enter_context(register_optimizer_step_pre_hook(_as_optimizer_hook(updates.before_step)))
         stack.enter_context(register_optimizer_step_post_hook(_as_optimizer_hook(updates.after_step)))
         stack.callback(private.set_intercepting, False)
+        private.set_intercepting(True)
         if has_hooks := private.current_pack_hook() is None:
             stack.callback(hooks.pop)
             hooks.push()

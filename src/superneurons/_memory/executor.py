@@ -27,15 +27,15 @@ class Executor:
     def evict(self, entry: Entry, verb: Verb) -> None:
         """Carries out any verb but `FETCH` and `ENCODE`."""
         store = self._store
-        if verb is Verb.FREE and self._device.host.runs_ahead:
+        if verb is Verb.FREE and not self._device.runs_on_host:
             # Only the device waits for the copy, and each step then allocates like the last.
             store.free(entry)
         elif verb in (Verb.WRITE, Verb.FREE):
             store.write(entry)
         elif verb is not Verb.PACK:
             entry.is_dropped_each_time = verb is Verb.DROP_EACH_TIME
-            store.drop(entry)
-        elif store.is_idle(entry) and (packing := packing_of(entry.version)):
+            store.core.drop(store, entry)
+        elif store.is_idle(entry) and (packing := packing_of(store.core, entry.version)):
             self._if_there_is_room(partial(store.encode, entry, packing))
 
     def round(self, entry: Entry, bits: int) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from threading import get_ident
 
 from superneurons._base import torch_private as private
+from superneurons._memory.core import Core
 from superneurons._memory.records import Entry, Location
 from superneurons._memory.table import Table
 from superneurons._ops.op import Arguments, Keywords, operands_of
@@ -26,8 +27,8 @@ class _AllState:
 
 
 class InUse:
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, core: Core) -> None:
+        self._table, self._core = table, core
         self.running = NOTHING_RUNNING
         self.is_in_unseen_kernel = False
         self._addresses: dict[Entry, float] = {}
@@ -43,14 +44,15 @@ class InUse:
     def known_operands(self) -> list[Entry]:
         args, kwargs, _ = self.running
         with private.no_torch_function():
-            return self._table.pages_of(operands_of(args, kwargs))
+            return self._table.pages_of(operands_of(args, kwargs) + self._core.running_operands())
 
     @contextmanager
     def inside_request(self) -> Iterator[None]:
         """Keeps every page in place if the allocator calls back from a kernel that we didn't see begin."""
         is_between_ops = private.is_intercepting() and not private.is_inside_op()
         outer = self.is_in_unseen_kernel
-        self.is_in_unseen_kernel = not is_between_ops and self.running[2] != get_ident()
+        is_in_known_kernel = self.running[2] == get_ident() or self._core.is_running_kernel()
+        self.is_in_unseen_kernel = not is_between_ops and not is_in_known_kernel
         try:
             yield
         finally:

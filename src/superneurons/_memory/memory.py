@@ -1,7 +1,5 @@
 """Builds the parts that manage memory. Each of their users takes only those that it needs."""
 
-from collections.abc import Callable
-
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base.tally import Tally
@@ -11,7 +9,7 @@ from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.replay.restorer import Restorer
 from superneurons._memory.runner import Runner
-from superneurons._memory.saved_tensors import SavedTensors
+from superneurons._memory.core import Core
 from superneurons._memory.store import Store
 from superneurons._memory.writes import Writes
 from superneurons._tiers.tiers import Tiers
@@ -23,19 +21,18 @@ class Memory:
         device: Device,
         tiers: Tiers,
         mover: Mover | None,
-        on_shortage: Callable[[], None],
+        core: Core,
         *,
         is_exact: bool,
         tolerance: float,
     ) -> None:
         self.device, self.tiers = device, tiers
         self.tally = tally = Tally()
-        self.store = store = Store(device, tiers, mover, tally)
+        self.store = store = Store(device, tiers, mover, tally, core)
         self.lock = store.lock
-        self.saved = SavedTensors(device, store, lists_saves=tolerance > 0)
         self.pager = pager = Pager(device, store, mover, tally)
         self.encoder = encoder = Encoder(device, store, tiers, tolerance) if tolerance else None
-        self.reclaimer = Reclaimer(device, tiers, store, self.saved, pager, encoder, on_shortage)
+        self.reclaimer = Reclaimer(device, tiers, store, pager, encoder)
         self.runner = runner = Runner(device, tiers, store, pager, self.reclaimer, encoder, is_exact=is_exact)
         self.executor = Executor(device, store, self.reclaimer, runner, encoder)
         self.restorer = Restorer(device, store, runner, tally)

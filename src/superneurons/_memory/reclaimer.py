@@ -13,7 +13,6 @@ from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.occupants import Occupants
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.saved_tensors import SavedTensors
 from superneurons._memory.store import Store
 from superneurons._memory.victims import Victim, Victims
 from superneurons._ops.costs import OpCost
@@ -40,17 +39,10 @@ class Reclaimer:
     """Serves as the device's `Evictor`, where those methods are documented."""
 
     def __init__(
-        self,
-        device: Device,
-        tiers: Tiers,
-        store: Store,
-        saved: SavedTensors,
-        pager: Pager,
-        encoder: Encoder | None,
-        on_shortage: Callable[[], None],
+        self, device: Device, tiers: Tiers, store: Store, pager: Pager, encoder: Encoder | None
     ) -> None:
-        self._device, self._tiers, self._store, self._saved = device, tiers, store, saved
-        self._pager, self._encoder, self._on_shortage = pager, encoder, on_shortage
+        self._device, self._tiers, self._store = device, tiers, store
+        self._pager, self._encoder = pager, encoder
         self._victims = Victims(store, pager, tiers)
         self._to_round = Victims(store, pager, tiers, rounds=True)
         """It has a ranking of its own, since rounding allocates, and so may ask for other victims."""
@@ -80,11 +72,9 @@ class Reclaimer:
 
     def free_some(self, size_bytes: int) -> bool:
         """Takes the first of its means that frees anything, and returns whether there was one."""
-        self._on_shortage()
         size_bytes, tiers = max(size_bytes, BATCH_BYTES), self._tiers
         if self._store.free_leaving(size_bytes):
             return True
-        self._saved.hold_listed()
         tiers.reap()
         has_failed_before = tiers.failure is not None
         # Copies may be all that holds some storages, and keep others from counting as idle.
@@ -122,7 +112,7 @@ class Reclaimer:
         store, entry = self._store, victim.entry
         if victim.verb is Verb.ENCODE:
             return self._round(entry)
-        freed_bytes = (victim.verb is Verb.FREE and store.free(entry)) or store.drop(entry, victim.recipe)
+        freed_bytes = (victim.verb is Verb.FREE and store.free(entry)) or store.core.drop(store, entry)
         if freed_bytes and entry.spill and not entry.is_state:
             self.unplanned.offloads.append(weakref.ref(entry))
         self.unplanned.evicted_bytes += freed_bytes
@@ -141,8 +131,6 @@ class Reclaimer:
         store = self._store
         with store.lock:
             if was_short := store.is_limiting and self.reclaims > 0:
-                self._on_shortage()
-                self._saved.hold_listed()
                 self._tiers.drain()
                 for entry in store.table.resident():
                     if not entry.is_state:
@@ -177,8 +165,6 @@ class Reclaimer:
         with self._store.lock:
             if not self._store.is_limiting:
                 return False
-            self._on_shortage()
-            self._saved.hold_listed()
             self.unplanned.cleared_bytes.append(clearing.size_bytes)
             return Occupants(self._store, self._pager).clear_range(clearing, self._displace)
 

@@ -8,28 +8,25 @@ import weakref
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.movers import Copy
 from superneurons._base import torch_private as private
-from superneurons._base.storages import Exposure
-from superneurons._base.tally import Origin
+from superneurons._base.storages import Exposure, Layout
+from superneurons._base.tally import Origin, Place
 from superneurons._memory.codecs.base import Codec
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Op
-from superneurons._ops.recording import RecordedCall, RecordedTensor
+from superneurons._ops.recording import Settings
 from superneurons._tiers.base import Spill, Transfer
-
-if TYPE_CHECKING:
-    from superneurons._memory.saved import Saved
 
 IN_PLACE = -1
 UNREADABLE = -1
 """In place of a fingerprint that couldn't be taken."""
 
-_shared_origin = lru_cache(maxsize=256)(Origin)
+shared_origin = lru_cache(maxsize=256)(Origin)
 UNKNOWN_ORIGIN = Origin("", "")
 
 
@@ -71,7 +68,7 @@ class Version:
 
     @property
     def origin(self) -> Origin:
-        return _shared_origin(self.module, self.op_name)
+        return shared_origin(self.module, self.op_name)
 
     def named(self) -> Name | None:
         if self.name is None and self.storage:
@@ -86,23 +83,17 @@ class Version:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Operand(RecordedTensor):
-    """A tensor argument of a recorded call. Without a version, only its layout matters."""
-
-    version: Version | None
-    requires_grad: bool = False
-    keep_alive: UntypedStorage | None = None
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Call(RecordedCall):
+class Call:
     """An op as it ran, with enough to run it again."""
 
     order: int
     op: Op
     cost: OpCost
-    inputs: list[Version]
+    settings: Settings
+    inputs: list[Version] = field(default_factory=list)
     outputs: "list[weakref.ref[Version]]" = field(default_factory=list)
+    arguments: Any = None
+    """Only the core that recorded them can read them."""
 
 
 class Location(Enum):
@@ -188,3 +179,29 @@ class Entry:
     def dropped_dependents(self) -> "list[Entry]":
         entries = (reference() for reference in self.dependents or ())
         return [entry for entry in entries if entry and entry.sources and self in entry.sources]
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+class Saved:
+    """What autograd holds in place of a saved tensor."""
+
+    tensor: Tensor
+    """Once there is an entry, this is empty and only shares the saved tensor's version counter."""
+    version: int
+    entry: Entry | None = None
+    layout: Layout = field(init=False)
+    leaf: "weakref.ref[Tensor] | None" = None
+    """Autograd saves a leaf itself, so assigning to its `.data` changes what backward reads."""
+    step: object = None
+    """Stands for the step that saved it."""
+    number: int = -1
+    """Among that step's saves."""
+    was_loaded: bool = False
+    place: Place | None = None
+
+    # Only looked into with a tolerance
+
+    takes_gradient: bool = False
+    is_activation: bool = False
+    is_tolerant: bool = False
+    """Its backward node could take it rounded."""

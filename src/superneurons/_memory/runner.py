@@ -18,7 +18,7 @@ from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry
-from superneurons._memory.shortage import explain_shortage, explain_unwatched_refusal
+from superneurons._memory.shortage import explain_shortage, explain_refusal_outside_ops
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
@@ -40,10 +40,10 @@ class Runner:
         is_exact: bool,
     ) -> None:
         self._device, self._tiers, self._store, self._in_use = device, tiers, store, store.in_use
-        self._pager, self._reclaimer, self._encoder = pager, reclaimer, encoder
+        self.pager, self._reclaimer, self.encoder = pager, reclaimer, encoder
         self.is_exact = is_exact
         self.is_slicing = False
-        """This says that a tensor is deferred or an op was sliced lately, so every op has to be seen."""
+        """This says that a tensor is deferred or an op was sliced lately, so ops may have to be sliced."""
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         in_use = self._in_use
@@ -79,12 +79,12 @@ class Runner:
     def _attempt(self, work: Callable[[], Result], size_bytes: int, *, is_exact: bool) -> Result:
         if not self._store.is_limiting:
             return work()
-        if size_bytes and self._encoder:
+        if size_bytes and self.encoder:
             self._reclaimer.round_for(OpCost(0, 0, size_bytes, runs=is_exact))
         try:
             return self._device.attempt(work, size_bytes, is_exact=is_exact)
         except RuntimeError as error:
-            if (asked_bytes := self._refused_bytes(error)) is None:
+            if (asked_bytes := self.refused_bytes(error)) is None:
                 raise
         raise self.explain("bringing back a saved tensor", asked_bytes)
 
@@ -94,9 +94,9 @@ class Runner:
         in_use = self._in_use
         outer, in_use.running = in_use.running, ((*in_use.running[0], *tensors), {}, None)
         try:
-            if self._pager.is_active and self._store.is_limiting:
+            if self.pager.is_active and self._store.is_limiting:
                 with self._store.lock:
-                    self._pager.use(pages.known_pages(tensors), [], self.allocate)
+                    self.pager.use(pages.known_pages(tensors), [], self.allocate)
             yield
         finally:
             in_use.running = outer
@@ -115,18 +115,18 @@ class Runner:
             if not self._store.is_limiting:
                 return op.kernel(*args, **kwargs)
             if (
-                self._encoder
-                and self._encoder.is_needed
+                self.encoder
+                and self.encoder.is_needed
                 and (cost := cost or self._device.cost_of(op, args, kwargs))
             ):
                 self._reclaimer.round_for(cost)
             return self._device.run(op, args, kwargs, cost, is_timed)
         except RuntimeError as error:
-            if (asked_bytes := self._refused_bytes(error)) is None:
+            if (asked_bytes := self.refused_bytes(error)) is None:
                 raise
         finally:
             in_use.running = NOTHING_RUNNING
-        raise self._shortage(op, args, kwargs, cost, asked_bytes)
+        raise self.shortage(op, args, kwargs, cost, asked_bytes)
 
     def page_in(
         self,
@@ -138,7 +138,7 @@ class Runner:
     ) -> None:
         """Brings back the state that an op reads, and first tells `on_use` of it."""
         in_use = self._in_use
-        if not self._pager.is_active or op.reads_only_shape or not self._store.is_limiting:
+        if not self.pager.is_active or op.reads_only_shape or not self._store.is_limiting:
             return
         tensors = operands_of(args, kwargs)
         if not (used := pages.known_pages(tensors)):
@@ -146,14 +146,14 @@ class Runner:
         in_use.running = (args, kwargs, None)
         try:
             with self._store.lock:
-                self._pager.follow_versions(tensors, used)
+                self.pager.follow_versions(tensors, used)
                 if on_use:
                     on_use(used)
                 written = pages.known_pages(op.written_tensors(args, kwargs)) if op.may_write else []
                 try:
-                    self._pager.use(used, written, self.allocate)
+                    self.pager.use(used, written, self.allocate)
                 except BudgetError:
-                    raise self._shortage(op, args, kwargs, cost, 0) from None
+                    raise self.shortage(op, args, kwargs, cost, 0) from None
         except BaseException:
             # Otherwise the operands stay until the op has run.
             in_use.running = NOTHING_RUNNING
@@ -161,7 +161,7 @@ class Runner:
 
     # Refusals
 
-    def _refused_bytes(self, error: BaseException | None) -> int | None:
+    def refused_bytes(self, error: BaseException | None) -> int | None:
         if (
             not isinstance(error, RuntimeError)
             or isinstance(error, BudgetError)
@@ -170,7 +170,7 @@ class Runner:
             return None
         return self._device.take_refusal(error)
 
-    def _shortage(
+    def shortage(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
     ) -> Exception:
         is_avoidable = self.is_exact and op.name.startswith("convolution")
@@ -180,13 +180,13 @@ class Runner:
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
         with self._store.lock:  # the watchdog may be trying a failed disk again
             return explain_shortage(
-                self._device, self._tiers, doing, size_bytes, pages=self._pager.is_enabled, hint=hint
+                self._device, self._tiers, doing, size_bytes, pages=self.pager.is_enabled, hint=hint
             )
 
     def translate(self, error: BaseException) -> Exception | None:
         """Returns our error for an allocation that the limit refused outside any op that we ran."""
-        if (asked_bytes := self._refused_bytes(error)) is None:
+        if (asked_bytes := self.refused_bytes(error)) is None:
             return None
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         with self._store.lock:
-            return explain_unwatched_refusal(self._device, self._tiers, asked_bytes, frame)
+            return explain_refusal_outside_ops(self._device, self._tiers, asked_bytes, frame)

@@ -41,17 +41,17 @@ def explain_shortage(
     )
 
 
-def explain_unwatched_refusal(device: Device, tiers: Tiers, need_bytes: int, frame: FrameType) -> Exception:
+def explain_refusal_outside_ops(device: Device, tiers: Tiers, need_bytes: int, frame: FrameType) -> Exception:
     if tiers.failure:
         return spill_error(*tiers.failure)
     batch = "" if is_in_optimizer(frame) else " or use a smaller batch"
     return _stopped_at(
         device,
-        f"code that wasn't being watched{describe_place(frame)}",
+        f"code outside any op{describe_place(frame)}",
         need_bytes,
         held="in use",
         other_remedies=f"{batch}. What a compiled region holds can't leave until it returns, so compile a "
-        "large model block by block. A large op that earlier steps didn't have is best run between steps.",
+        "large model block by block.",
     )
 
 

@@ -27,7 +27,7 @@ from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.in_use import InUse
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.replay.recipes import Recipe, find_recipe
+from superneurons._memory.core import Core
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
@@ -36,12 +36,13 @@ TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Store:
-    def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally) -> None:
-        self._device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
+    def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, core: Core) -> None:
+        self.core = core
+        self.device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
         self.lock = threading.RLock()
         """Guards all of the memory's parts. It is free while kernels run, as their threads may evict."""
         self.tracker, self.table = Tracker(), Table(device)
-        self.in_use = InUse(self.table)
+        self.in_use = InUse(self.table, core)
         self.is_limiting = False
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
         self.clock = 0
@@ -248,36 +249,14 @@ class Store:
 
     def install(self, entry: Entry, storage: UntypedStorage, codec: Codec | None = None) -> None:
         """Gives an activation its bytes or, with a codec, its code."""
-        self._device.streams.share(storage)
+        self.device.streams.share(storage)
         self.table.note_resident(entry)
         if not codec:
             self.tracker.bind(entry.version, storage)
         entry.size_bytes = storage.nbytes()
         entry.location, entry.storage, entry.codec, entry.sources = Location.DEVICE, storage, codec, None
 
-    # What only an activation's sole owner may do
-
-    def drop(self, entry: Entry, recipe: Recipe | None = None) -> int:
-        """Frees an activation that can be replayed, and holds its sources. Returns the bytes freed."""
-        if entry.locks or entry.spill or entry.codec or not self.is_idle(entry):
-            return 0
-        if not (recipe := recipe or find_recipe(entry)):
-            return 0
-        sources = []
-        for version in recipe.sources:
-            if (source := version.live_entry()) is None:
-                if (storage := version.live_storage()) is None:
-                    return 0  # Another thread let go of it just now.
-                source = self.table.activation_of(version, storage)
-            sources.append(source)
-        for source in sources:
-            source.dependents = [reference for reference in source.dependents or () if reference()]
-            source.dependents.append(weakref.ref(entry))
-        assert entry.storage is not None
-        self._device.streams.share(entry.storage)
-        entry.sample, entry.replay_seconds = self._device.sample(entry.storage), recipe.seconds
-        entry.location, entry.storage, entry.sources = Location.NOWHERE, None, sources
-        return entry.size_bytes
+    # What only an activation's sole owner may do. The core drops it.
 
     def encode(self, entry: Entry, codec: Codec, allocate: Allocate) -> int:
         """Replaces an activation's bytes by a code, which can be offloaded in turn. Returns the bytes freed.
@@ -289,10 +268,10 @@ class Store:
             return 0
         storage, exact, tally = entry.storage, entry.version, self._tally
         assert storage is not None
-        self._device.streams.share(storage)
+        self.device.streams.share(storage)
         size_bytes = exact.size_bytes = storage.nbytes()
         code = codec.encode(storage, allocate)
-        self._device.streams.share(code)
+        self.device.streams.share(code)
         self.forget_copy(entry)
         entry.size_bytes, freed_bytes = code.nbytes(), size_bytes - code.nbytes()
         if not codec.error_bound:

@@ -19,8 +19,6 @@ class Tracker:
         # Finalizers run on any thread, in the middle of anything, so a death is only queued.
         self.deaths: deque[weakref.ref[UntypedStorage]] = deque()
         self._watched: dict[weakref.ref[UntypedStorage], tuple[int, Version]] = {}
-        self.trusted: dict[Version, None] = {}
-        """Calls have read or made these, so a write to one mustn't go unseen."""
 
     def find(self, storage: UntypedStorage) -> Version | None:
         version = self._versions.get(private.identity_of(storage))
@@ -90,7 +88,6 @@ class Tracker:
 
     def cut_recipes(self) -> None:
         """Forgets how unsaved storages were made, or a running total would keep every call that led to it."""
-        self.trusted.clear()
         for version in self.versions():
             if version.call and not version.live_entry() and (storage := version.live_storage()) is not None:
                 self.succeed(version, storage, version.op_name)

@@ -27,7 +27,6 @@ class Victim(NamedTuple):
     """It is `FREE`, `DROP` or `ENCODE`."""
     score: float
     """Seconds to get it back, per byte freed and per unit of time that it is idle. Lowest goes first."""
-    recipe: Recipe | None = None
 
 
 class Victims:
@@ -104,7 +103,7 @@ class Victims:
             is_safe = seconds == math.inf or recipe.footprint_bytes + chain_bytes <= self._max_footprint_bytes
             if is_safe and recipe.seconds + chain_seconds < seconds:
                 seconds, verb = recipe.seconds + chain_seconds, Verb.DROP
-        return Victim(entry, verb, seconds / size_bytes / (idle + 1), recipe) if seconds < math.inf else None
+        return Victim(entry, verb, seconds / size_bytes / (idle + 1)) if seconds < math.inf else None
 
 
 def _dropped_neighbors(entry: Entry, recipe: Recipe) -> tuple[float, int]:

@@ -27,6 +27,8 @@ class OpCost:
     timed_runs: int = 0
     timings: int = 0
     """This counts the times received, which on a GPU lag behind `timed_runs`."""
+    repeats_under: object = None
+    """Fused attention has been seen to repeat its bits under these settings."""
 
     @property
     def workspace_bytes(self) -> int:
@@ -78,12 +80,12 @@ class CostTable:
 
 
 def _signature_part(argument: Any) -> Hashable:
-    """Returns what the cost depends on. Floats don't count, since learning rates change every step."""
+    """Returns what the cost depends on. Learning rates change every step, so a float only counts as on or off."""
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype
     if type(argument) is list:
         return tuple(map(_signature_part, argument))
-    return argument if type(argument) in (int, bool) else None
+    return argument if type(argument) in (int, bool) else type(argument) is float and argument != 0
 
 
 def _shapeless_part(argument: Any) -> Hashable:

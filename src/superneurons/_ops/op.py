@@ -37,8 +37,9 @@ def operands_of(args: Arguments, kwargs: Keywords) -> list[Tensor]:
 
 
 class Op:
-    def __init__(self, full_name: str) -> None:
-        schema = private.describe_op(full_name)
+    def __init__(self, overload: Any) -> None:
+        schema = private.describe_op(overload)
+        self.full_name = schema.full_name
         is_aten = schema.namespace == "aten"
         self.name = schema.name if is_aten else f"{schema.namespace}::{schema.name}"
         self.kernel = schema.kernel
@@ -53,6 +54,8 @@ class Op:
         self.is_reduction = torch.Tag.reduction in schema.tags
 
         self.family = self.name.removesuffix("_")
+        self.is_product = self.family in allowlist.MATRIX_PRODUCTS
+        self.is_autotuned = self.family in allowlist.CONVOLUTIONS
         self.is_tuned = self.family in allowlist.TUNED
         self.has_known_size = self.is_pointwise or self.name in allowlist.OF_KNOWN_SIZE
         """This says that the guess at its result's size is exact."""
@@ -61,25 +64,23 @@ class Op:
         self.overwrites = self.family in allowlist.OVERWRITING
 
         updates_statistics = self.name in _UNDECLARED_STATISTICS_WRITERS and _STATISTICS[0] in self.positions
-        self._statistics = _STATISTICS if updates_statistics else ()
+        self.statistics = _STATISTICS if updates_statistics else ()
         # Collectives write into their arguments without saying so.
         declared = (
             schema.arguments if self.is_collective else _UNDECLARED_WRITES.get(self.name, schema.written)
         )
-        self._written = tuple(name for name in declared if name not in self._statistics)
-        self.may_write = bool(self._written or self._statistics)
-        self.is_in_place = self._written == ("self",) and self.positions["self"] == 0
+        self.written = tuple(name for name in declared if name not in self.statistics)
+        self.may_write = bool(self.written or self.statistics)
+        self.is_in_place = self.written == ("self",) and self.positions["self"] == 0
         self.fills_its_results = schema.writes_only_results
         # PyTorch's simple kernels take all the memory that they need before they write.
         writes_last = is_aten and (self.is_pointwise or self.overwrites or self.fills_its_results)
-        self.is_repeatable = not self.may_write or (writes_last and not self._statistics)
+        self.is_repeatable = not self.may_write or (writes_last and not self.statistics)
         """This says that it can be run again as it is after it was refused memory."""
-        self.is_harmless = not self.may_write and not self.is_random
-        """This says that it has no effect but to make its results."""
         self.is_replayable = (
             is_aten
             and (self.is_pointwise or self.family in allowlist.REPLAYABLE)
-            and (self.is_in_place or not self._written)
+            and (self.is_in_place or not self.written)
             and torch.Tag.nondeterministic_bitwise not in schema.tags
         )
 
@@ -89,8 +90,13 @@ class Op:
 
     def updated_statistics(self, args: Arguments, kwargs: Keywords) -> tuple[str, ...]:
         """Names the arguments that a batch norm updates. In training its results don't depend on them."""
-        return self._statistics if self._statistics and self.argument("training", args, kwargs, True) else ()
+        return self.statistics if self.statistics and self.argument("training", args, kwargs, True) else ()
 
     def written_tensors(self, args: Arguments, kwargs: Keywords) -> list[Tensor]:
-        names = (*self._written, *self.updated_statistics(args, kwargs))
+        names = (*self.written, *self.updated_statistics(args, kwargs))
         return tensors_in([self.argument(name, args, kwargs) for name in names])
+
+
+def describe(overload: Any) -> Op | None:
+    """Describes one of `torch.ops`' overloads, unless it has no part in what the bytes of a tensor are."""
+    return Op(overload) if private.touches_bytes(overload) else None

@@ -5,7 +5,7 @@ have all taken effect before an op reaches us, and show in its arguments.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -29,12 +29,25 @@ class Settings(NamedTuple):
     values: tuple[Any, ...] = ()
     """They follow the order of that device's table, and may stop short of its end."""
 
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        undoings: list[Callable[[], object]] = []
+        try:
+            for setting, value in zip(_TABLES[self.device_type], self.values, strict=False):
+                if (present := setting.get()) != value:
+                    undoings.append(partial(setting.set, present))
+                    setting.set(value)
+            yield
+        finally:
+            for undo in reversed(undoings):
+                undo()
+
 
 # A step has thousands of calls and few sets of values, and its records count against the budget.
 _shared_settings = lru_cache(maxsize=64)(Settings)
 
 
-def current_settings(device_type: str, *, is_tuned: bool) -> Settings:
+def current_settings(device_type: str, is_tuned: bool) -> Settings:
     """Reads the settings. Those of the math libraries are read only for an op that `is_tuned`."""
     table = (_TABLES if is_tuned else private.GENERAL_SETTINGS)[device_type]
     return _shared_settings(device_type, tuple([setting.get() for setting in table]))
@@ -83,19 +96,11 @@ class RecordedCall:
         """Yields the arguments, with what `fill` gives for each tensor, under the recorded settings."""
         args = tuple(_filled(item, fill) for item in self.args)
         kwargs = {name: _filled(item, fill) for name, item in self.kwargs.items()}
-        undoings: list[Callable[[], object]] = []
-        try:
-            for setting, value in zip(_TABLES[self.settings.device_type], self.settings.values, strict=False):
-                if (present := setting.get()) != value:
-                    undoings.append(partial(setting.set, present))
-                    setting.set(value)
+        with self.settings.restored(), ExitStack() as stack:
             if self.random_state:
-                undoings.append(RandomState(self.random_state.generator).restore)
+                stack.callback(RandomState(self.random_state.generator).restore)
                 self.random_state.restore()
             yield args, kwargs
-        finally:
-            for undo in reversed(undoings):
-                undo()
 
 
 def _filled(item: Any, fill: Callable[[Any], Any]) -> Any:

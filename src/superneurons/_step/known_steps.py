@@ -12,6 +12,8 @@ from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
+from superneurons._memory.core import Core
+from superneurons._step.hosts import Hosts
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Location, Name
 from superneurons._plan.plan import Plan
@@ -28,7 +30,8 @@ MAX_SCALE = 1.25
 """A step whose tensors are larger than this against its kind's trace is recorded in its place."""
 _MAX_KINDS = 8
 _MAX_PLANS = 16
-_TIMED_STEPS = 9
+_REMEMBERED_MISSES = _RECORDINGS_PER_MISS = 16
+"""If an unknown step comes twice among so many, up to so many steps are recorded to catch it."""
 _RECORDED_SIGHTINGS = (2, 16, 256)
 """A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up."""
 _BRIEF_EFFORT = 0.2
@@ -75,12 +78,6 @@ class Planned:
                 uses.setdefault(tick.value, []).append(number)
         return uses
 
-    @cached_property
-    def touched(self) -> frozenset[int]:
-        """Gives the values that the plan moves, or replays from."""
-        sources = (source for replay in self.plan.replays.values() for source in replay.sources)
-        return frozenset((*sources, *(instruction.value for instruction in self.plan.instructions)))
-
 
 class StepKind:
     """Steps that save tensors of the same types in the same order, whatever their shapes."""
@@ -93,12 +90,13 @@ class StepKind:
         trace = make_trace(recording, None, bool, Host()).trace
         step = Step(trace)
         self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
-        self.values = [tick.value for tick in trace.ticks if tick.event is Event.SAVE]
-        """The value of each save. The next two lists go by save as well."""
-        self.scales = [index not in trace.fixed_values for index in self.values]
+        values = [tick.value for tick in trace.ticks if tick.event is Event.SAVE]
+        self.origins = [recording.origins[index] for index in values]
+        """This list and the next two go by save."""
+        self.scales = [index not in trace.fixed_values for index in values]
         self.scaling_bytes_so_far = list(accumulate(map(int.__mul__, sizes, self.scales)))
         self.saves_of: dict[int, list[int]] = {}
-        for number, index in enumerate(self.values):
+        for number, index in enumerate(values):
             self.saves_of.setdefault(index, []).append(number)
         gradients = (versions[0] for name, versions in recording.state().items() if name.weight)
         self.accumulates = any(step.lifetimes[index].born < 0 for index in gradients)
@@ -112,8 +110,6 @@ class StepKind:
         """The plan by which the latest such step evicted, unless that step was recorded afresh."""
         self.is_stale = self.varies = False
         self.wants = 0
-        self.host_slowness: deque[float] = deque(maxlen=_TIMED_STEPS)
-        """In the latest settled steps, how long the host took over forward against the plan's simulation."""
 
     @property
     def is_due_for_recording(self) -> bool:
@@ -122,8 +118,11 @@ class StepKind:
 
 
 class KnownSteps:
-    def __init__(self, device: Device, tiers: Tiers, *, may_recompute: bool, may_page: bool) -> None:
+    def __init__(self, device: Device, tiers: Tiers, core: Core, *, may_recompute: bool, may_page: bool) -> None:
         self._device, self._tiers = device, tiers
+        self._hosts = Hosts(device, core)
+        self._misses: deque[int] = deque(maxlen=_REMEMBERED_MISSES)
+        self._recordings_due = 0
         self._may_recompute, self._may_page = may_recompute, may_page
         self._kinds: dict[Saves, StepKind] = {}  # least recently seen first
         self._successors: dict[Saves, Saves] = {}
@@ -158,8 +157,26 @@ class KnownSteps:
 
     # Learning
 
+    def why_record(self, kind: StepKind | None, scale: float) -> str:
+        """Says why a step that begins as this kind does is to be recorded, if it is."""
+        if self._recordings_due:
+            self._recordings_due -= 1
+            return "an unknown step has come twice"
+        if not kind:
+            return "it isn't a known one"
+        if scale > MAX_SCALE:
+            return "its tensors are larger"
+        return "its ops are due to be timed again" if kind.is_due_for_recording else ""
+
+    def add_miss(self, saves: Saves) -> None:
+        """Notes an unknown step that wasn't recorded. One that never comes again isn't worth learning."""
+        logger.debug("A step has left its tape")
+        if saves in self._kinds or hash(saves) in self._misses:
+            self._recordings_due = _RECORDINGS_PER_MISS
+        self._misses.append(hash(saves))
+
     def learn(self, recording: Recording, saves: Saves, sizes: list[int]) -> StepKind:
-        earlier = self._kinds.get(saves)
+        earlier, self._recordings_due = self._kinds.get(saves), 0
         kind = StepKind(recording, saves, sizes, earlier.sightings if earlier else 0)
         kind.hole_bytes = earlier.hole_bytes if earlier else 0
         # A step that adds to gradients needs them back, and so its plan also serves one that makes them.
@@ -214,7 +231,7 @@ class KnownSteps:
 
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
         """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
-        return make_trace(kind.recording, update or self.update, _is_pageable, self._device.host)
+        return make_trace(kind.recording, update or self.update, _is_pageable, self._hosts.measure())
 
     def away_bytes(self, kind: StepKind) -> int:
         """Returns how much is paged out, or yet to be made, of the state that a kind's trace starts with."""

@@ -1,13 +1,14 @@
 """Carries out a plan's instructions as its ticks go by."""
 
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 
 from superneurons._memory.executor import Executor
-from superneurons._memory.records import Entry
+from superneurons._memory.records import Entry, Name, Saved
 from superneurons._plan.plan import Verb
 from superneurons._plan.trace import Event
-from superneurons._step.known_steps import Planned
+from superneurons._step.known_steps import Planned, StepKind
 
 _MAX_SKIPPED_TICKS = 8
 """Within a step, a use that the plan has further ahead than this is taken for some other code's."""
@@ -15,21 +16,24 @@ _MAX_SKIPPED_TICKS = 8
 
 class Moves:
     def __init__(
-        self, executor: Executor, planned: Planned, find: Callable[[int], Entry | None], backward_end: int
+        self,
+        executor: Executor,
+        planned: Planned,
+        kind: StepKind,
+        saves: list[weakref.ref[Saved]],
+        find_state: Callable[[Name], Entry | None],
     ) -> None:
-        """Takes `find`, which gives the entry that a value of the plan has in this step."""
-        self._executor, self._find, self._backward_end = executor, find, backward_end
-        self.planned = planned
-        self.touched = planned.touched
+        self._executor, self._find_page, self._backward_end = executor, find_state, len(kind.recording.rows)
+        self.planned, self.saves, self.saves_of = planned, saves, kind.saves_of
         self.save_ticks, self.load_ticks = planned.ticks[Event.SAVE], planned.ticks[Event.LOAD]
-        self._instructions = planned.plan.instructions
-        self._next = 0
+        self.instructions = planned.plan.instructions
+        self.next = 0
         """The index of the first instruction that hasn't been carried out."""
         self.tick = -1
         self._first_update_tick: int | None = None
-        self._fetches: dict[int, None] = {}
+        self.fetches: dict[int, None] = {}
         """Those that are due, in order. One that finds no room holds up the rest."""
-        self._unencoded: dict[int, bool] = {}
+        self.unencoded: dict[int, bool] = {}
         """Values that couldn't be encoded yet, each with whether its code is then to be written."""
         self._values: dict[Entry, int] = {}
         if planned.plan.pages:
@@ -37,43 +41,50 @@ class Moves:
 
     def reach(self, tick: int) -> None:
         """Carries out all instructions up to this tick."""
-        instructions = self._instructions
+        instructions = self.instructions
         self.tick = max(self.tick, tick)
-        if self._unencoded:
+        if self.unencoded:
             self._encode_late(tick)
-        while self._next < len(instructions) and instructions[self._next].tick <= tick:
-            _, verb, value = instructions[self._next]
-            self._next += 1
+        while self.next < len(instructions) and instructions[self.next].tick <= tick:
+            _, verb, value = instructions[self.next]
+            self.next += 1
             if verb is Verb.FETCH:
-                self._fetches[value] = None
+                self.fetches[value] = None
             else:
-                self._fetches.pop(value, None)
+                self.fetches.pop(value, None)
                 self._evict(verb, value)
-        while self._fetches:
-            value = next(iter(self._fetches))
+        while self.fetches:
+            value = next(iter(self.fetches))
             if (entry := self._find(value)) and not self._executor.prefetch(entry):
                 break
-            del self._fetches[value]
+            del self.fetches[value]
+
+    def _find(self, value: int) -> Entry | None:
+        """Returns the entry that a value of the plan has in this step."""
+        if name := self.planned.names.get(value):
+            return self._find_page(name)
+        saves = (self.saves[number]() for number in self.saves_of.get(value, ()) if number < len(self.saves))
+        return next((saved.entry for saved in saves if saved), None)
 
     def _evict(self, verb: Verb, value: int) -> None:
         if (entry := self._find(value)) is None:
             return
-        if verb is Verb.WRITE and value in self._unencoded:
-            self._unencoded[value] = True
+        if verb is Verb.WRITE and value in self.unencoded:
+            self.unencoded[value] = True
         elif verb is not Verb.ENCODE:
             self._executor.evict(entry, verb)
         elif not self._executor.round(entry, self.planned.plan.bits):
-            self._unencoded[value] = False
+            self.unencoded[value] = False
 
     def _encode_late(self, tick: int) -> None:
         """Tries again, since who saved a tensor is found out from a later save, after the plan's tick."""
-        waiting, self._unencoded = self._unencoded, {}
+        waiting, self.unencoded = self.unencoded, {}
         is_last_try = self.planned.plan.ticks[tick].event is Event.LOAD
         for value, is_written in waiting.items():
             if (entry := self._find(value)) is None:
                 continue
             if not self._executor.round(entry, self.planned.plan.bits) and not is_last_try:
-                self._unencoded[value] = is_written
+                self.unencoded[value] = is_written
             elif is_written:
                 self._executor.evict(entry, Verb.WRITE)
 
@@ -109,8 +120,8 @@ class Moves:
         near = [tick for tick in ticks[max(ahead - 1, 0) : ahead + 1] if tick >= self._first_update_tick]
         tick = min(near, key=self._distance, default=None)
         if tick is not None and tick < self.tick:
-            self.tick, self._next = tick, bisect_left(self._instructions, tick, key=lambda each: each.tick)
-            self._fetches.clear()
+            self.tick, self.next = tick, bisect_left(self.instructions, tick, key=lambda each: each.tick)
+            self.fetches.clear()
         return tick
 
     def _distance(self, tick: int) -> int:

@@ -1,14 +1,16 @@
-"""Sees each op, and keeps versions, recipes and the step's recording up to date."""
+"""Takes the ops that the core hands over, and keeps versions, recipes and the step's recording up to date."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._backends import hollow
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
@@ -19,7 +21,7 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
 from superneurons._memory.records import Call, Version
-from superneurons._memory.replay.calls import CallRecorder
+from superneurons._step.loaders import is_warming_up
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
@@ -32,25 +34,15 @@ from superneurons._variants.splitting import group_bytes, split_call, splitting_
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.tiling import Tiling
 
-_MAX_CALLS_BETWEEN_STEPS = 4096
-
 
 class Observer:
     def __init__(self, memory: Memory, steps: Steps, *, may_recompute: bool) -> None:
-        self._memory = memory
         self._device = device = memory.device
-        self._store = store = memory.store
-        self._tracker, self._pager, self._runner, self._lock = (
-            store.tracker,
-            memory.pager,
-            memory.runner,
-            memory.lock,
-        )
-        self._steps, self._watch, self._unwatched = steps, steps.watch, steps.unwatched
-        self._early_update = steps.early_update
-        self._calls = CallRecorder(device, store.tracker.find) if may_recompute else None
-        self._repeatability = Repeatability(device, memory.runner)
-        self._calls_between_steps = 0
+        self.store = store = memory.store
+        self.steps, self.pager, self.runner, self.writes = steps, memory.pager, memory.runner, memory.writes
+        self._tracker, self._lock = store.tracker, store.lock
+        self.may_recompute = may_recompute
+        self._repeatability = Repeatability(memory.restorer)
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
         deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps))
@@ -58,10 +50,12 @@ class Observer:
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
         )
         self._convolutions = None if memory.runner.is_exact else Convolutions(device, memory.tally, store)
+        self.marks = hollow.identities, vars(deferred.sources)["data"], steps.early_update.untouchable
+        """Each holds the identities of storages whose ops have to be handed over."""
 
     def in_groups(self, group: Callable[..., Any]) -> Callable[..., Any] | None:
         """Returns what is to stand in for the function that groups an optimizer's tensors, if anything."""
-        return splitting_groups(group, self._device, self._pager) if self._pager.is_enabled else None
+        return splitting_groups(group, self._device, self.pager) if self.pager.is_enabled else None
 
     def copying(self, copy: private.Kernel) -> private.Kernel:
         """Returns what is to copy storages, given PyTorch's own method."""
@@ -69,48 +63,50 @@ class Observer:
 
     # Ops
 
+    def dispatch(
+        self, op: Op, args: Arguments, kwargs: Keywords, caller: FrameType | None, error: Exception | None = None
+    ) -> Any:
+        """Runs an op for the program. After an `error` of its kernel, that may be `NotImplemented`."""
+        try:
+            if error is None:
+                return self.on_op(op, args, kwargs)
+            if (asked_bytes := self.runner.refused_bytes(error)) is None:
+                return NotImplemented
+            return self.tiling.rescue(op, args, kwargs, self.runner.shortage(op, args, kwargs, None, asked_bytes))
+        except KeyboardInterrupt:
+            self.steps.abandon()
+            raise
+        except BudgetError as shortage:
+            if op.name == "empty" and caller and is_warming_up(caller):
+                return op.kernel([0], **kwargs)
+            refusals.announce(shortage)
+            raise
+
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         device = self._device
-        self._store.clock += 1
+        self.store.clock += 1
         is_on_main = device.streams.is_on_main()
         if not is_on_main and device.streams.is_capturing():
             # A captured graph holds its operands' addresses for good.
             for tensor in filter(device.is_plain, operands_of(args, kwargs)):
-                self._pager.fix(tensor.untyped_storage(), lambda size_bytes: None)
+                self.pager.fix(tensor.untyped_storage(), lambda size_bytes: None)
                 device.lend_address(tensor.untyped_storage())
             return op.kernel(*args, **kwargs)
-        if self._early_update.untouchable:
-            self._early_update.check(op, args, kwargs)
-        if (
-            self._runner.is_slicing
-            and (result := self.tiling.intercept(op, args, kwargs)) is not NotImplemented
-        ):
-            return result
-        replayed, is_simple = self._watch.replayed, op.is_harmless and is_on_main and not op.has_variants
-        is_passed = is_simple and replayed is not None and op.name not in replayed
-        try:
-            # Most ops that a settled step sees end here.
-            if is_passed and not (self._pager.is_active and pages.any_needs_care(args, kwargs)):
-                return self._runner.run_paged_in(op, args, kwargs)
-            if self._unwatched.is_skipping_ops:
-                return self._runner.run(op, args, kwargs, None)
-            result = (self._run_variant if op.has_variants else self._observe)(op, args, kwargs)
-        except BudgetError as error:
-            if op.has_variants:
-                raise
-            result = self._rescue(op, args, kwargs, error)
+        if self.steps.early_update.untouchable:
+            self.steps.early_update.check(op, args, kwargs)
+        result = self._slice_or(self._run_variant if op.has_variants else self._observe_or_rescue, op, args, kwargs)
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
-                self._pager.fix(tensor.untyped_storage(), self._runner.allocate)
+                self.pager.fix(tensor.untyped_storage(), self.runner.allocate)
         if not is_on_main:
             self.tiling.note_stream(operands_of(args, kwargs))
             device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if op.is_listwise and self._pager.is_enabled and not private.is_tracing():
-            calls = split_call(op, args, kwargs, group_bytes(self._device, self._pager))
-            results = [self._observe_or_slice(op, *call) for call in calls]
+        if op.is_listwise and self.pager.is_enabled and not private.is_tracing():
+            calls = split_call(op, args, kwargs, group_bytes(self._device, self.pager))
+            results = [self._slice_or(self._observe_or_rescue, op, *call) for call in calls]
             if len(results) == 1 or not results[0]:
                 return results[0]
             return [item for part in results for item in part]
@@ -118,23 +114,15 @@ class Observer:
             return self._convolve(self._convolutions, op, args)
         return self._observe(op, args, kwargs)
 
-    def _observe_or_slice(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if (
-            self._runner.is_slicing
-            and (result := self.tiling.intercept(op, args, kwargs)) is not NotImplemented
-        ):
-            return result
+    def _slice_or(self, run: private.Kernel, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        result = self.tiling.intercept(op, args, kwargs) if self.runner.is_slicing else NotImplemented
+        return run(op, args, kwargs) if result is NotImplemented else result
+
+    def _observe_or_rescue(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         try:
             return self._observe(op, args, kwargs)
         except BudgetError as error:
-            return self._rescue(op, args, kwargs, error)
-
-    def _rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
-        self._watch.look_closely()  # The result may be deferred, and then the next op has to be seen.
-        return self.tiling.rescue(op, args, kwargs, error)
-
-    def on_interrupt(self) -> None:
-        self._steps.abandon()
+            return self.tiling.rescue(op, args, kwargs, error)
 
     def _is_plain_call(self, args: Arguments, kwargs: Keywords) -> bool:
         tensors = tensors_in(args)
@@ -146,7 +134,7 @@ class Observer:
 
     def _convolve(self, convolutions: Convolutions, op: Op, args: Arguments) -> Any:
         with self._lock:
-            self._steps.collect()
+            self.steps.collect()
             choices = convolutions.choices(op, args, self._device.costs.look_up(op, args, {}))
         for name, (variant, cost) in choices:
             try:
@@ -160,42 +148,46 @@ class Observer:
                 return result
 
     def _observe(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None) -> Any:
-        steps, watch, device = self._steps, self._watch, self._device
-        if not steps.recording and not cost:
-            replayed = watch.replayed
-            if not (torch.is_grad_enabled() if replayed is None else op.name in replayed):
-                return self._run_unrecorded(op, args, kwargs)
-
+        steps, device, pager, recording = self.steps, self._device, self.pager, self.steps.recording
+        # With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
+        may_replay = (
+            self.may_recompute
+            and op.is_replayable
+            and torch.is_grad_enabled()
+            and not private.dispatch_mode_count()
+        )
+        is_tracked = bool(recording or may_replay)
         plain = list(filter(device.is_plain, operands_of(args, kwargs)))
-        cost = cost or device.cost_of(op, args, kwargs)
-        is_sparse = watch.replayed is not None
-        place = Place() if is_sparse else self._place()
+        measured = cost or (device.cost_of(op, args, kwargs) if recording else None)
+        cost = measured or (device.cost_of(op, args, kwargs) if may_replay and not recording else None)
+        place = self._place() if recording else Place()
         with self._lock:
             steps.collect()
-            reads = [self._version_of(tensor) for tensor in plain]
-            call = self._record_call(op, cost, args, kwargs) if cost else None
+            if steps.follower is None and may_replay and self.store.clock > steps.next_cut:
+                steps.cut_recipes()
+            reads = list(map(self.version_of, plain)) if is_tracked else []
+            call = self.store.core.record(self.store, op, cost, args, kwargs) if cost and may_replay else None
             written = self._prepare_writes(op, args, kwargs) if op.may_write else []
-            if steps.follower and (steps.recording or self._pager.is_active):
+            if steps.follower and (recording or (pager.is_active and torch.is_grad_enabled())):
                 steps.weights.note(plain)
-        if self._pager.is_active and not is_sparse:
+        if pager.is_active and recording:
             self._note_operands(plain, place)
 
-        self._runner.page_in(op, args, kwargs, cost, steps.on_use)
-        measured = None if is_sparse and cost and cost.runs else cost
-        result = self._runner.run_paged_in(op, args, kwargs, measured, is_timed=not is_sparse)
-        if call and op.is_attention and not self._repeatability.holds_for(call, result):
+        self.runner.page_in(op, args, kwargs, cost, steps.on_use)
+        result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
+        if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None
 
         with self._lock:
             _update_sizes(written)
             if call and op.is_in_place:
-                self._attach(call, written[0])
-            made = self._track_results(op, result, call)
-            for version in (*made, *written):
-                version.module = place.module
-            if self._pager.is_active and not is_sparse:
-                self._note_results(op, result, place)
-            if recording := steps.recording:
+                _attach(call, written[0])
+            made = self._track_results(op, result, call) if is_tracked else []
+            if pager.is_active and (recording or not (steps.follower and steps.follower.moves)):
+                self.list_results(op, tensors_in([result]), place.module)
+            if recording and recording is steps.recording:
+                for version in (*made, *written):
+                    version.module = place.module
                 recording.place = place
                 recording.add_op(
                     op.name, call.inputs if call else reads, [*made, *written], cost, call is not None
@@ -204,53 +196,24 @@ class Observer:
                     recording.updating_ops = len(recording.rows)
         return result
 
-    def _run_unrecorded(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        pager, steps = self._pager, self._steps
-        if pager.is_active and steps.follower and torch.is_grad_enabled():
-            steps.weights.note(operands_of(args, kwargs))
-        written = []
-        if op.may_write:
-            with self._lock:
-                steps.collect()
-                written = self._prepare_writes(op, args, kwargs)
-        self._runner.page_in(op, args, kwargs, None, steps.on_use)
-        result = self._runner.run_paged_in(op, args, kwargs)
-        _update_sizes(written)
-        if pager.is_active and self._watch.replayed is None:
-            self._note_results(op, result, Place())
-        return result
-
     def _note_operands(self, tensors: list[Tensor], place: Place) -> None:
         for tensor in tensors:
-            for page in self._store.table.pages_of([tensor]):
+            for page in self.store.table.pages_of([tensor]):
                 if private.is_of_parameter(tensor):
                     page.is_frozen = is_frozen_weight(tensor)
                 if not page.version.module and torch.is_grad_enabled():
                     page.version.module, page.version.op_name = place.module, ""
 
-    def _note_results(self, op: Op, result: Any, place: Place) -> None:
-        for page in self._store.table.pages_of(tensors_in([result]), Origin(place.module, op.name)):
-            page.last_used = self._store.clock
+    def list_results(self, op: Op, tensors: list[Tensor], module: str = "") -> None:
+        """Lets results be paged. A step with a plan does without, since most of them are soon gone."""
+        for page in self.store.table.pages_of(tensors, Origin(module, op.name)):
+            page.last_used = self.store.clock
 
     def _place(self) -> Place:
-        recording = self._steps.recording
+        recording = self.steps.recording
         return recording.place if recording and not torch.is_grad_enabled() else current_place()
 
-    def _record_call(self, op: Op, cost: OpCost, args: Arguments, kwargs: Keywords) -> Call | None:
-        if self._calls is None or not op.is_replayable or self._steps.modes.has_missed_writes:
-            return None
-        # With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
-        if not torch.is_grad_enabled() or private.dispatch_mode_count():
-            return None
-        if self._steps.follower is None:
-            self._calls_between_steps += 1
-            if self._calls_between_steps % _MAX_CALLS_BETWEEN_STEPS == 0:
-                self._tracker.cut_recipes()
-        if call := self._calls.record(op, cost, args, kwargs):
-            self._tracker.trusted.update(dict.fromkeys(call.inputs))
-        return call
-
-    def _version_of(self, tensor: Tensor) -> Version:
+    def version_of(self, tensor: Tensor) -> Version:
         storage = tensor.untyped_storage()
         if version := self._tracker.find(storage):
             return version
@@ -261,7 +224,7 @@ class Observer:
                 () if version.owns_memory or pages.is_out(storage) else self._device.fault_in(storage)
             ):
                 self._device.make_room(size_bytes)
-        elif recording := self._steps.recording:
+        elif recording := self.steps.recording:
             recording.add_unseen_result(version)
         return version
 
@@ -272,16 +235,16 @@ class Observer:
         storage_of = Tensor.untyped_storage if op.is_collective else self._tracker.known_storage
         storages = dict.fromkeys(storage for storage in map(storage_of, tensors) if storage is not None)
         for storage in storages if op.is_collective else ():
-            self._pager.fix(storage, self._runner.allocate)
+            self.pager.fix(storage, self.runner.allocate)
         return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
 
     def _prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
         old = self._tracker.find(storage) or (self._tracker.adopt(storage) if exposure else None)
         if old is None:
             return None
-        new = self._memory.writes.prepare(old, storage, op_name)
+        new = self.writes.prepare(old, storage, op_name)
         new.exposure = max(new.exposure, exposure)
-        if recording := self._steps.recording:
+        if recording := self.steps.recording:
             recording.add_overwrite(old, new)
         return new
 
@@ -294,29 +257,24 @@ class Observer:
                 # Bytes that the result doesn't cover would come back different.
                 if call and tensor.nbytes == version.size_bytes:
                     version.result = position
-                    self._attach(call, version)
+                    _attach(call, version)
                 made.append(version)
         return made
-
-    def _attach(self, call: Call, version: Version) -> None:
-        call.outputs.append(weakref.ref(version))
-        version.call = call
-        self._tracker.trusted[version] = None
 
     # Reads and writes that don't go through an op
 
     @refusals.announcing
     def on_unseen_read(self, args: Arguments) -> None:
-        for target in args if self._early_update.untouchable else ():
-            self._early_update.check_unseen_use(target)
-        for target in args if self._runner.is_slicing else ():
+        for target in args if self.steps.early_update.untouchable else ():
+            self.steps.early_update.check_unseen_use(target)
+        for target in args if self.runner.is_slicing else ():
             if isinstance(target, Tensor | UntypedStorage):
                 self.tiling.before_unseen_use(target, is_write=False)
 
     @refusals.announcing
     def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
         """Prepares for a write by code that we can't watch. With an `exposure`, it may come at any time."""
-        if self._runner.is_slicing:
+        if self.runner.is_slicing:
             self.tiling.before_unseen_use(target, is_write=True)
         with private.no_torch_function(), private.not_intercepting(), self._lock:
             tensor = target if isinstance(target, Tensor) else None
@@ -327,12 +285,12 @@ class Observer:
             ):
                 return
             storage = target.untyped_storage() if isinstance(target, Tensor) else target
-            self._early_update.check_unseen_use(storage)
-            self._steps.collect()
+            self.steps.early_update.check_unseen_use(storage)
+            self.steps.collect()
             if tensor is not None and exposure is Exposure.POINTER:
                 self._device.lend_address(storage)
             is_kept = self._ready_page(storage, tensor, exposure)
-            if (new := self._prepare_write(storage, "", exposure)) and (recording := self._steps.recording):
+            if (new := self._prepare_write(storage, "", exposure)) and (recording := self.steps.recording):
                 if tensor is not None and private.is_of_parameter(tensor) and recording.is_update:
                     recording.updating_ops = len(recording.rows) + 1
                 if is_kept:
@@ -341,16 +299,16 @@ class Observer:
 
     def _ready_page(self, storage: UntypedStorage, tensor: Tensor | None, exposure: Exposure) -> bool:
         """Returns whether it has to stay where it is for the rest of the step."""
-        pager, store = self._pager, self._store
+        pager, store = self.pager, self.store
         if not pager.must_see_uses or storage.nbytes() < MIN_PAGE_BYTES:
             return False
         if exposure > Exposure.ADDRESS:
-            pager.fix(storage, self._runner.allocate)
+            pager.fix(storage, self.runner.allocate)
             return False
-        page = self._store.table.page_of(storage)
+        page = self.store.table.page_of(storage)
         if tensor is not None and private.is_of_parameter(tensor):
             page.is_frozen = is_frozen_weight(tensor)
-        is_in_step = self._steps.follower is not None
+        is_in_step = self.steps.follower is not None
         # A kernel may keep a running average in a frozen weight, but not in a quantized one.
         is_write = not (
             page.is_frozen and is_in_step and tensor is not None and not tensor.is_floating_point()
@@ -358,8 +316,8 @@ class Observer:
         is_for_the_step = bool(exposure) and is_in_step and not page.is_frozen
         # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
         if tensor is not None and pager.is_active:
-            self._steps.on_use([page])
-        pager.use_unseen(page, self._runner.allocate if tensor is not None else None, is_write=is_write)
+            self.steps.on_use([page])
+        pager.use_unseen(page, self.runner.allocate if tensor is not None else None, is_write=is_write)
         if exposure:
             pager.give_address(page, is_for_the_step=is_for_the_step)
         return is_for_the_step and not store.in_use.is_in_region
@@ -373,19 +331,23 @@ class Observer:
     def running(self, function: type) -> Iterator[None]:
         """Surrounds the forward or the backward of a custom function."""
         is_compiled = private.is_compiled(function)
-        self._watch.has_met_compiled_code |= is_compiled
         needs_room = (
-            is_compiled and self._memory.store.is_limiting and not self._device.streams.is_capturing()
+            is_compiled and self.store.is_limiting and not self._device.streams.is_capturing()
         )
         with (
             self._device.room_for_compiled_code() if needs_room else nullcontext(),
-            self._store.in_use.region(),
+            self.store.in_use.region(),
         ):
             yield
 
     def on_custom_backward(self, gradients: Arguments) -> None:
-        for gradient in tensors_in(gradients) if self._runner.is_slicing else ():
+        for gradient in tensors_in(gradients) if self.runner.is_slicing else ():
             self.tiling.before_unseen_use(gradient, is_write=True)
+
+
+def _attach(call: Call, version: Version) -> None:
+    call.outputs.append(weakref.ref(version))
+    version.call = call
 
 
 def _update_sizes(written: list[Version]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from superneurons._base.tally import Origin, Place
-from superneurons._memory.codecs.packing import packing_of
+from superneurons._memory.codecs.packing import Packing
 from superneurons._memory.records import Entry, Name, Version
 from superneurons._ops.costs import OpCost
 from superneurons._plan.step import MIN_PAGE_BYTES
@@ -91,13 +91,13 @@ class Recording:
 
     # Saved tensors
 
-    def add_save(self, entry: Entry, number: int) -> None:
+    def add_save(self, entry: Entry, number: int, packing: Packing | None) -> None:
         index, tick = self._index(entry.version), len(self.ticks)
         self.ticks.append(Tick(len(self.rows), Event.SAVE, index, number))
         if index not in self._saved:
             self._saved.add(index)
             heapq.heappush(self._polls, (tick + 1, index, tick, weakref.ref(entry)))
-            if packing := packing_of(entry.version):
+            if packing:
                 self._packed_bytes[index] = packing.encoded_bytes(self.sizes[index])
 
     def add_load(self, version: Version, number: int | None) -> None:

@@ -41,7 +41,7 @@ class Updates:
         with self._memory.lock, private.no_torch_function():
             if recording and recording.is_update:
                 self._steps.weights.name_gradients(weights, recording)
-            if pager.is_active:  # A sparse step hasn't seen them made, and searching for them is slow.
+            if pager.is_active:  # A planned step doesn't list its results, and searching for them is slow.
                 self._memory.store.table.pages_of(self._steps.weights.gradients_of(weights))
             if pager.is_active and pager.must_see_uses and not self._is_trusted(optimizer):
                 pager.forget_copies()

@@ -17,27 +17,27 @@ class Weights:
 
     def __init__(self, device: Device, tracker: Tracker) -> None:
         self._device, self._tracker = device, tracker
-        self._of_this_step: dict[int, Tensor] = {}
+        self.of_this_step: dict[int, Tensor] = {}
         """The weights that this step has used, by the identity of their storage."""
 
     def note(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.requires_grad and (weight := private.parameter_of(tensor)) is not None:
-                self._of_this_step[private.storage_identity(weight)] = weight
+                self.of_this_step[private.storage_identity(weight)] = weight
 
     def storage_of(self, name: Name) -> UntypedStorage | None:
         owner = name.weight() if name.weight else None
-        if owner is not None and (weight := self._of_this_step.get(private.identity_of(owner))) is not None:
+        if owner is not None and (weight := self.of_this_step.get(private.identity_of(owner))) is not None:
             gradient = self._gradient_of(weight)
             return None if gradient is None else gradient.untyped_storage()
         return name.storage()
 
     def end_step(self, recording: Recording | None) -> None:
-        self.name_gradients(self._of_this_step.values(), recording)
+        self.name_gradients(self.of_this_step.values(), recording)
         self.forget()
 
     def forget(self) -> None:
-        self._of_this_step.clear()
+        self.of_this_step.clear()
 
     def name_gradients(self, weights: Iterable[Tensor], recording: Recording | None) -> None:
         with private.no_torch_function():

@@ -25,7 +25,7 @@ from superneurons._base.log import logger
 from superneurons._base.signals import Signals
 from superneurons._base.tally import Tally
 from superneurons._memory.paging.pager import Pager
-from superneurons._memory.saved import counter_of
+from superneurons._base.storages import counter_of
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
 from superneurons._variants import optimizers
 from superneurons._variants.spent_gradients import GRADIENTS_ARE_USED, SpentGradient
@@ -95,7 +95,7 @@ class EarlyUpdate:
         """No op may use these storages. Each is under its identity, with the reason."""
 
     @property
-    def has_to_see_every_op(self) -> bool:
+    def _is_watching(self) -> bool:
         return self._phase in (_Phase.REHEARSING, _Phase.ON)
 
     # Entering and leaving
@@ -122,7 +122,7 @@ class EarlyUpdate:
     # Backward
 
     def _on_gradient(self, weight: Tensor) -> None:
-        if not self.has_to_see_every_op or weight.grad is None or not (optimizer := self._optimizer()):
+        if not self._is_watching or weight.grad is None or not (optimizer := self._optimizer()):
             return
         step = self._step = self._step or self._begin_step(optimizer)
         if step.has_gradient.get(id(weight)):
@@ -190,7 +190,7 @@ class EarlyUpdate:
     # Uses of what has been updated
 
     def _forbid(self, tensor: Tensor, reason: str) -> None:
-        if self.has_to_see_every_op and self._device.is_plain(tensor):
+        if self._is_watching and self._device.is_plain(tensor):
             storage = tensor.untyped_storage()
             self.untouchable[private.identity_of(storage)] = weakref.ref(storage), reason
 
@@ -262,7 +262,7 @@ class EarlyUpdate:
             self._optimizer, self._phase = weakref.ref(optimizer), _Phase.REHEARSING
         if optimizer is not self._optimizer():
             return None
-        if self.has_to_see_every_op and (reason := self._find_difference(optimizer, has_closure=has_closure)):
+        if self._is_watching and (reason := self._find_difference(optimizer, has_closure=has_closure)):
             self._turn_off(reason)
         self._raise_failure()
         self._signals_at_steps = self._signals_at_steps[1], self._signals.count()
@@ -290,7 +290,7 @@ class EarlyUpdate:
         return _ODD_LAYOUT if optimizers.changes_foreach_kernels(step.rest_of(optimizer)) else ""
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if not self.has_to_see_every_op:
+        if not self._is_watching:
             self._remove_hooks()  # PyTorch may have been iterating over them when this was turned off.
         elif optimizer is self._optimizer():
             weights = optimizers.weights_of(optimizer)
@@ -303,7 +303,7 @@ class EarlyUpdate:
 
     def _add_hooks(self) -> None:
         self._remove_hooks()
-        if self.has_to_see_every_op and (optimizer := self._optimizer()):
+        if self._is_watching and (optimizer := self._optimizer()):
             self._handles.append(optimizer.register_state_dict_pre_hook(self._on_state_dict))
             for weight in optimizers.weights_of(optimizer):
                 self._handles.append(weight.register_post_accumulate_grad_hook(self._on_gradient))

@@ -153,10 +153,3 @@ class CpuDevice(Device):
 
     def fingerprint(self, storage: UntypedStorage) -> int:
         return xxhash.xxh3_64_intdigest(host_bytes(storage))
-
-    def sample(self, storage: UntypedStorage) -> bytes:
-        data = host_bytes(storage)
-        words = data[: len(data) // 8 * 8].cast("Q")
-        count = min(max(len(words) // 64, 16), 256)
-        # An odd stride doesn't fall into step with rows whose length is a power of two.
-        return words[:: len(words) // count | 1].tobytes()

@@ -70,7 +70,6 @@ def _stop_pool(_: object, stop: Callable[[], None] = _pool.stop) -> None:
 
 class PooledCpuDevice(CallsBack, CpuDevice):
     allocator_name = "native pool"
-    serves_unseen_ops = True
     _last_entered: ClassVar["weakref.ref[PooledCpuDevice] | None"] = None
     """The pool keeps its free pages while this device lives, because faulting them in again is slow."""
 

@@ -30,7 +30,6 @@ from superneurons._base.sizes import format_size
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
-from superneurons._plan.trace import Host
 from superneurons._tiers.base import Tier
 
 Meter = Callable[[], tuple[int, bool]]
@@ -66,7 +65,6 @@ class CudaDevice(Device):
     allocator_name = "CUDA caching allocator"
     runs_on_host = False
     guess_bytes_per_second = 500e9
-    host = Host(25e-6, runs_ahead=True)
     streams: ComputeStreams
 
     def __init__(self, device: torch.device, *, may_move: bool = False, why_no_pool: str = "") -> None:

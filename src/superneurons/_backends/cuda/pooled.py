@@ -27,7 +27,6 @@ from superneurons._backends.cuda.takeover import (
 from superneurons._backends.evictor import Evictor
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
-from superneurons._ops import allowlist
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
 from superneurons._plan.offsets import NEVER
@@ -197,7 +196,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         self.evictor.compact(lambda storage: self._move(storage, private.address_of(storage), NEVER))
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> object:
-        if op.family in allowlist.MATRIX_PRODUCTS and self.is_plain(args[0]):
+        if op.is_product and self.is_plain(args[0]):
             self._give_blas_its_workspace()
         return super().run(op, args, kwargs, cost, is_timed)
 

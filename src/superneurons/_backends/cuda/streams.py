@@ -31,7 +31,7 @@ class ComputeStreams(Streams):
         self.device = device
         self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._main_id: int | None = None
-        self._has_side_streams = False
+        self.is_default_main = False
         self._streams: dict[int, Stream] = {}
         self._markers: dict[int, Event] = {}
         """Each stream has one event. A wait takes what an event holds just then, so events can be reused."""
@@ -39,7 +39,7 @@ class ComputeStreams(Streams):
 
     def move_to(self, device: torch.device) -> None:
         """Switches to another GPU, which is allowed only before any storage has been copied."""
-        self.device, self._main_id = device, None
+        self.device, self._main_id, self.is_default_main = device, None, False
         self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._streams.clear()
         self._markers.clear()
@@ -50,7 +50,7 @@ class ComputeStreams(Streams):
             self._markers[identity] = Event()
             self._streams[identity] = torch.cuda.current_stream(self.device)
             if self._main_id is None:
-                self._main_id = identity
+                self._main_id, self.is_default_main = identity, not identity
         return identity
 
     def current(self) -> Stream:
@@ -65,18 +65,13 @@ class ComputeStreams(Streams):
         return stream == self._main_id and not (stream and self.is_capturing())
 
     def note_side_use(self, tensors: list[Tensor]) -> None:
-        self._has_side_streams = True
+        self.has_side_streams = True
         self._note_use(tensor.untyped_storage() for tensor in tensors if self._is_plain(tensor))
 
     def _note_use(self, storages: Iterable[UntypedStorage]) -> None:
         identity = self._current_id()
         for storage in storages:
             self._side_uses.setdefault(storage, set()).add(identity)
-
-    def note_unseen_use(self, storage: UntypedStorage) -> None:
-        self._current_id()
-        if len(self._streams) > 1:
-            self._side_uses[storage] = set(self._streams)
 
     def users(self, storage: UntypedStorage) -> list[Stream]:
         """Returns the streams that have used a storage, and the current one, which is about to."""
@@ -116,9 +111,9 @@ class ComputeStreams(Streams):
             self._side_uses.setdefault(heir, set()).update(uses)
 
     def share(self, storage: UntypedStorage) -> None:
-        if not self._has_side_streams and private.current_cuda_stream_id(self.device.index) == self._main_id:
+        if not self.has_side_streams and private.current_cuda_stream_id(self.device.index) == self._main_id:
             return
-        self._has_side_streams = True
+        self.has_side_streams = True
         if len(users := self.users(storage)) == 1:
             return
         current = self.current()

@@ -11,7 +11,7 @@ from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
 from superneurons._memory.codecs.vetting import Vetting
 from superneurons._memory.records import Entry
-from superneurons._memory.saved import Saved
+from superneurons._memory.records import Saved
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.recording import default_generator
@@ -36,6 +36,8 @@ class Encoder:
         self._vetting = Vetting()
         self._step_seed = self._saved_bytes = self._reserve_bytes = 0
         self._has_plan = self._is_encoding = False
+        self.overflows = not tiers.could_take(0)
+        """The step has saved more than the tiers could take."""
 
     def begin_step(self) -> None:
         self._vetting.begin_step()
@@ -49,6 +51,7 @@ class Encoder:
         self._vetting.on_save(saved)
         self._has_plan = has_plan
         self._saved_bytes += size_bytes
+        self.overflows = not self._tiers.could_take(self._saved_bytes)
         if has_plan or not saved.is_activation:
             return
         if codecs := self._within_tolerance([saved], saved.tensor.dtype):
@@ -117,7 +120,7 @@ class Encoder:
     @property
     def is_needed(self) -> bool:
         """Says whether a shortage could be more than the tiers can deal with."""
-        return not self._tiers.could_take(self._saved_bytes)
+        return self.overflows or self._tiers.failure is not None
 
     def bytes_to_free_for(self, cost: OpCost) -> int | None:
         """Returns how much has to be free before an op, or None if rounding isn't called for.

@@ -8,7 +8,8 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._memory.codecs.base import Allocate
-from superneurons._memory.records import Operand, Version
+from superneurons._memory.core import Core
+from superneurons._memory.records import Version
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -61,32 +62,32 @@ class Packing(NamedTuple):
         return storage
 
 
-def packing_of(version: Version) -> Packing | None:
+def packing_of(core: Core, version: Version) -> Packing | None:
     if (call := version.call) is None:
         return None
     name = call.op.name
     if name in _POOLED_DIMENSIONS and version.result == 1:
-        positions = math.prod(call.args[0].layout.shape[-_POOLED_DIMENSIONS[name] :])
+        positions = math.prod(core.argument(call, 0).shape[-_POOLED_DIMENSIONS[name] :])
         return Packing(8, 16 if positions < 1 << 15 else 32) if positions < 1 << 31 else None
     is_boolean = name in _COMPARISONS or (name == "native_dropout" and version.result == 1)
-    dtype = torch.bool if is_boolean else _dropout_mask_type(version)
+    dtype = torch.bool if is_boolean else _dropout_mask_type(core, version)
     return Packing(dtype.itemsize, 1) if dtype and version.size_bytes % (8 * dtype.itemsize) == 0 else None
 
 
-def _dropout_mask_type(version: Version) -> torch.dtype | None:
+def _dropout_mask_type(core: Core, version: Version) -> torch.dtype | None:
     """Recognizes a CPU's dropout mask, which `bernoulli_` fills and `div_` scales."""
     call = version.call
     if call is None or call.op.name not in ("bernoulli_", "div_"):
         return None
-    target: Operand = call.args[0]
-    dtype = target.layout.dtype
-    if math.prod(target.layout.shape) * dtype.itemsize != version.size_bytes or target.layout.negative:
+    target = core.argument(call, 0)
+    dtype: torch.dtype = target.dtype
+    if math.prod(target.shape) * dtype.itemsize != version.size_bytes or target.negative:
         return None
     if call.op.name == "bernoulli_":
         return dtype
-    divisor = call.args[1]
+    divisor = core.argument(call, 1)
     is_scaling = isinstance(divisor, float) and 1e-4 < divisor <= 1
-    return dtype if is_scaling and target.version and _dropout_mask_type(target.version) == dtype else None
+    return dtype if is_scaling and _dropout_mask_type(core, call.inputs[0]) == dtype else None
 
 
 def _bits_of_each_byte(device: torch.device) -> Tensor:

@@ -1,8 +1,8 @@
 """Finds out which saved tensors backward could take rounded.
 
 A saved-tensor hook isn't told who is saving. But each node of the graph lists what it has saved, and a
-later save leads back to that node. So the graph is walked as it grows, each node once, and this works
-whether or not ops are watched. A save that no walk reaches is never rounded.
+later save leads back to that node. So the graph is walked as it grows, each node once.
+A save that no walk reaches is never rounded.
 
 Rounding moves a small number as far as its large neighbours. In `log(a * b)`, backward multiplies a
 tiny b by an exact and huge 1/ab, which would blow that error up. So a factor of the gradient is rounded
@@ -28,7 +28,7 @@ from superneurons._base.storages import Layout
 from superneurons._memory.codecs import allowlist
 from superneurons._memory.codecs.relative_rounding import RelativeRounding
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
-from superneurons._memory.saved import Saved
+from superneurons._memory.records import Saved
 
 _MAX_OPS_ON_WEIGHTS = 8
 _MAX_OPS_BETWEEN_LAYERS = 12

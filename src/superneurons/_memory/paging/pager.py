@@ -20,7 +20,7 @@ from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.saved import counter_of
+from superneurons._base.storages import counter_of
 from superneurons._memory.store import Store, TryToAllocate
 from superneurons._plan.step import MIN_PAGE_BYTES
 
@@ -54,7 +54,7 @@ class Pager:
 
     def begin_step(self) -> None:
         """Turns paging off after a step that moved nothing."""
-        # A sparse step lists none of its results, and may be short just where the last one was.
+        # A planned step lists none of its results, and may be short just where the last one was.
         self._allow_search()
         if not self.trusts_copies:  # An error ended an optimizer's step, or its closure is running.
             self.forget_copies()

@@ -10,7 +10,6 @@ from superneurons._base import torch_private as private
 from superneurons._base.tally import Origin
 from superneurons._memory.paging.loans import Loans
 from superneurons._memory.records import Entry, Location, Version
-from superneurons._ops.op import Arguments, Keywords, operands_of
 
 _pages: dict[int, Entry] = {}
 _orphans: list[Copy] = []
@@ -34,14 +33,6 @@ def known_pages(tensors: list[Tensor]) -> list[Entry]:
         except RuntimeError:
             continue  # It has no storage.
     return found
-
-
-def any_needs_care(args: Arguments, kwargs: Keywords) -> bool:
-    """Returns whether an op that only reads these has to go through the store."""
-    for page in known_pages(operands_of(args, kwargs)):
-        if page.is_planned or page.location is not Location.DEVICE:
-            return True
-    return False
 
 
 def is_out(storage: UntypedStorage) -> bool:

@@ -49,7 +49,7 @@ class Deferred:
     def __init__(self, store: Store, pager: Pager, writes: Writes, run: RunSlices) -> None:
         self._store, self._pager, self._writes, self._run = store, pager, writes, run
         self._recipes: weakref.WeakKeyDictionary[UntypedStorage, SlicedCall] = weakref.WeakKeyDictionary()
-        self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
+        self.sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._step = 0
 
     def storages(self) -> list[UntypedStorage]:
@@ -105,7 +105,7 @@ class Deferred:
                     recipe.follow(maker, operand.role)
                     continue
                 self.fill(storage, may_be_away=operand.role is not Role.WHOLE)
-            operand.base = self._sources.setdefault(private.identity_of(storage), operand.base)
+            operand.base = self.sources.setdefault(private.identity_of(storage), operand.base)
             self._list_for_paging(storage)
 
     def defer(self, recipe: SlicedCall, tensor: Tensor | None = None) -> Tensor:
@@ -154,7 +154,7 @@ class Deferred:
             with unobserved():
                 target = target._values() if target.is_sparse else target.values()
         identity = _identity_of(target) if isinstance(target, Tensor) else private.identity_of(target)
-        if not (source := self._sources.get(identity)):
+        if not (source := self.sources.get(identity)):
             return
         readers = [storage for storage, recipe in self._recipes.items() if source in recipe.sources()]
         others = {each for storage in readers for each in self._recipes[storage].sources()} - {source}
@@ -163,7 +163,7 @@ class Deferred:
         if any(storage in self._recipes for storage in readers):
             source.storage = self._writes.copy_of(source.storage, may_be_away=True)
             self._list_for_paging(source.storage)
-        del self._sources[identity]
+        del self.sources[identity]
 
     def _list_for_paging(self, storage: UntypedStorage) -> None:
         """Lets a source be paged. No search would find one that only a recipe holds."""

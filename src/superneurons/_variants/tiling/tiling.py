@@ -9,7 +9,7 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -69,12 +69,11 @@ class Tiling:
         self._deferred, self._run_op = deferred, run_op
         self._is_wanted = is_wanted
         self.least_deferred_bytes = math.inf
-        self._least_failed_bytes: dict[Op, int] = {}
+        self.least_failed_bytes: dict[Op, int] = {}
         self._unsliced = Streak()
         self._has_sliced_in_step = False
-        self._sees_every_node = True
-        self._nodes_on_main: set[bool] = set()
-        """It has both values once autograd has had nodes on the usual stream and on another."""
+        self._has_side_nodes = False
+        """Autograd has had a node on another stream than the main one."""
         self._thread = 0
 
     @property
@@ -84,20 +83,10 @@ class Tiling:
     def enter(self) -> None:
         self._thread = threading.get_ident()
 
-    @contextlib.contextmanager
-    def in_backward(self) -> Iterator[None]:
-        """Notes whether a pass begins watched. If not, a node that watches does so for itself alone."""
-        outer = self._sees_every_node
-        self._sees_every_node = outer and private.is_intercepting()
-        try:
-            yield
-        finally:
-            self._sees_every_node = outer
-
     def note_stream(self, operands: list[Tensor]) -> None:
         """Notes where an op's node will run in backward, if it has one."""
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-            self._nodes_on_main.add(self._device.streams.is_on_main())
+            self._has_side_nodes |= not self._device.streams.is_on_main()
 
     def end_step(self) -> None:
         if not self._runner.is_slicing or threading.get_ident() != self._thread:
@@ -109,8 +98,8 @@ class Tiling:
         if self._unsliced.is_long_enough and not self.has_deferred:
             logger.debug("Slicing ends, since %d steps have done without it", self._unsliced.steps)
             self._runner.is_slicing, self.least_deferred_bytes = False, math.inf
-            self._least_failed_bytes.clear()
-            self._nodes_on_main.clear()
+            self.least_failed_bytes.clear()
+            self._has_side_nodes = False
 
     def sure_ops(self) -> frozenset[str]:
         """Names the ops that a prediction can count on being sliced."""
@@ -118,13 +107,14 @@ class Tiling:
             return frozenset()
         return _SURE_OPS if self._runner.is_exact else _SURE_OPS | _PRODUCTS
 
-    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
+    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: Exception) -> Any:
         """Slices an op that didn't fit and has changed nothing, or else raises `error`."""
         tensors = operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         buffer = products.buffer_of(op, args, kwargs)
         if (
-            not self._is_wanted
+            not isinstance(error, BudgetError)
+            or not self._is_wanted
             or (buffer is None and not rules.may_cover(op))
             or not hollow.is_possible()
             or not self._are_ours(tensors)
@@ -136,7 +126,7 @@ class Tiling:
         if buffer is not None:
             if self._runner.is_exact:
                 raise with_remedy(error, _INEXACT_REMEDY) from None
-            self._least_failed_bytes[op] = largest_bytes
+            self.least_failed_bytes[op] = largest_bytes
             return self._write_product(buffer, op, args, kwargs)
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
@@ -150,7 +140,7 @@ class Tiling:
             self._unsliced.back_off()
         self._runner.is_slicing = True
         self.note_stream(tensors)
-        self._least_failed_bytes[op] = largest_bytes
+        self.least_failed_bytes[op] = largest_bytes
         if not is_in_optimizer(sys._getframe()):
             least_bytes = min(_DEFERRED_SHARE * largest_bytes, _MOST_WHOLE_SHARE * self._device.budget_bytes)
             self.least_deferred_bytes = min(self.least_deferred_bytes, least_bytes)
@@ -189,7 +179,7 @@ class Tiling:
         if self._runner.is_exact and op.name in _PRODUCTS:
             return False
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
-        if _largest_bytes(result_bytes, tensors) >= self._least_failed_bytes.get(op, math.inf):
+        if _largest_bytes(result_bytes, tensors) >= self.least_failed_bytes.get(op, math.inf):
             return True
         return result_bytes >= self.least_deferred_bytes and not is_in_optimizer(sys._getframe())
 
@@ -263,9 +253,8 @@ class Tiling:
             and result.size_bytes >= self.least_deferred_bytes
             and result.device == self._device.torch_device
             and not (others or recipe.is_summed or recipe.finish or recipe.risk is RoundingRisk.ROW_COUNT)
-            and self._sees_every_node
             # Autograd takes the address of a gradient that passes from one stream to another.
-            and not (len(self._nodes_on_main) > 1 and private.running_backward_node())
+            and not (self._has_side_nodes and private.running_backward_node())
             and not self._deferred.must_end_chain(recipe)
             and not is_in_optimizer(sys._getframe())
             # Without paging there may be no room for it, and a spoiled profile is better than an error.

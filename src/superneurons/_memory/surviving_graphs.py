@@ -1,8 +1,8 @@
-"""Readies the store for writes to go unseen. No recipe may then trust a storage that the program can reach.
+"""Readies the graphs that outlive the `with` for writes that go unseen.
 
-A source that a dropped tensor is rebuilt from gets a copy. For graphs that outlive the `with`, copying the
-weights could take as much memory as the model, so they get a fingerprint of all their bytes instead, as does
-anything whose copy doesn't fit. A replay checks that fingerprint, and raises if the source has changed.
+A source that a dropped tensor is rebuilt from gets a copy. Copying the weights could take as much memory as
+the model, so they get a fingerprint of all their bytes instead, as does anything whose copy doesn't fit. A
+replay checks that fingerprint, and raises if the source has changed.
 """
 
 from functools import partial
@@ -14,23 +14,6 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.records import UNREADABLE, Version
 from superneurons._plan.step import SMALL_SOURCE_BYTES
-
-
-def stop_trusting(memory: Memory) -> bool:
-    """Copies the sources of a step's recipes, and returns False if that would take a large copy."""
-    store, trusted = memory.store, memory.store.tracker.trusted
-    while trusted:
-        version = next(iter(trusted))
-        entry = version.live_entry()
-        # A spill is made of an idle entry, and forgotten if that is handed to code that might write it.
-        is_safe = entry and (entry.storage is None or entry.spill or entry.codec or store.is_idle(entry))
-        if not is_safe and (storage := version.live_storage()) is not None:
-            if entry and version.size_bytes > SMALL_SOURCE_BYTES and entry.dropped_dependents():
-                return False
-            if not _try_to_copy(memory, version, storage):
-                return False
-        del trusted[version]
-    return True
 
 
 def protect_surviving_graphs(memory: Memory) -> None:

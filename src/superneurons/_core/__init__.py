@@ -1,0 +1,1 @@
+"""Holds the two implementations of the core, and builds the native one."""

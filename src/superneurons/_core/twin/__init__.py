@@ -1,0 +1,11 @@
+"""Implements the core plainly in Python, for machines on which the native one can't be built."""
+
+from superneurons._core.twin.calls import argument, record, replay
+from superneurons._core.twin.kernel import is_running_kernel, listen, running_operands
+from superneurons._core.twin.replays import drop, rebuild, sample
+from superneurons._core.twin.saves import hold, pack, unpack, view
+
+NAME = "Python"
+
+__all__ = ["argument", "drop", "hold", "is_running_kernel", "listen", "pack", "rebuild", "record", "replay"]
+__all__ += ["running_operands", "sample", "unpack", "view"]
