@@ -6,11 +6,11 @@ import pytest
 from graphs import MB, chain, random_network
 from plan_checker import check_plan
 
+from superneurons._plan.completion import complete
 from superneurons._plan.link import Link
 from superneurons._plan.plan import Plan, Verb
 from superneurons._plan.planner import Means, make_plan
 from superneurons._plan.step import Step
-from superneurons._plan.stretches import complete
 from superneurons._plan.trace import Encodable, Trace
 
 LINK = Link(1000 * MB, 1000 * MB)

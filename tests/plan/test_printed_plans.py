@@ -6,10 +6,10 @@ import pytest
 from graphs import MB, training_step
 from plan_checker import check_plan
 
+from superneurons._plan.completion import complete
 from superneurons._plan.link import Link
 from superneurons._plan.planner import Means, make_plan
 from superneurons._plan.simulator import simulate
-from superneurons._plan.stretches import complete
 
 LINK = Link(1000 * MB, 1000 * MB)
 STEP = training_step(layers=4)
@@ -30,38 +30,35 @@ def expected(text):
 def test_copies_hide_behind_dear_layers():
     assert planned(24 * MB, Means(LINK)) == expected("""
         tick  event        instructions
-           0  save %0      unwatch
+           0  save %0
            1  save %3      write %2
            2  save %5      write %3; free %2
            3  save %6      write %5
            4  save %8      free %3
-           5  save %11     free %5; watch
-           6  load %11     unwatch
-           7  load %8      fetch %5
-           8  load %6      fetch %3
-           9  load %3      fetch %2
+           5  save %11     free %5
+           6  load %8      fetch %5
+           7  load %6      fetch %3
+           8  load %3      fetch %2
     """)
 
 
 def test_cheap_layers_are_replayed_where_nothing_can_be_copied():
     assert planned(28 * MB, Means(None)) == expected("""
         tick  event        instructions
-           0  save %0      watch gelu
+           0  save %0
            1  save %5      drop %3 = gelu(%2)
-           2  save %6      watch
-           3  save %8      drop %6 = gelu(%5)
-           4  load %11     unwatch
+           2  save %8      drop %6 = gelu(%5)
     """)
 
 
 def test_state_gives_way_and_comes_back_for_the_update():
     assert planned(12 * MB, Means(LINK, may_page=True)) == expected("""
         tick  event        instructions
-           0  use %1       write %25; write %26; write %27; write %28; watch gelu
+           0  use %1       write %25; write %26; write %27; write %28
            1  save %2      write %1; free %25; free %26; free %27; free %28
            2  use %4       write %2
            3  save %5      free %1; drop %3 = gelu(%2)
-           4  use %7       write %5; watch
+           4  use %7       write %5
            5  save %8      free %2; drop %6 = gelu(%5)
            6  use %10      write %8
            7  save %11     free %5

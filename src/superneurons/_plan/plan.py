@@ -52,8 +52,6 @@ class Plan:
     instructions: tuple[Instruction, ...] = ()
     """They are in the order of their ticks."""
     pages: bool = False
-    watched: tuple[frozenset[str] | None, ...] = ()
-    """Each tick has the names of the ops to record for replays, or None if no op has to be seen."""
     replays: Mapping[int, Replay] = field(default_factory=dict)
     """Each dropped value has one."""
     bits: int = 0
@@ -70,7 +68,7 @@ class Plan:
         lines = ["tick  event        instructions"]
         for number, tick in enumerate(self.ticks):
             event = f"{tick.event.value} %{tick.value}" if tick.value >= 0 else f"op {tick.position}"
-            parts = [*map(self._describe, self.by_tick.get(number, ())), *self._describe_stretch(number)]
+            parts = map(self._describe, self.by_tick.get(number, ()))
             lines.append(f"{number:>4}  {event:<11}  {'; '.join(parts)}".rstrip())
         return "\n".join(lines)
 
@@ -82,9 +80,3 @@ class Plan:
             sources = ", ".join(f"%{index}" for index in replay.sources)
             return f"{text} = {', '.join(replay.ops)}({sources})"
         return text
-
-    def _describe_stretch(self, number: int) -> list[str]:
-        if not self.watched or (number and self.watched[number] == self.watched[number - 1]):
-            return []
-        watched = self.watched[number]
-        return ["unwatch" if watched is None else f"watch {', '.join(sorted(watched))}".rstrip()]

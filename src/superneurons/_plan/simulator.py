@@ -16,8 +16,8 @@ MAX_REPLAYS_PER_OP = 32
 
 _ENCODING_SHARE = 0.6
 """Encoding takes this share of the time to encode a value and decode it again."""
-_WATCHES_PER_BARE_LAUNCH = 0.4
-"""A codec's ops pass neither autograd nor our kernel."""
+_BARE_LAUNCH_SHARE = 0.4
+"""A codec's ops pass neither autograd nor the core, and so take this share of an op's time on the host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,6 @@ class _Simulation:
         self.used_bytes = self.replayed_ops = self.offloaded_bytes = self.paged_bytes = 0
         self.peak_bytes = -(1 << 62) if plan.pages else 0
         self.now = self.waiting_seconds = self.writer_free_at = self.reader_free_at = 0.0
-        self.watched_until = len(step.profile) if plan.pages else 0
         self.host_now = self.host_forward_seconds = self.encoding_seconds = 0.0
         self.sizes = list(step.sizes)
         """A value that is packed or encoded has the size of its code."""
@@ -118,7 +117,7 @@ class _Simulation:
             else:
                 leaving[position].append(instruction)
 
-        host_seconds, watch_seconds = step.host_seconds, step.trace.host.watch_seconds
+        host_seconds = step.host_seconds
         forward_end = next((tick.position for tick in step.trace.ticks if tick.event is Event.LOAD), 0)
         backward_end, backward_end_seconds = step.trace.backward_end, None
         for position, op in enumerate(ops):
@@ -138,7 +137,7 @@ class _Simulation:
                 if index in self.evicted:
                     self._require(index)
             self.used_bytes -= overwritten_bytes
-            self._spend(host_seconds[position] + watch_seconds * (position < self.watched_until))
+            self._spend(host_seconds[position])
             if position < forward_end:
                 self.host_forward_seconds = self.host_now
             self._compute(position, "op")
@@ -204,10 +203,7 @@ class _Simulation:
             self.dropped.add(index)
             if verb is Verb.DROP_EACH_TIME:
                 self.passed_through.add(index)
-            recipe = self.step.recipes[index]
-            self.pins.update(recipe.sources)
-            self._spend(len(recipe.ops) * self.step.record_seconds)
-            self.watched_until = max(self.watched_until, recipe.exposed_until)
+            self.pins.update(self.step.recipes[index].sources)
             self.used_bytes -= self.sizes[index]
         elif index not in self.away:
             if index not in self.written_at and index not in self.copied:
@@ -256,9 +252,7 @@ class _Simulation:
         self._resize(index, new_bytes, encodable.workspace_bytes)
         share, started = _ENCODING_SHARE if is_encoding else 1 - _ENCODING_SHARE, self.now
         self.now += share * encodable.seconds
-        self._spend(
-            share * encodable.launches * _WATCHES_PER_BARE_LAUNCH * host.watch_seconds * host.runs_ahead
-        )
+        self._spend(share * encodable.launches * _BARE_LAUNCH_SHARE * host.op_seconds * host.runs_ahead)
         self.encoding_seconds += self.now - started
 
     def _start_fetch(self, index: int) -> None:
@@ -339,7 +333,7 @@ class _Simulation:
             reused = spent.intersection(values[index].overwrites for index in op.makes)
             self.used_bytes -= sum(sizes[index] for index in reused)
             self._compute(position, "replay")
-            self._spend(self.step.replay_seconds)
+            self._spend(self.step.trace.host.replay_seconds)
             for index in op.makes:
                 stays = index == target or index not in self.passed_through
                 if index in self.dropped and stays:

@@ -19,8 +19,6 @@ SMALL_SOURCE_BYTES = 64 << 10
 MIN_PAGE_BYTES = 32 << 10
 """Smaller storages are never paged."""
 
-_WATCHES_PER_RECORD, _WATCHES_PER_REPLAY, _WATCHES_PER_LAUNCH, _WATCHES_PER_TICK = 3, 5, 1, 1.5
-"""These price the host's other work in passes of an op through our kernel, from a profile of steps."""
 _TINY_STATE = 32
 
 
@@ -30,8 +28,6 @@ class Recomputation(NamedTuple):
     ops: tuple[int, ...]
     sources: tuple[int, ...]
     seconds: float
-    exposed_until: int
-    """Through this op the program could write a source, so ops have to be watched."""
 
 
 class Step:
@@ -44,9 +40,6 @@ class Step:
         self.output_bytes = [sum(self.sizes[index] for index in op.makes) for op in trace.ops]
         self.starts_at = [0.0, *accumulate(op.seconds for op in trace.ops)]
         self.seconds = self.starts_at[-1]
-        self.record_seconds = _WATCHES_PER_RECORD * trace.host.watch_seconds
-        self.replay_seconds = _WATCHES_PER_REPLAY * trace.host.watch_seconds
-        """Recording and replaying an op take the host this long."""
         self.dying: dict[int, list[int]] = {}
         for index, lifetime in enumerate(self.lifetimes):
             self.dying.setdefault(lifetime.dies, []).append(index)
@@ -65,12 +58,9 @@ class Step:
 
     @cached_property
     def host_seconds(self) -> list[float]:
-        """Returns the host's time for each op, whatever the plan. The launch counts only if it runs ahead."""
-        host = self.trace.host
-        seconds = [_WATCHES_PER_LAUNCH * host.watch_seconds * host.runs_ahead] * len(self.trace.ops)
-        for tick in self.trace.ticks:
-            seconds[min(tick.position, len(seconds) - 1)] += _WATCHES_PER_TICK * host.watch_seconds
-        return seconds
+        """Returns the host's time for each op, whatever the plan. An unpack only marks a load."""
+        seconds = self.trace.host.op_seconds * self.trace.host.runs_ahead
+        return [seconds * (op.name != "unpack") for op in self.trace.ops]
 
     @cached_property
     def state_gaps(self) -> list[Gap]:
@@ -145,16 +135,8 @@ class Step:
                     sources.add(index)
                 else:
                     return None
-        host_seconds = self.record_seconds + self.replay_seconds
-        seconds = sum(self.trace.ops[position].seconds + host_seconds for position in ops)
-        exposed_until = min(max([gap.after, *map(self._exposed_until, sources)]), gap.until)
-        return Recomputation(tuple(sorted(ops)), tuple(sorted(sources)), seconds, exposed_until)
-
-    def _exposed_until(self, source: int) -> int:
-        if self.sizes[source] <= SMALL_SOURCE_BYTES:
-            return -1  # It gets a copy.
-        value = self.trace.values[source]
-        return value.held_until if value.saved else self.lifetimes[source].dies
+        seconds = sum(self.trace.ops[position].seconds + self.trace.host.replay_seconds for position in ops)
+        return Recomputation(tuple(sorted(ops)), tuple(sorted(sources)), seconds)
 
     def _lasts(self, index: int, position: int) -> bool:
         return self.sizes[index] <= SMALL_SOURCE_BYTES or self.lifetimes[index].dies >= position - 1

@@ -83,8 +83,10 @@ class Tick(NamedTuple):
 class Host(NamedTuple):
     """Describes the processor that runs Python."""
 
-    watch_seconds: float = 0.0
-    """An op takes this long to pass through our kernel. Other work is priced in multiples of this."""
+    op_seconds: float = 0.0
+    """The program and the core take this long to launch an op. It counts only if the host runs ahead."""
+    replay_seconds: float = 0.0
+    """Replaying an op takes the host this long."""
     runs_ahead: bool = False
     """It queues work for a device, and so costs time only where the device has to wait for it."""
 
