@@ -6,7 +6,6 @@ test_memory.py checks real budgets against the kernel's and the allocator's own 
 
 import contextlib
 import functools
-import math
 import random
 import sys
 from dataclasses import replace
@@ -21,17 +20,14 @@ import superneurons
 from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.cuda.device import CudaDevice
 from superneurons._backends.spill_settings import SpillSettings
-from superneurons._base import torch_private as private
 from superneurons._engine.engine import Engine
 from superneurons._memory import reclaimer, table, victims
 from superneurons._memory.paging import pager
 from superneurons._ops.costs import OpCost
-from superneurons._plan import stretches
 from superneurons._plan.link import Link
 from superneurons._run import Run
-from superneurons._step import follower, observer, recorder, weights
 from superneurons._step import known_steps as known_steps
-from superneurons._step.mode import Mode
+from superneurons._step import observer, recorder, weights
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling import jobs
@@ -71,10 +67,7 @@ class Squeezed:
         held_bytes = sum(
             entry.size_bytes for entry in entries if entry.storage is not None and not entry.codec
         )
-        listed = (reference() for reference in list(self.memory.saved.listed))
-        tensors = [saved.tensor for saved in listed if saved and saved.step and not saved.entry]
-        sizes = {private.storage_identity(tensor): tensor.nbytes for tensor in tensors}
-        return self.entries_bytes - held_bytes - sum(sizes.values())
+        return self.entries_bytes - held_bytes
 
     def trim_to_fit(self, size_bytes):
         return size_bytes - self.free_bytes()
@@ -122,6 +115,8 @@ def _squeezed_roomy_cuda():
     from superneurons._backends.cuda.pooled import PooledCudaDevice
 
     class SqueezedRoomyCuda(Squeezed, PooledCudaDevice):
+        calls_back = False
+
         def run(self, *call):
             result = super().run(*call)
             self.make_room(0)
@@ -204,43 +199,10 @@ def fixed_speeds(link_bytes_per_second=2e9):
 
 
 @contextlib.contextmanager
-def sparse_at_once(run):
-    """From the second step on, whether or not it goes to plan, and with plans that replay all they can.
-
-    On a CPU, ops go unwatched wherever the plan allows. Yields those ticks.
-    """
-    engine = run._engine
-    engine.steps.modes.steady.patience = 0
-    engine.device.serves_unseen_ops = engine.device.torch_device.type == "cpu"
-    watch, unwatched_ticks = engine.steps.watch, []
-    begin_stretch = watch.begin_stretch
-
-    def noting(planned, tick):
-        begin_stretch(planned, tick)
-        unwatched_ticks.extend([tick] * watch.is_off)
-
-    watch.begin_stretch = noting
-    with (
-        fixed_speeds(link_bytes_per_second=1e3),
-        mock.patch.object(follower, "_UNPLANNED_SHARE", math.inf),
-        mock.patch.object(known_steps, "_RECORDED_SIGHTINGS", ()),
-        mock.patch.object(stretches, "_SHORTEST_UNWATCHED_OPS", 0),
-    ):
-        yield unwatched_ticks
-
-
-def sparse_steps(run):
-    """Fills up with the numbers of the steps that begin in the sparse mode."""
-    numbers, modes = set(), run._engine.steps.modes
-    change = modes.change
-
-    def noting(mode, reason):
-        if mode is Mode.SPARSE:
-            numbers.add(run._engine.tally.steps)
-        change(mode, reason)
-
-    modes.change = noting
-    return numbers
+def settled_at_once():
+    """Records only a kind's first step, and has plans replay all that they can."""
+    with fixed_speeds(link_bytes_per_second=1e3), mock.patch.object(known_steps, "_RECORDED_SIGHTINGS", ()):
+        yield
 
 
 def observe(program, run=None, device="cpu"):

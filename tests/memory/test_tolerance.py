@@ -17,7 +17,7 @@ from harness import (
     evicting_any_size,
     needs_pool,
     observe,
-    sparse_at_once,
+    settled_at_once,
     squeezed_run,
 )
 from programs import WIDTH, batch, mlp
@@ -190,14 +190,14 @@ def test_a_first_step_that_can_offload_keeps_every_bit():
 
 
 @pytest.mark.parametrize("backend", ["cpu", CUDA])
-def test_codes_cross_a_slow_link_in_steps_whose_ops_go_unwatched(backend):
+def test_codes_cross_a_slow_link_in_settled_steps(backend):
     run = squeezed_run(backend, BOTH, 4 * LAYER_BYTES, tolerance=0.2)
-    with sparse_at_once(run) as unwatched_ticks:
+    with settled_at_once():
         errors = compare(lambda: custom_network(24), run, device_of(backend))
     report = run.report()
     assert errors[0] == 0
     assert all(0 < error < 0.1 for error in errors[1:])
-    assert unwatched_ticks or backend == "cuda"
+    assert report.planned_steps
     assert report.offloaded_bytes % LAYER_BYTES
 
 

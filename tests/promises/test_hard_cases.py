@@ -13,7 +13,7 @@ from harness import (
     every_technique,
     needs_cuda,
     needs_pool,
-    sparse_at_once,
+    settled_at_once,
     squeezed_run,
 )
 
@@ -66,7 +66,7 @@ def test_some_room_for_plans_and_prefetch(program, backend):
 
 @pytest.mark.parametrize("backend", ["cpu", CUDA])
 @every_case
-def test_sparse(program, backend):
+def test_settled_steps(program, backend):
     run = squeezed_run(backend, BOTH, room_bytes=20_000)
-    with sparse_at_once(run):
+    with settled_at_once():
         assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)

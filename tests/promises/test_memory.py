@@ -76,7 +76,7 @@ def test_each_technique_holds_a_budget(backend, techniques):
 
 
 @every_device
-def test_convolution_workspaces_are_within_the_budget_in_sparse_steps_too(backend):
+def test_convolution_workspaces_are_within_the_budget_in_settled_steps_too(backend):
     assert check(convolutional, backend, 0.35, steps=5).planned_steps == 4
 
 

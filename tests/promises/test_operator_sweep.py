@@ -13,7 +13,6 @@ from harness import OFFLOAD, RECOMPUTE, differences, needs_cuda, observe, squeez
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import model_gpu
-from superneurons._hooks import interception
 from superneurons._ops import allowlist
 from superneurons._run import monitor_of
 
@@ -93,10 +92,7 @@ def test_same_bits_with_offload_and_with_replay(operator, request, monkeypatch):
         torch.use_deterministic_algorithms(True)
     limit = None if request.config.getoption("all_operators") else SLICE_SAMPLES
     runs = {techniques: squeezed_run(DEVICE, techniques) for techniques in (OFFLOAD, RECOMPUTE)}
-    # Looking for new ops on each entry would take longer than the samples do.
-    interception.intercept_new_ops()
-    monkeypatch.setattr(interception, "intercept_new_ops", lambda: None)
-    # So would walking the stack, which the samples do to find a test of PyTorch's own.
+    # The samples walk the stack to find a test of PyTorch's own, which takes longer than they do.
     monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
     compared = saved_items = 0
     for dtype in (dtype for dtype in DTYPES if dtype in operator.supported_dtypes(DEVICE)):

@@ -16,13 +16,13 @@ from harness import (
     RECOMPUTE,
     differences,
     observe,
+    settled_at_once,
     slicing,
-    sparse_at_once,
     squeezed_run,
 )
 from random_programs import SIDE, Program
 
-from superneurons._memory import unwatching
+from superneurons._memory import surviving_graphs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -37,7 +37,7 @@ def pytest_generate_tests(metafunc):
 def test_same_bits_at_random_budgets(first_seed, device):
     backends = [*["cuda"] * 3, "plain-cuda"] if device == "cuda" else ["cpu", *["pool"] * HAS_POOL]
     can_page = {"cpu": False, "pool": HAS_PAGING, "cuda": True, "plain-cuda": True}
-    reports, sparse, clearing, moving = [], 0, 0, 0
+    reports, planned, clearing, moving = [], 0, 0, 0
     for seed in range(first_seed, first_seed + PROGRAMS_PER_TEST):
         choices = random.Random(seed)
         backend, techniques = choices.choice(backends), choices.choice([OFFLOAD, RECOMPUTE, BOTH])
@@ -45,10 +45,10 @@ def test_same_bits_at_random_budgets(first_seed, device):
             techniques = choices.choice([PAGE, ALL])
         run = squeezed_run(backend, techniques, room_bytes=choices.choice([0, choices.randrange(50_000)]))
         expected = observe(Program(seed), device=device)
-        sparseness = sparse_at_once(run) if seed % 2 else contextlib.nullcontext()
+        settling = settled_at_once() if seed % 2 else contextlib.nullcontext()
         try:
             with (
-                sparseness as unwatched_ticks,
+                settling,
                 _slicing_if(run, "recompute" in techniques and seed % 10 in (0, 2, 5, 8)),
             ):
                 assert differences(expected, observe(Program(seed), run, device)) == []
@@ -56,14 +56,14 @@ def test_same_bits_at_random_budgets(first_seed, device):
             error.add_note(f"seed {seed}, {backend}, {techniques}")
             raise
         reports.append(run.report())
-        sparse += bool(unwatched_ticks)
+        planned += reports[-1].planned_steps > 0
         if backend == "cuda":
             clearing += run._engine.device.cleared_ranges > 0
             moving += run._engine.device.moves > 0
     totals = [(each.offloaded_bytes, each.recomputed_ops, each.page_written_bytes) for each in reports]
     offloading, replaying, paging = (sum(map(bool, column)) for column in zip(*totals, strict=True))
-    # A GPU's sparse steps see every op, and only its pool has ranges to clear.
-    assert (min(clearing, moving) if device == "cuda" else sparse) >= 0.1 * PROGRAMS_PER_TEST
+    # Only a GPU's pool has ranges to clear.
+    assert (min(clearing, moving) if device == "cuda" else planned) >= 0.1 * PROGRAMS_PER_TEST
     assert sum(map(any, totals)) >= 0.8 * PROGRAMS_PER_TEST
     assert min(offloading, replaying) >= 0.2 * PROGRAMS_PER_TEST
     assert sum(bool(each.sliced_ops) for each in reports) >= 0.1 * PROGRAMS_PER_TEST
@@ -79,7 +79,7 @@ def test_leaving_and_entering_again_at_any_point_with_edits_in_between(first_see
         is_fingerprinted = seed % 3 == 1
         techniques = RECOMPUTE if is_fingerprinted else choices.choice([RECOMPUTE, BOTH])
         run = squeezed_run(device, techniques, choices.choice([0, 20_000]))
-        monkeypatch.setattr(unwatching, "SMALL_SOURCE_BYTES", 0 if is_fingerprinted else 1 << 20)
+        monkeypatch.setattr(surviving_graphs, "SMALL_SOURCE_BYTES", 0 if is_fingerprinted else 1 << 20)
         expected = observe(Program(seed, contextlib.nullcontext), device=device)
         try:
             with _slicing_if(run, not is_fingerprinted and seed % 5 < 2):

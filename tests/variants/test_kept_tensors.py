@@ -24,7 +24,6 @@ from surroundings import read_in_a_child
 import superneurons
 from superneurons._backends import hollow
 from superneurons._base import torch_private as private
-from superneurons._step.mode import Mode
 
 SHAPE = 48, 200
 on_each_device = pytest.mark.parametrize("backend", [pytest.param("pool", marks=needs_paging), CUDA])
@@ -145,39 +144,14 @@ class _Descriptor:
         return self._descriptor
 
 
-def _settle(run):
-    model = mlp()
-    for _ in range(4):
-        model(batch()).sum().backward()
-    assert not private.is_intercepting()
-    return lambda: run._engine.steps.unwatched.interrupt("memory ran short")
-
-
-def test_watching_that_begins_in_inference_mode_outlasts_it():
-    with (run := squeezed_run("cpu", BOTH, 1 << 30)):
-        run._engine.device.serves_unseen_ops = True
-        run_short = _settle(run)
+def test_an_op_that_only_calls_others_is_sliced_in_inference_mode():
+    with slicing(run := squeezed_run("cpu", BOTH, 1 << 30)), run:
         divisor = torch.tensor(2.0)
         with torch.inference_mode():
-            run_short()
-            with slicing(run):
-                scores = torch.ones(SHAPE) / divisor
+            scores = torch.ones(SHAPE).true_divide(divisor)
         assert is_deferred(scores)
         divisor *= 2
         assert scores.eq(0.5).all()
-
-
-def test_nothing_is_deferred_in_a_backward_pass_that_began_unwatched():
-    with (run := squeezed_run("cpu", BOTH, 1 << 30)):
-        run._engine.device.serves_unseen_ops = True
-        run_short = _settle(run)
-        inputs = torch.ones(SHAPE, requires_grad=True)
-        hidden = -(inputs * -3)
-        hidden.register_hook(lambda gradient: (run_short(), gradient * 2)[1])
-        with slicing(run):
-            torch.autograd.backward(hidden, torch.ones(SHAPE))
-        assert inputs.grad.eq(6).all()
-    assert run.report().sliced_ops
 
 
 @needs_paging
@@ -194,19 +168,15 @@ def test_a_sliced_step_can_be_profiled(records_shapes, capfd):
     assert not records_shapes or shapes[0][0] == list(SHAPE)
 
 
-def test_watching_ends_some_steps_after_the_last_sliced_op():
+def test_slicing_ends_some_steps_after_the_last_sliced_op():
     run = squeezed_run("cpu", BOTH, 1 << 30)
-    run._engine.device.serves_unseen_ops = True
-    steps, model = run._engine.steps, mlp(12)
+    model = mlp(12)
     with slicing(run, least_bytes=1 << 20), run:
         kept = torch.ones(512, 1) * torch.ones(512)
         for _ in range(5):
             model(batch(128)).sum().backward()
         assert run._engine.memory.runner.is_slicing
-        assert steps.modes.current is not Mode.UNWATCHED
         del kept
         for _ in range(3):
             model(batch(128)).sum().backward()
         assert not run._engine.memory.runner.is_slicing
-        assert steps.modes.current is Mode.UNWATCHED
-        assert private.is_intercepting(), "a batch that has to be sliced may come between two steps"

@@ -4,8 +4,8 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,9 +89,10 @@ def _with_numbers_as_tensors(kernel: Kernel, *args: Any) -> Any:
     return kernel(*(each if isinstance(each, Tensor) else make(each, dtype=type(each)) for each in args))
 
 
-def touches_bytes(op: Any) -> bool:
+def touches_bytes(full_name: str) -> bool:
     """Returns false for views, for ops without tensors, and for ops that only call other ops."""
-    full_name, schema, qualified = op.name(), op._schema, op._schema.name
+    qualified, _, overload = full_name.partition(".")
+    schema = _C._dispatch_find_schema_or_throw(qualified, overload).schema()
     if qualified in _UNDECLARED_VIEWS:
         return False
     if _has_kernel(full_name, _Key.CompositeImplicitAutograd) and not (
@@ -116,31 +117,39 @@ def claim_key() -> None:
 
 
 def install_fallback(kernel: Kernel) -> None:
-    """Has a Python kernel receive every op where our key is on, with its overload and its dispatch keys."""
-    _libraries["_"] = torch.library.Library("_", "IMPL")
-    _libraries["_"].fallback(kernel, _KEY_NAME, with_keyset=True)
-    if torch.__version__ >= "2.13":
-        return
+    """Has a Python kernel receive ops where our key is on, after their dispatch keys and their overload."""
+    # Before this version, torch asserts if a Python fallback meets a dispatch mode or a tensor subclass.
+    needs_own_kernels = torch.__version__ < "2.13"
 
-    # An older torch asserts if a dispatch mode or a tensor subclass meets an op with no kernel of its own.
-    def call(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return kernel(find_op(full_name), *args, **kwargs)
+    def call(full_name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return kernel(keys, find_op(full_name), *args, **kwargs)
 
-    def cover(*full_names: str) -> None:
+    def cover(full_name: str) -> None:
+        namespace, _, name = full_name.partition("::")
+        library = _libraries.get(namespace) or torch.library.Library(namespace, "IMPL")
+        # A view that passed through Python would come back with a Python object, which some callers refuse.
+        own = partial(call, full_name) if touches_bytes(full_name) else torch.library.fallthrough_kernel
+        if (needs_own_kernels or own is torch.library.fallthrough_kernel) and not _has_kernel(
+            full_name, _KEY
+        ):
+            _libraries.setdefault(namespace, library).m.impl(name, _KEY_NAME, own, True)  # type: ignore[union-attr]
+
+    def cover_all(full_names: Iterable[str]) -> None:
         for full_name in full_names:
-            namespace, _, name = full_name.partition("::")
-            if _C._dispatch_has_kernel(full_name) and not _has_kernel(full_name, _KEY):
-                library = _libraries.setdefault(namespace, torch.library.Library(namespace, "IMPL"))
-                library.m.impl(name, _KEY_NAME, partial(call, full_name), True)  # type: ignore[union-attr]
+            with suppress(RuntimeError):  # It has no definition yet, or is TorchScript's own.
+                cover(full_name)
 
     def look_up(qualified: str, original: Kernel = _C._jit_get_operation) -> Any:
         found = original(qualified)
-        cover(*(f"{qualified}.{overload}".removesuffix(".") for overload in found[1] or ()))
+        cover_all(f"{qualified}.{overload}".removesuffix(".") for overload in found[1] or ())
         return found
 
     never_compile(call)
-    cover(*_C._dispatch_get_all_op_names())
-    _C._jit_get_operation = look_up
+    _libraries["_"] = torch.library.Library("_", "IMPL")
+    _libraries["_"].fallback(kernel, _KEY_NAME, with_keyset=True)
+    cover_all(_C._dispatch_get_all_op_names())
+    if needs_own_kernels:
+        _C._jit_get_operation = look_up
 
 
 def pass_on(op: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -176,11 +185,17 @@ _VIEW_EXCLUDES = _PYTHON_KEYS | _key_set(
 )
 _KERNEL_EXCLUDES = _VIEW_EXCLUDES | _key_set("ADInplaceOrView")
 
+KERNEL_INCLUDED_BITS, KERNEL_EXCLUDED_BITS = _KERNEL_INCLUDES.raw_repr(), _KERNEL_EXCLUDES.raw_repr()
+
 only_kernels: _Guard = partial(_C._ForceDispatchKeyGuard, _KERNEL_INCLUDES, _KERNEL_EXCLUDES)
 """Runs ops as they run below our key: with no autograd, autocast, transform or mode."""
 
 tracking_versions: _Guard = partial(_C._ForceDispatchKeyGuard, _KERNEL_INCLUDES, _VIEW_EXCLUDES)
 """Does as `only_kernels` does, except that views share their base's version counter."""
+
+
+set_compiler: Kernel = _C._dynamo.eval_frame.set_eval_frame
+"""Sets what compiles this thread's frames, or with None stops that. It returns what did before."""
 
 
 def never_compile(function: Kernel, *, nor_its_callees: bool = True) -> None:
@@ -469,23 +484,28 @@ GENERAL_SETTINGS = {
     "cuda": _ON_ANY_DEVICE,
 }
 CONVOLUTION_LIBRARY = {"cpu": _flag("mkldnn_enabled"), "cuda": _flag("cudnn_enabled")}
+SETTINGS_OUTSIDE_CONTEXT = {
+    "cpu": _precisions("mkldnn"),
+    "cuda": _precisions("cuda")
+    + [
+        Setting(getattr(_C, f"_cuda_get{name}"), getattr(_C, f"_cuda_set{name}"))
+        for name in ("CublasWorkspaceSize", "CublasLtWorkspaceSize")
+        if hasattr(_C, f"_cuda_get{name}")
+    ],
+}
+"""The native core sees the libraries' other settings change by the bytes of `at::Context`."""
 LIBRARY_SETTINGS = {
     "cpu": (
         CONVOLUTION_LIBRARY["cpu"],
         *_flags("mkldnn_deterministic", "nnpack_enabled", "cpu_allow_fp16_reduced_precision_reduction"),
-        *_precisions("mkldnn"),
+        *SETTINGS_OUTSIDE_CONTEXT["cpu"],
     ),
     "cuda": (
         CONVOLUTION_LIBRARY["cuda"],
         *_flags("cudnn_benchmark", "cudnn_deterministic", "cudnn_depthwise_kernel", "miopen_immediate"),
         *_flags("blas_preferred_backend", "sm_carveout_experimental", "cublas_allow_fp16_accumulation"),
         *_flags(*(f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))),
-        *_precisions("cuda"),
-        *(
-            Setting(getattr(_C, f"_cuda_get{name}"), getattr(_C, f"_cuda_set{name}"))
-            for name in ("CublasWorkspaceSize", "CublasLtWorkspaceSize")
-            if hasattr(_C, f"_cuda_get{name}")
-        ),
+        *SETTINGS_OUTSIDE_CONTEXT["cuda"],
     ),
 }
 

@@ -91,7 +91,7 @@ def compile_library(target: Path, *options: str) -> None:
     headers = sysconfig.get_path("include")
     remedy = "It needs a C++20 compiler, which CXX can name, and Python's headers"
     command: list[str | Path] = [
-        *(*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", *options),
+        *(*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", *options),
         f"-D_GLIBCXX_USE_CXX11_ABI={private.USES_CXX11_ABI:d}",
         *("-isystem", _TORCH / "include", "-isystem", headers, SOURCES / "module.cpp", "-o", target),
         *("-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),

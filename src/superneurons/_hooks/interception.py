@@ -190,7 +190,9 @@ class _Hooks:
     """Holds our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
 
     def __init__(self, saver: Saver) -> None:
-        self._pack, self._unpack = (functools.partial(hook, saver) for hook in (saver.core.pack, saver.core.unpack))
+        self._pack, self._unpack = (
+            functools.partial(hook, saver) for hook in (saver.core.pack, saver.core.unpack)
+        )
         self._thread = threading.local()
         self._forbid = getattr(*private.FORBID_HOOKS)
         self._allow = getattr(*private.ALLOW_HOOKS)

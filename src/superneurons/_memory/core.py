@@ -40,15 +40,17 @@ class Core(Protocol):
     def argument(self, call: Call, position: int) -> Any:
         """Returns one of a call's arguments, with a `Layout` in place of a tensor."""
 
-    def replay(self, restorer: "Restorer", call: Call, storages: dict[Version, UntypedStorage]) -> list[Tensor]:
+    def replay(
+        self, restorer: "Restorer", call: Call, storages: dict[Version, UntypedStorage]
+    ) -> list[Tensor]:
         """Runs a call again on these storages, and returns its results."""
 
     # Saved tensors
 
-    def pack(self, saver: Any, tensor: Tensor) -> Saved:
+    def pack(self, saver: Any, tensor: Tensor, /) -> Saved:
         """Serves, with a `Saver`, as autograd's hook for a save."""
 
-    def unpack(self, saver: Any, saved: Saved) -> Tensor:
+    def unpack(self, saver: Any, saved: Saved, /) -> Tensor:
         """Serves, with a `Saver`, as autograd's hook for a load."""
 
     def hold(self, store: "Store", saved: Saved) -> Entry:

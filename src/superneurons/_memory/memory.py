@@ -4,12 +4,12 @@ from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.encoder import Encoder
+from superneurons._memory.core import Core
 from superneurons._memory.executor import Executor
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.replay.restorer import Restorer
 from superneurons._memory.runner import Runner
-from superneurons._memory.core import Core
 from superneurons._memory.store import Store
 from superneurons._memory.writes import Writes
 from superneurons._tiers.tiers import Tiers

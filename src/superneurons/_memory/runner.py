@@ -18,7 +18,7 @@ from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry
-from superneurons._memory.shortage import explain_shortage, explain_refusal_outside_ops
+from superneurons._memory.shortage import explain_refusal_outside_ops, explain_shortage
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
@@ -39,7 +39,7 @@ class Runner:
         *,
         is_exact: bool,
     ) -> None:
-        self._device, self._tiers, self._store, self._in_use = device, tiers, store, store.in_use
+        self._device, self.tiers, self._store, self._in_use = device, tiers, store, store.in_use
         self.pager, self._reclaimer, self.encoder = pager, reclaimer, encoder
         self.is_exact = is_exact
         self.is_slicing = False
@@ -84,7 +84,7 @@ class Runner:
         try:
             return self._device.attempt(work, size_bytes, is_exact=is_exact)
         except RuntimeError as error:
-            if (asked_bytes := self.refused_bytes(error)) is None:
+            if (asked_bytes := self._refused_bytes(error)) is None:
                 raise
         raise self.explain("bringing back a saved tensor", asked_bytes)
 
@@ -122,11 +122,11 @@ class Runner:
                 self._reclaimer.round_for(cost)
             return self._device.run(op, args, kwargs, cost, is_timed)
         except RuntimeError as error:
-            if (asked_bytes := self.refused_bytes(error)) is None:
+            if (asked_bytes := self._refused_bytes(error)) is None:
                 raise
         finally:
             in_use.running = NOTHING_RUNNING
-        raise self.shortage(op, args, kwargs, cost, asked_bytes)
+        raise self._shortage(op, args, kwargs, cost, asked_bytes)
 
     def page_in(
         self,
@@ -153,7 +153,7 @@ class Runner:
                 try:
                     self.pager.use(used, written, self.allocate)
                 except BudgetError:
-                    raise self.shortage(op, args, kwargs, cost, 0) from None
+                    raise self._shortage(op, args, kwargs, cost, 0) from None
         except BaseException:
             # Otherwise the operands stay until the op has run.
             in_use.running = NOTHING_RUNNING
@@ -161,7 +161,7 @@ class Runner:
 
     # Refusals
 
-    def refused_bytes(self, error: BaseException | None) -> int | None:
+    def _refused_bytes(self, error: BaseException | None) -> int | None:
         if (
             not isinstance(error, RuntimeError)
             or isinstance(error, BudgetError)
@@ -170,7 +170,12 @@ class Runner:
             return None
         return self._device.take_refusal(error)
 
-    def shortage(
+    def shortage_from(self, error: Exception, op: Op, args: Arguments, kwargs: Keywords) -> Exception | None:
+        """Returns our error for one that a kernel has raised, if the limit caused that."""
+        asked_bytes = self._refused_bytes(error)
+        return None if asked_bytes is None else self._shortage(op, args, kwargs, None, asked_bytes)
+
+    def _shortage(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
     ) -> Exception:
         is_avoidable = self.is_exact and op.name.startswith("convolution")
@@ -180,13 +185,13 @@ class Runner:
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
         with self._store.lock:  # the watchdog may be trying a failed disk again
             return explain_shortage(
-                self._device, self._tiers, doing, size_bytes, pages=self.pager.is_enabled, hint=hint
+                self._device, self.tiers, doing, size_bytes, pages=self.pager.is_enabled, hint=hint
             )
 
     def translate(self, error: BaseException) -> Exception | None:
         """Returns our error for an allocation that the limit refused outside any op that we ran."""
-        if (asked_bytes := self.refused_bytes(error)) is None:
+        if (asked_bytes := self._refused_bytes(error)) is None:
             return None
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         with self._store.lock:
-            return explain_refusal_outside_ops(self._device, self._tiers, asked_bytes, frame)
+            return explain_refusal_outside_ops(self._device, self.tiers, asked_bytes, frame)

@@ -24,10 +24,10 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate, Codec
+from superneurons._memory.core import Core
 from superneurons._memory.in_use import InUse
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.core import Core
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers

@@ -18,11 +18,11 @@ class Table:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._activations: dict[weakref.ref[Entry], Version] = {}
-        self._pages: dict[weakref.ref[Entry], None] = {}
-        self._maybe_resident: dict[weakref.ref[Entry], None] = {}
+        self.activations: dict[weakref.ref[Entry], Version] = {}
+        self.page_references: dict[weakref.ref[Entry], None] = {}
+        self.maybe_resident: dict[weakref.ref[Entry], None] = {}
         self.deaths: deque[weakref.ref[Entry]] = deque()
-        self._on_death = self.deaths.append
+        self.on_death = self.deaths.append
 
     # Adding
 
@@ -30,14 +30,14 @@ class Table:
         if (entry := version.live_entry()) is None:
             entry = Entry(version, version.size_bytes, storage)
             version.entry = reference = self._watch(entry)
-            self._activations[reference] = version
+            self.activations[reference] = version
         return entry
 
     def page_of(self, storage: UntypedStorage, origin: Origin = UNKNOWN_ORIGIN) -> Entry:
         if (page := pages.find(storage)) is None:
             page = pages.add(storage, origin)
-        if weakref.ref(page) not in self._pages:  # Another run's report may have made it.
-            self._pages[self._watch(page)] = None
+        if weakref.ref(page) not in self.page_references:  # Another run's report may have made it.
+            self.page_references[self._watch(page)] = None
         return page
 
     def pages_of(self, tensors: Iterable[Tensor], origin: Origin = UNKNOWN_ORIGIN) -> list[Entry]:
@@ -54,24 +54,24 @@ class Table:
                 self.note_resident(self.page_of(storage))
 
     def _watch(self, entry: Entry) -> "weakref.ref[Entry]":
-        reference = weakref.ref(entry, self._on_death)
-        self._maybe_resident[reference] = None
+        reference = weakref.ref(entry, self.on_death)
+        self.maybe_resident[reference] = None
         return reference
 
     def _forget(self, reference: "weakref.ref[Entry]") -> Version | None:
-        self._maybe_resident.pop(reference, None)
-        self._pages.pop(reference, None)
-        return self._activations.pop(reference, None)
+        self.maybe_resident.pop(reference, None)
+        self.page_references.pop(reference, None)
+        return self.activations.pop(reference, None)
 
     def note_resident(self, entry: Entry) -> None:
-        self._maybe_resident[entry.version.entry or weakref.ref(entry)] = None
+        self.maybe_resident[entry.version.entry or weakref.ref(entry)] = None
 
     def pass_on(self, entry: Entry, new: Version) -> None:
         """Makes an activation's entry that of a new version, after a write or a rounding."""
         old = entry.version
         assert old.entry
         new.entry, old.entry = old.entry, None
-        self._activations[new.entry] = entry.version = new
+        self.activations[new.entry] = entry.version = new
 
     def collect(self) -> Iterator[Version]:
         """Yields the versions whose activation has died since the last call."""
@@ -86,18 +86,18 @@ class Table:
     # Listing
 
     def pages(self) -> list[Entry]:
-        found = (reference() for reference in list(self._pages))
+        found = (reference() for reference in list(self.page_references))
         return [page for page in found if page and page.location is not Location.NOWHERE]
 
     def has_activations(self) -> bool:
-        return any(reference() for reference in reversed(self._activations))
+        return any(reference() for reference in reversed(self.activations))
 
     def resident(self) -> list[Entry]:
         """Returns those that take memory. In a deep network most don't, and those aren't even looked at."""
         resident, tier, nowhere = [], Location.TIER, Location.NOWHERE
-        for reference in list(self._maybe_resident):
+        for reference in list(self.maybe_resident):
             if (entry := reference()) is None or entry.location is tier or entry.location is nowhere:
-                del self._maybe_resident[reference]
+                del self.maybe_resident[reference]
             else:
                 resident.append(entry)
         return resident

@@ -15,13 +15,14 @@ class Tracker:
     """Hears of a storage's death through its Python object, which the storage keeps all its life."""
 
     def __init__(self) -> None:
-        self._versions: dict[int, Version] = {}
+        self.by_identity: dict[int, Version] = {}
         # Finalizers run on any thread, in the middle of anything, so a death is only queued.
         self.deaths: deque[weakref.ref[UntypedStorage]] = deque()
-        self._watched: dict[weakref.ref[UntypedStorage], tuple[int, Version]] = {}
+        self.on_death = self.deaths.append
+        self.watched: dict[weakref.ref[UntypedStorage], tuple[int, Version]] = {}
 
     def find(self, storage: UntypedStorage) -> Version | None:
-        version = self._versions.get(private.identity_of(storage))
+        version = self.by_identity.get(private.identity_of(storage))
         return version if version and version.storage and version.storage() is storage else None
 
     def known_storage(self, tensor: Tensor) -> UntypedStorage | None:
@@ -31,7 +32,7 @@ class Tracker:
         Autograd would then sum gradients into a new tensor, where it could have added in place.
         """
         identity = private.storage_identity(tensor)
-        version = self._versions.get(identity)
+        version = self.by_identity.get(identity)
         storage = version.live_storage() if version else None
         # The version may have moved to another storage, and left its old identity free.
         return storage if storage is not None and private.identity_of(storage) == identity else None
@@ -50,14 +51,14 @@ class Tracker:
         return version
 
     def bind(self, version: Version, storage: UntypedStorage) -> None:
-        version.storage = weakref.ref(storage, self.deaths.append)
+        version.storage = weakref.ref(storage, self.on_death)
         self._list(version, storage)
 
     def _list(self, version: Version, storage: UntypedStorage) -> None:
         assert version.storage
         identity = private.identity_of(storage)
-        self._watched[version.storage] = (identity, version)
-        self._versions[identity] = version
+        self.watched[version.storage] = (identity, version)
+        self.by_identity[identity] = version
 
     def succeed(self, old: Version, storage: UntypedStorage, op_name: str) -> Version:
         """Gives a storage a new version, with no recipe."""
@@ -72,19 +73,19 @@ class Tracker:
         """Yields the versions whose storage has died since the last call."""
         while self.deaths:
             try:
-                identity, version = self._watched.pop(self.deaths.popleft())
+                identity, version = self.watched.pop(self.deaths.popleft())
             except (KeyError, TypeError):
                 continue  # Ctrl-C struck before it was listed
             # A new storage may have the same identity by now, and even hold the same version.
             storage = version.live_storage()
             is_reused = storage is not None and private.identity_of(storage) == identity
             del storage
-            if self._versions.get(identity) is version and not is_reused:
-                del self._versions[identity]
+            if self.by_identity.get(identity) is version and not is_reused:
+                del self.by_identity[identity]
             yield version
 
     def versions(self) -> list[Version]:
-        return list(self._versions.values())
+        return list(self.by_identity.values())
 
     def cut_recipes(self) -> None:
         """Forgets how unsaved storages were made, or a running total would keep every call that led to it."""

@@ -44,6 +44,8 @@ class CostTable:
     def __init__(self, guess_bytes_per_second: float) -> None:
         self._guess_bytes_per_second = guess_bytes_per_second
         self._costs = LruCache[OpCost](_MAX_SIGNATURES)
+        self.by_hash: dict[int, object] = {}
+        """The native core keeps here what it has looked up."""
         self._similar: dict[Hashable, tuple[int, OpCost]] = {}
         """This holds the latest guessed peak and its cost, for each op at any shapes of about one size."""
 
@@ -80,7 +82,7 @@ class CostTable:
 
 
 def _signature_part(argument: Any) -> Hashable:
-    """Returns what the cost depends on. Learning rates change every step, so a float only counts as on or off."""
+    """Returns what the cost depends on. A float only counts as on or off, since learning rates change."""
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype
     if type(argument) is list:

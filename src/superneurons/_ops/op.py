@@ -99,4 +99,4 @@ class Op:
 
 def describe(overload: Any) -> Op | None:
     """Describes one of `torch.ops`' overloads, unless it has no part in what the bytes of a tensor are."""
-    return Op(overload) if private.touches_bytes(overload) else None
+    return Op(overload) if private.touches_bytes(overload.name()) else None

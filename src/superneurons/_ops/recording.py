@@ -7,7 +7,7 @@ have all taken effect before an op reaches us, and show in its arguments.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,18 +29,14 @@ class Settings(NamedTuple):
     values: tuple[Any, ...] = ()
     """They follow the order of that device's table, and may stop short of its end."""
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        undoings: list[Callable[[], object]] = []
-        try:
+    def restore(self) -> ExitStack:
+        """Puts them in force until the result is closed."""
+        with ExitStack() as stack:
             for setting, value in zip(_TABLES[self.device_type], self.values, strict=False):
                 if (present := setting.get()) != value:
-                    undoings.append(partial(setting.set, present))
+                    stack.callback(setting.set, present)
                     setting.set(value)
-            yield
-        finally:
-            for undo in reversed(undoings):
-                undo()
+            return stack.pop_all()
 
 
 # A step has thousands of calls and few sets of values, and its records count against the budget.
@@ -96,7 +92,7 @@ class RecordedCall:
         """Yields the arguments, with what `fill` gives for each tensor, under the recorded settings."""
         args = tuple(_filled(item, fill) for item in self.args)
         kwargs = {name: _filled(item, fill) for name, item in self.kwargs.items()}
-        with self.settings.restored(), ExitStack() as stack:
+        with self.settings.restore() as stack:
             if self.random_state:
                 stack.callback(RandomState(self.random_state.generator).restore)
                 self.random_state.restore()

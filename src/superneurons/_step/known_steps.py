@@ -13,15 +13,15 @@ from superneurons._backends.base import Device
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
 from superneurons._memory.core import Core
-from superneurons._step.hosts import Hosts
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Location, Name
+from superneurons._plan.completion import complete
 from superneurons._plan.plan import Plan
 from superneurons._plan.planner import DraftSettings, Means, make_plan
 from superneurons._plan.simulator import Outcome
 from superneurons._plan.step import Step
-from superneurons._plan.stretches import complete
 from superneurons._plan.trace import Event, Host
+from superneurons._step.hosts import Hosts
 from superneurons._step.recorder import Recording
 from superneurons._step.traces import Traced, make_trace
 from superneurons._tiers.tiers import Tiers
@@ -118,7 +118,9 @@ class StepKind:
 
 
 class KnownSteps:
-    def __init__(self, device: Device, tiers: Tiers, core: Core, *, may_recompute: bool, may_page: bool) -> None:
+    def __init__(
+        self, device: Device, tiers: Tiers, core: Core, *, may_recompute: bool, may_page: bool
+    ) -> None:
         self._device, self._tiers = device, tiers
         self._hosts = Hosts(device, core)
         self._misses: deque[int] = deque(maxlen=_REMEMBERED_MISSES)

@@ -21,11 +21,11 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
 from superneurons._memory.records import Call, Version
-from superneurons._step.loaders import is_warming_up
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._plan.step import MIN_PAGE_BYTES
+from superneurons._step.loaders import is_warming_up
 from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
 from superneurons._step.storage_copies import copying_by_kernel
@@ -64,15 +64,16 @@ class Observer:
     # Ops
 
     def dispatch(
-        self, op: Op, args: Arguments, kwargs: Keywords, caller: FrameType | None, error: Exception | None = None
+        self,
+        op: Op,
+        args: Arguments,
+        kwargs: Keywords,
+        caller: FrameType | None,
+        error: Exception | None = None,
     ) -> Any:
-        """Runs an op for the program. After an `error` of its kernel, that may be `NotImplemented`."""
+        """Runs an op for the program. With an `error`, the core has tried, and was refused memory."""
         try:
-            if error is None:
-                return self.on_op(op, args, kwargs)
-            if (asked_bytes := self.runner.refused_bytes(error)) is None:
-                return NotImplemented
-            return self.tiling.rescue(op, args, kwargs, self.runner.shortage(op, args, kwargs, None, asked_bytes))
+            return self.tiling.rescue(op, args, kwargs, error) if error else self.on_op(op, args, kwargs)
         except KeyboardInterrupt:
             self.steps.abandon()
             raise
@@ -94,7 +95,9 @@ class Observer:
             return op.kernel(*args, **kwargs)
         if self.steps.early_update.untouchable:
             self.steps.early_update.check(op, args, kwargs)
-        result = self._slice_or(self._run_variant if op.has_variants else self._observe_or_rescue, op, args, kwargs)
+        result = self._slice_or(
+            self._run_variant if op.has_variants else self._observe_or_rescue, op, args, kwargs
+        )
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
                 self.pager.fix(tensor.untyped_storage(), self.runner.allocate)
@@ -331,9 +334,7 @@ class Observer:
     def running(self, function: type) -> Iterator[None]:
         """Surrounds the forward or the backward of a custom function."""
         is_compiled = private.is_compiled(function)
-        needs_room = (
-            is_compiled and self.store.is_limiting and not self._device.streams.is_capturing()
-        )
+        needs_room = is_compiled and self.store.is_limiting and not self._device.streams.is_capturing()
         with (
             self._device.room_for_compiled_code() if needs_room else nullcontext(),
             self.store.in_use.region(),

@@ -11,7 +11,12 @@ from superneurons._step.steps import Steps
 
 class Saver:
     def __init__(self, memory: Memory, steps: Steps) -> None:
-        self.steps, self.store, self.restorer, self.core = steps, memory.store, memory.restorer, memory.store.core
+        self.steps, self.store, self.restorer, self.core = (
+            steps,
+            memory.store,
+            memory.restorer,
+            memory.store.core,
+        )
         self._device, self._pager, self._writes = memory.device, memory.pager, memory.writes
 
     def pack(self, tensor: Tensor) -> Saved:

@@ -23,9 +23,9 @@ from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
 from superneurons._base.log import logger
 from superneurons._base.signals import Signals
+from superneurons._base.storages import counter_of
 from superneurons._base.tally import Tally
 from superneurons._memory.paging.pager import Pager
-from superneurons._base.storages import counter_of
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
 from superneurons._variants import optimizers
 from superneurons._variants.spent_gradients import GRADIENTS_ARE_USED, SpentGradient

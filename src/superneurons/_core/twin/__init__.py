@@ -7,5 +7,19 @@ from superneurons._core.twin.saves import hold, pack, unpack, view
 
 NAME = "Python"
 
-__all__ = ["argument", "drop", "hold", "is_running_kernel", "listen", "pack", "rebuild", "record", "replay"]
-__all__ += ["running_operands", "sample", "unpack", "view"]
+__all__ = [
+    "NAME",
+    "argument",
+    "drop",
+    "hold",
+    "is_running_kernel",
+    "listen",
+    "pack",
+    "rebuild",
+    "record",
+    "replay",
+    "running_operands",
+    "sample",
+    "unpack",
+    "view",
+]

@@ -49,7 +49,9 @@ def record(store: Store, op: Op, cost: OpCost, args: Arguments, kwargs: Keywords
     freeze = partial(_freeze, store, call)
     try:
         frozen = call.arguments = RecordedCall(
-            tuple(_layout_only(each, op) if at in unread else freeze(each, at) for at, each in enumerate(args)),
+            tuple(
+                _layout_only(each, op) if at in unread else freeze(each, at) for at, each in enumerate(args)
+            ),
             {name: freeze(each, -1) for name, each in kwargs.items()},
             settings=call.settings,
         )
@@ -107,7 +109,9 @@ def _layout_only(tensor: Tensor | None, op: Op) -> _Operand | None:
 
 def argument(call: Call, position: int) -> Any:
     item = call.arguments.args[position]
-    return item.layout if isinstance(item, _Operand) else Layout.of(item) if isinstance(item, Tensor) else item
+    return (
+        item.layout if isinstance(item, _Operand) else Layout.of(item) if isinstance(item, Tensor) else item
+    )
 
 
 def replay(restorer: Restorer, call: Call, storages: dict[Version, UntypedStorage]) -> list[Tensor]:

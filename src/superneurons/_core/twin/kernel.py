@@ -14,7 +14,7 @@ _observer: Observer | None = None
 _describe = cache(describe)
 
 
-def _kernel(overload: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (observer := _observer) is None or (op := _describe(overload)) is None:
         return private.pass_on(overload, keys, args, kwargs)
     with private.not_intercepting(), private.no_torch_function():

@@ -5,7 +5,7 @@ from collections import Counter
 
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.storages import as_bytes, host_bytes, unobserved
+from superneurons._base.storages import host_bytes, unobserved
 from superneurons._core.twin.calls import replay
 from superneurons._memory.records import IN_PLACE, Call, Entry, Location, Version
 from superneurons._memory.replay.recipes import find_recipe
@@ -121,9 +121,7 @@ class _Rebuild:
         if call.op.is_in_place:
             first = call.inputs[0]
             if first not in self._scratch or self._uses[first] > call.inputs.count(first):
-                original, storages[first] = storages[first], runner.allocate(first.size_bytes)
-                as_bytes(storages[first]).copy_(as_bytes(original))
-                del original
+                storages[first] = self._restorer.copy_of(storages[first])
         results = replay(self._restorer, call, storages)
         self._restorer.tally.replayed_ops += 1
         self._restorer.tally.replay_seconds += call.cost.seconds

@@ -10,8 +10,7 @@ from superneurons._base.storages import Layout, unobserved
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
 from superneurons._memory.codecs.vetting import Vetting
-from superneurons._memory.records import Entry
-from superneurons._memory.records import Saved
+from superneurons._memory.records import Entry, Saved
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.recording import default_generator

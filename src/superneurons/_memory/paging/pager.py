@@ -16,11 +16,11 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.heap import all_tensors
 from superneurons._base.sizes import MIB
+from superneurons._base.storages import counter_of
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
-from superneurons._base.storages import counter_of
 from superneurons._memory.store import Store, TryToAllocate
 from superneurons._plan.step import MIN_PAGE_BYTES
 

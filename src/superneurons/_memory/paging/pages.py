@@ -11,7 +11,7 @@ from superneurons._base.tally import Origin
 from superneurons._memory.paging.loans import Loans
 from superneurons._memory.records import Entry, Location, Version
 
-_pages: dict[int, Entry] = {}
+by_identity: dict[int, Entry] = {}
 _orphans: list[Copy] = []
 """These are mapped over memory that outlived a storage which borrowed it."""
 _new_orphans: list[Copy] = []
@@ -19,7 +19,7 @@ _new_orphans: list[Copy] = []
 
 
 def find(storage: UntypedStorage) -> Entry | None:
-    page = _pages.get(private.identity_of(storage))
+    page = by_identity.get(private.identity_of(storage))
     return page if page and page.version.live_storage() is storage else None
 
 
@@ -28,7 +28,7 @@ def known_pages(tensors: list[Tensor]) -> list[Entry]:
     found = []
     for tensor in tensors:
         try:
-            if page := _pages.get(private.storage_identity(tensor)):
+            if page := by_identity.get(private.storage_identity(tensor)):
                 found.append(page)
         except RuntimeError:
             continue  # It has no storage.
@@ -40,12 +40,12 @@ def is_out(storage: UntypedStorage) -> bool:
 
 
 def everything() -> list[Entry]:
-    return list(_pages.values())
+    return list(by_identity.values())
 
 
 def add(storage: UntypedStorage, origin: Origin) -> Entry:
     # The finalizer may run at exit, when this module's names have been cleared.
-    identity, pages, orphans, where = private.identity_of(storage), _pages, _new_orphans, Location
+    identity, pages, orphans, where = private.identity_of(storage), by_identity, _new_orphans, Location
     if orphans and not storage.resizable():
         release_unused_copies()  # A checkpoint that is loaded again can use the space of the last one.
 
@@ -78,4 +78,4 @@ is_lent = _loans.is_lent
 
 if hasattr(os, "register_at_fork"):
     # A child's tensors stay valid, but the copies are the parent's to manage.
-    os.register_at_fork(after_in_child=_pages.clear)
+    os.register_at_fork(after_in_child=by_identity.clear)

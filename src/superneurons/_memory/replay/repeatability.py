@@ -10,9 +10,9 @@ from torch import Tensor
 
 from superneurons._base.errors import BudgetError
 from superneurons._base.storages import unobserved
-from superneurons._ops.op import Arguments, tensors_in
 from superneurons._memory.records import Call
 from superneurons._memory.replay.restorer import Restorer
+from superneurons._ops.op import Arguments, tensors_in
 
 _COMPARED_RESULTS = 2
 """They are the output and the log-sum-exp. The rest hold a seed, or without dropout nothing at all."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
+from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory.records import UNREADABLE, Entry, Location, Version
 from superneurons._memory.runner import Runner
@@ -32,6 +33,12 @@ class Restorer:
                 assert entry.storage is not None
                 return entry.storage
         return store.core.rebuild(self, entry)
+
+    def copy_of(self, storage: UntypedStorage) -> UntypedStorage:
+        """Copies an operand that a replay will overwrite."""
+        with unobserved():
+            as_bytes(copy := self.runner.allocate(storage.nbytes())).copy_(as_bytes(storage))
+        return copy
 
     def check_source(self, version: Version, storage: UntypedStorage) -> None:
         """Raises if a source has changed since its fingerprint was taken."""

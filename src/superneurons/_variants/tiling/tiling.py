@@ -69,7 +69,7 @@ class Tiling:
         self._deferred, self._run_op = deferred, run_op
         self._is_wanted = is_wanted
         self.least_deferred_bytes = math.inf
-        self.least_failed_bytes: dict[Op, int] = {}
+        self.least_failed_bytes: dict[str, int] = {}
         self._unsliced = Streak()
         self._has_sliced_in_step = False
         self._has_side_nodes = False
@@ -126,7 +126,7 @@ class Tiling:
         if buffer is not None:
             if self._runner.is_exact:
                 raise with_remedy(error, _INEXACT_REMEDY) from None
-            self.least_failed_bytes[op] = largest_bytes
+            self.least_failed_bytes[op.name] = largest_bytes
             return self._write_product(buffer, op, args, kwargs)
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
@@ -140,7 +140,7 @@ class Tiling:
             self._unsliced.back_off()
         self._runner.is_slicing = True
         self.note_stream(tensors)
-        self.least_failed_bytes[op] = largest_bytes
+        self.least_failed_bytes[op.name] = largest_bytes
         if not is_in_optimizer(sys._getframe()):
             least_bytes = min(_DEFERRED_SHARE * largest_bytes, _MOST_WHOLE_SHARE * self._device.budget_bytes)
             self.least_deferred_bytes = min(self.least_deferred_bytes, least_bytes)
@@ -179,7 +179,7 @@ class Tiling:
         if self._runner.is_exact and op.name in _PRODUCTS:
             return False
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
-        if _largest_bytes(result_bytes, tensors) >= self.least_failed_bytes.get(op, math.inf):
+        if _largest_bytes(result_bytes, tensors) >= self.least_failed_bytes.get(op.name, math.inf):
             return True
         return result_bytes >= self.least_deferred_bytes and not is_in_optimizer(sys._getframe())
 

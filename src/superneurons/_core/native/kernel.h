@@ -1,0 +1,197 @@
+// Sees every op. It notes the writes and records the calls of most, and hands the rest to Python's observer.
+#pragma once
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "calls.h"
+
+namespace superneurons {
+
+constexpr DispatchKey kKey = DispatchKey::Fake;
+
+// The GIL guards it.
+inline Object& current_observer = *new Object;
+
+// Hashes what a call's cost depends on, which is what Python's table of costs goes by.
+inline size_t signature(size_t seed, const c10::IValue& item) {
+  if (item.isTensor() && item.toTensor().defined()) {
+    const at::Tensor& tensor = item.toTensor();
+    return c10::get_hash(seed, tensor.sizes(), tensor.scalar_type(), tensor.device());
+  }
+  if (item.isList())
+    for (const c10::IValue& each : item.toListRef()) seed = signature(seed, each);
+  if (item.isDevice()) return c10::get_hash(seed, item.toDevice());
+  if (item.isInt()) return c10::get_hash(seed, item.toInt());
+  return c10::get_hash(seed, item.isBool() ? item.toBool() : item.isDouble() && item.toDouble() != 0);
+}
+
+// Takes one op through the core. It holds the GIL, except while the kernel runs.
+class Observation {
+ public:
+  Observation(const Op& op, DispatchKeySet keys, Stack& stack) : op_(op), keys_(keys), stack_(stack) {}
+
+  void run() {
+    if (needs_observer()) return hand_over();
+    store_.python.add("clock"_, 1);
+    if (cost_ || op_.may_write) before();
+    bool is_paging = !!observer_["pager"_]["is_active"_];
+    if (is_paging && steps_["follower"_] && c10::GradMode::is_enabled()) note_weights();
+    auto kernel = [&] { op_.handle.redispatchBoxed(keys_, &stack_); };
+    if (Object shortage = run_kernel(runner_, op_, arguments_, operands_, kernel)) {
+      stack_.resize(stack_bottom_);
+      stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
+      return hand_over(shortage);
+    }
+    Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
+    if (call_ || !written_.empty()) after(results);
+    if (is_paging) list_for_paging(results);
+  }
+
+ private:
+  // Choosing who takes the op
+
+  bool needs_observer() {
+    if (steps_["recording"_] || op_.is_collective || op_.is_listwise || has_marked_operand()) return true;
+    if (runner_["is_slicing"_] && might_be_sliced()) return true;
+    // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
+    bool may_replay = op_.is_replayable && c10::GradMode::is_enabled() && observer_["may_recompute"_] &&
+                      !c10::impl::TorchDispatchModeTLS::stack_len();
+    if (may_replay) cost_ = find_cost();
+    if (cost_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, op_.is_tuned))) return true;
+    return needs_runner(store_, runner_, op_, operands_);
+  }
+
+  bool has_marked_operand() const {
+    for (const Object& marks : observer_["marks"_].items())
+      if (marks && std::ranges::any_of(operands_, [&](const at::Tensor& each) { return !!marks.get(identity_of(each)); }))
+        return true;
+    return false;
+  }
+
+  bool might_be_sliced() const {
+    Object tiling = observer_["tiling"_], cost = find_cost();
+    if (!cost || tiling["least_failed_bytes"_].get(op_.name) || std::ranges::any_of(arguments_, &c10::IValue::isStorage))
+      return true;
+    return cost["output_bytes"_].real() >= tiling["least_deferred_bytes"_].real();
+  }
+
+  // Returns None for an op that runs elsewhere, on unusual tensors, or in a compiler's trace.
+  Object find_cost() const {
+    constexpr int64_t kMostKept = 8192;
+    auto is_usual = [&](const at::Tensor& each) { return store_.is_plain(each) || is_plain(each, c10::kCPU); };
+    bool is_tracing = c10::impl::tls_local_dispatch_key_set().included_.has_backend(c10::BackendComponent::MetaBit);
+    if (is_tracing || !std::ranges::all_of(operands_, is_usual)) return {};
+    size_t hash = std::hash<const Op*>()(&op_);
+    for (const c10::IValue& item : arguments_) hash = signature(hash, item);
+    Object known = store_.device["costs"_]["by_hash"_], key = hash, cost = known.get(key);
+    if (cost.is_none()) {
+      PythonArguments python(op_, arguments_);
+      cost = store_.device.call("cost_of"_, op_.python, python.args, python.kwargs);
+      if (known.size() >= kMostKept) known.call("clear"_);
+      known.put(key, cost ? cost : false);
+    }
+    return cost;
+  }
+
+  void hand_over(const Object& shortage = {}) {
+    PythonArguments python(op_, arguments_);
+    PyFrameObject* frame = PyEval_GetFrame();
+    Object caller = frame ? reinterpret_cast<PyObject*>(frame) : Py_None;
+    return_from_python(op_, observer_.call("dispatch"_, op_.python, python.args, python.kwargs, caller, shortage), stack_);
+  }
+
+  // Before the kernel
+
+  void before() {
+    auto lock = store_.lock();
+    if (!steps_["recording"_]) store_.collect();
+    if (cost_) {
+      if (!steps_["follower"_] && store_.clock() > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
+      // Borrowed memory may be a mapped file, which has to be read in before a kernel reads it too fast.
+      for (const at::Tensor& tensor : operands_)
+        if (store_.is_plain(tensor) && !tensor.storage().resizable() && !store_.find(tensor))
+          observer_.call("version_of"_, wrap(tensor));
+      call_ = CallRecorder(store_, op_).record(op_.python, cost_, arguments_);
+    }
+    for (const at::Tensor& tensor : op_.written_tensors(arguments_))
+      if (Object old = store_.is_plain(tensor) ? store_.find(tensor) : Object()) written_.push_back(prepare_write(old));
+  }
+
+  // Gives a storage a new version. Only the old one of an entry may need a copy, which takes Python.
+  Object prepare_write(const Object& old) const {
+    Object storage = live_storage(old);
+    if (live_entry(old)) return observer_["writes"_].call("prepare"_, old, storage, op_.name);
+    if (old["was_replayed_from"_]) store_.share(storage);
+    return store_.succeed(old, storage, op_.name);
+  }
+
+  void note_weights() const {
+    for (const at::Tensor& tensor : operands_)
+      if (Object weight = tensor.requires_grad() && store_.is_plain(tensor) ? parameter_of(tensor) : Object(); !weight.is_none())
+        steps_["weights"_]["of_this_step"_].put(identity_of(tensor), weight);
+  }
+
+  // After the kernel
+
+  void after(const Tensors& results) const {
+    auto lock = store_.lock();
+    // An op may resize what it writes.
+    for (const Object& version : written_)
+      if (Object storage = live_storage(version); !storage.is_none()) version.set("size_bytes"_, storage_of(storage).nbytes());
+    if (!call_) return;
+    if (op_.is_in_place) attach(written_[0]);
+    for (size_t position = 0; position < results.size(); position++) {
+      const at::Tensor& tensor = results[position];
+      if (!store_.is_plain(tensor) || store_.find(tensor)) continue;
+      Object version = store_.track(tensor);
+      version.set("op_name"_, op_.name);
+      // Bytes that the result doesn't cover would come back different.
+      if (tensor.nbytes() != tensor.storage().nbytes()) continue;
+      version.set("result"_, position);
+      attach(version);
+    }
+  }
+
+  void attach(const Object& version) const {
+    call_["outputs"_].append(weak(version));
+    version.set("call"_, call_);
+  }
+
+  void list_for_paging(const Tensors& results) const {
+    if (Object follower = steps_["follower"_]; follower && follower["moves"_]) return;
+    Object large = new_list();
+    for (const at::Tensor& tensor : results)
+      if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real()) large.append(wrap(tensor));
+    if (!large) return;
+    auto lock = store_.lock();
+    observer_.call("list_results"_, op_.python, large);
+  }
+
+  const Op& op_;
+  DispatchKeySet keys_;
+  Stack& stack_;
+  size_t stack_bottom_ = stack_.size() - op_.handle.schema().arguments().size();
+  // The kernel takes its arguments off the stack, and a refused op needs them again.
+  Stack arguments_{stack_.begin() + stack_bottom_, stack_.end()};
+  Tensors operands_ = tensors_in(arguments_);
+  Object observer_ = current_observer, steps_ = observer_["steps"_], runner_ = observer_["runner"_];
+  Store store_{observer_["store"_]};
+  Object cost_, call_;
+  c10::SmallVector<Object, 2> written_;
+};
+
+inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
+  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey);
+  if (const Op* op = ops->find(handle)) {
+    c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+    py::gil_scoped_acquire gil;
+    if (!current_observer.is_none()) {
+      Privately privately;
+      return Observation(*op, keys, *stack).run();
+    }
+  }
+  // The key stays on for the ops that this one calls.
+  handle.redispatchBoxed(keys, stack);
+}
+
+}  // namespace superneurons

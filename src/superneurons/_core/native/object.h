@@ -1,0 +1,206 @@
+// Lets C++ work on Python's objects tersely and quickly. All of it needs the GIL.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/util/SmallVector.h>
+#include <pybind11/pybind11.h>
+#include <structmember.h>
+
+#include <algorithm>
+
+namespace superneurons {
+namespace py = pybind11;
+
+// `"size_bytes"_` is the name of an attribute. It is interned once, so looking it up hashes nothing.
+struct Name {
+  PyObject* text;
+};
+
+template <size_t kSize>
+struct Literal {
+  char text[kSize];
+  constexpr Literal(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+};
+
+template <Literal kLiteral>
+Name operator""_() {
+  static Name name{PyUnicode_InternFromString(kLiteral.text)};
+  return name;
+}
+
+inline void check(bool has_succeeded) {
+  if (!has_succeeded) throw py::error_already_set();
+}
+
+// Owns a reference. It is None by default, and is true or false as it would be in Python.
+class Object {
+ public:
+  Object() : Object(Py_None) {}
+  Object(py::handle object) : object_(py::reinterpret_borrow<py::object>(object)) {}
+  Object(PyObject* borrowed) : Object(py::handle(borrowed)) {}
+  Object(double value) : Object(own(PyFloat_FromDouble(value))) {}
+  template <std::integral Number>
+  Object(Number value) : Object(own(std::same_as<Number, bool> ? PyBool_FromLong(value) : PyLong_FromLongLong(value))) {}
+
+  static Object own(PyObject* result) {
+    check(result);
+    Object object(result);
+    Py_DECREF(result);
+    return object;
+  }
+
+  PyObject* ptr() const { return object_.ptr(); }
+  const py::object& python() const { return object_; }
+  bool is(const Object& other) const { return ptr() == other.ptr(); }
+  bool is_none() const { return ptr() == Py_None; }
+  explicit operator bool() const { return PyObject_IsTrue(ptr()) > 0; }
+  int64_t integer() const { return PyLong_AsLongLong(ptr()); }
+  double real() const { return PyFloat_AsDouble(ptr()); }
+
+  // Attributes and calls
+
+  Object operator[](Name name) const { return own(PyObject_GetAttr(ptr(), name.text)); }
+  void set(Name name, const Object& value) const { check(!PyObject_SetAttr(ptr(), name.text, value.ptr())); }
+  void add(Name name, int64_t amount) const { set(name, (*this)[name].integer() + amount); }
+
+  Object operator()(const auto&... arguments) const {
+    return own(PyObject_CallFunctionObjArgs(ptr(), Object(arguments).ptr()..., nullptr));
+  }
+  Object call(Name method, const auto&... arguments) const {
+    return own(PyObject_CallMethodObjArgs(ptr(), method.text, Object(arguments).ptr()..., nullptr));
+  }
+
+  // Returns what a weak reference refers to. It is None if that has died, or if this is None.
+  Object referent() const { return is_none() ? *this : (*this)(); }
+
+  // Lists and tuples
+
+  int64_t size() const { return PyObject_Size(ptr()); }
+  Object at(int64_t index) const { return own(PySequence_GetItem(ptr(), index)); }
+  void append(const Object& item) const { check(!PyList_Append(ptr(), item.ptr())); }
+
+  // Returns a copy, since another thread may change the list whenever Python runs. None has no items.
+  c10::SmallVector<Object, 4> items() const;
+
+  // Dictionaries
+
+  Object get(const Object& key) const {
+    PyObject* value = PyDict_GetItem(ptr(), key.ptr());
+    return value ? value : Py_None;
+  }
+  void put(const Object& key, const Object& value) const { check(!PyDict_SetItem(ptr(), key.ptr(), value.ptr())); }
+  Object pop(const Object& key) const {
+    Object value = get(key);
+    if (PyDict_DelItem(ptr(), key.ptr())) PyErr_Clear();
+    return value;
+  }
+
+ private:
+  py::object object_;
+};
+
+inline c10::SmallVector<Object, 4> Object::items() const {
+  if (is_none()) return {};
+  PyObject** first = PySequence_Fast_ITEMS(ptr());
+  return c10::SmallVector<Object, 4>(first, first + PySequence_Fast_GET_SIZE(ptr()));
+}
+
+inline Object import(const char* module) { return Object::own(PyImport_ImportModule(module)); }
+
+[[noreturn]] inline void raise(const Object& error) {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
+  throw py::error_already_set();
+}
+
+// A step's records form no cycles, and live long enough to reach the collector's oldest generation. There
+// they would set off a collection of the whole heap every few steps, so they are hidden from it.
+inline Object untracked(Object object) {
+  if (PyObject_GC_IsTracked(object.ptr())) PyObject_GC_UnTrack(object.ptr());
+  return object;
+}
+
+inline Object new_list() { return untracked(Object::own(PyList_New(0))); }
+
+inline Object new_tuple(const auto&... items) {
+  return untracked(Object::own(PyTuple_Pack(sizeof...(items), Object(items).ptr()...)));
+}
+
+inline Object weak(const Object& target, const Object& on_death = {}) {
+  return untracked(Object::own(PyWeakref_NewRef(target.ptr(), on_death.ptr())));
+}
+
+// Copies an instance of a class with slots, which is quicker than running its constructor.
+inline Object new_record(const Object& blank) {
+  PyTypeObject* type = Py_TYPE(blank.ptr());
+  Object record = Object::own(type->tp_alloc(type, 0));
+  auto slot = [](const Object& of, PyMemberDef* member) -> PyObject*& {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(of.ptr()) + member->offset);
+  };
+  for (PyMemberDef* member = type->tp_members; member->name; member++)
+    slot(record, member) = Py_XNewRef(slot(blank, member));
+  return untracked(record);
+}
+
+// Holds what the core takes from the package's modules.
+struct Package {
+  Object records = import("superneurons._memory.records");
+  Object torch_private = import("superneurons._base.torch_private");
+  Object recording = import("superneurons._ops.recording");
+  Object table = import("superneurons._memory.table");
+  Object describe = import("superneurons._ops.op")["describe"_];
+  Object layout = import("superneurons._base.storages")["Layout"_];
+  Object exposure = import("superneurons._base.storages")["Exposure"_];
+  Object pages = import("superneurons._memory.paging.pages")["by_identity"_];
+  Object hollow = import("superneurons._backends.hollow")["identities"_];
+  Object parameter = import("torch.nn")["Parameter"_], tensor = import("torch")["Tensor"_];
+  Object set_compiler = torch_private["set_compiler"_];
+
+  Object blank_version = records["Version"_](0, Py_None);
+  Object blank_entry = records["Entry"_](Py_None, 0);
+  Object blank_call = records["Call"_](0, Py_None, Py_None, Py_None);
+  Object blank_saved = records["Saved"_](Py_None, 0);
+
+  Object on_device = records["Location"_]["DEVICE"_], nowhere = records["Location"_]["NOWHERE"_];
+  Object drop = import("superneurons._plan.plan")["Verb"_]["DROP"_];
+  Object drop_each_time = import("superneurons._plan.plan")["Verb"_]["DROP_EACH_TIME"_];
+
+  int64_t in_place = records["IN_PLACE"_].integer();
+  int64_t small_source_bytes = import("superneurons._plan.step")["SMALL_SOURCE_BYTES"_].integer();
+  size_t max_recipe_ops = import("superneurons._plan.step")["MAX_RECIPE_OPS"_].integer();
+  int64_t max_saves = import("superneurons._step.steps")["MAX_OPS"_].integer();
+  double scale_drift = import("superneurons._step.follower")["SCALE_DRIFT"_].real();
+};
+
+// It is never freed, since static objects are destroyed after Python has ended.
+inline const Package* package;
+
+// Runs a method of an object when it goes out of scope, as the end of a `with` does.
+class Finally {
+ public:
+  Finally(Object target, Name method) : target_(target), method_(method) {}
+  ~Finally() {
+    PyObject* result = PyObject_CallMethodNoArgs(target_.ptr(), method_.text);
+    result ? Py_DECREF(result) : PyErr_WriteUnraisable(target_.ptr());
+  }
+
+ private:
+  Object target_;
+  Name method_;
+};
+
+// Keeps the program's torch functions, and the compiler, away from the Python that the core calls.
+class Privately {
+ public:
+  Privately() { Functions::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~Privately() {
+    Functions::set_disabled_state(functions_);
+    if (!compiler_.is_none()) package->set_compiler(compiler_);
+  }
+
+ private:
+  using Functions = at::impl::PythonTorchFunctionTLS;
+  at::impl::TorchFunctionDisabledState functions_ = Functions::get_disabled_state();
+  Object compiler_ = package->set_compiler(Py_None);
+};
+
+}  // namespace superneurons

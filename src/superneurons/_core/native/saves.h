@@ -1,0 +1,166 @@
+// Takes saved tensors from autograd, checks them against the step's tape, and gives them back.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include <typeindex>
+
+#include "replays.h"
+
+namespace superneurons {
+
+inline Object hold(const Store& store, const Object& saved) {
+  Object python = saved["tensor"_];
+  const at::Tensor& tensor = tensor_of(python);
+  Object entry = store.activation_of(store.track(tensor), wrap(tensor.storage()));
+  entry.set("last_used"_, store.python["clock"_]);
+  saved.set("layout"_, Layout::of(tensor).python());
+  if (!tensor.requires_grad()) saved.set("leaf"_, weak(python));
+
+  static auto& nothing = *new c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU));
+  c10::InferenceMode with_versions(false);
+  at::Tensor counter = Layout().over(nothing);
+  counter.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
+  saved.set("entry"_, entry);
+  saved.set("tensor"_, untracked(wrap(counter)));
+  return entry;
+}
+
+inline Object view(const Object& saved, const Object& storage, bool is_only_read) {
+  if (Object leaf = saved["leaf"_].referent(); !leaf.is_none()) return leaf;
+  at::Tensor tensor = Layout::of(saved["layout"_]).over(storage_of(storage));
+  // Sharing the counter matters if backward edits this, or is itself differentiated and saves it again.
+  if (!is_only_read && !tensor.is_inference())
+    tensor.unsafeGetTensorImpl()->set_version_counter(tensor_of(saved["tensor"_]).unsafeGetTensorImpl()->version_counter());
+  return wrap(tensor);
+}
+
+// Ticks
+
+// Returns the entry that one of a plan's activations has in this step, or None.
+inline Object entry_of(const Object& moves, const Object& value) {
+  Object saves = moves["saves"_];
+  for (const Object& number : moves["saves_of"_].get(value).items())
+    if (Object saved = number.integer() < saves.size() ? saves.at(number.integer()).referent() : Object())
+      return saved["entry"_];
+  return {};
+}
+
+// Carries out the plan's drops up to the tick of this save or load, if it has one. Python does all else.
+inline void reach(const Store& store, const Object& moves, Name ticks, const Object& number) {
+  Object found = moves ? moves[ticks].get(number) : Object();
+  if (found.is_none()) return;
+  int64_t tick = found.integer(), next = moves["next"_].integer();
+  bool needs_python = !!moves["unencoded"_];
+  for (Object instructions = moves["instructions"_]; !needs_python && next < instructions.size(); next++) {
+    Object instruction = instructions.at(next), verb = instruction["verb"_];
+    if (instruction["tick"_].integer() > tick) break;
+    if ((needs_python = !verb.is(package->drop) && !verb.is(package->drop_each_time))) break;
+    if (Object entry = entry_of(moves, instruction["value"_])) {
+      entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
+      drop(store, entry);
+    }
+  }
+  moves.set("next"_, next);
+  if (needs_python || moves["fetches"_]) moves.call("reach"_, found);
+  else moves.set("tick"_, std::max(tick, moves["tick"_].integer()));
+}
+
+// Saves
+
+inline Object new_saved(const Object& tensor) {
+  Object saved = new_record(package->blank_saved);
+  saved.set("tensor"_, tensor);
+  saved.set("version"_, tensor_of(tensor)._version());
+  return saved;
+}
+
+// Adds a save to a step that goes on as it has, with the same plan. Otherwise it returns false.
+inline bool follow(const Object& follower, const Object& saved, const at::Tensor& tensor) {
+  Object saves = follower["saves"_], kind = follower["kind"_];
+  Object save = new_tuple(wrap(tensor.scalar_type()), tensor.dim(), tensor.requires_grad());
+  int64_t number = saves.size(), size_bytes = tensor.nbytes();
+  bool was_abandoned = 2 * (follower["deaths"_].size() - follower["loads"_].integer()) > number;
+  if (was_abandoned || number > package->max_saves) return false;
+  if (kind) {
+    if (number >= kind["saves"_].size() || !kind["saves"_].at(number).python().equal(save.python())) return false;
+    int64_t scaling_bytes = follower["scaling_bytes"_].integer() + (kind["scales"_].at(number) ? size_bytes : 0);
+    double traced_bytes = kind["scaling_bytes_so_far"_].at(number).real();
+    double scale = traced_bytes ? std::max<int64_t>(scaling_bytes, 1) / traced_bytes : 1;
+    if (std::abs(follower["scale"_].real() / scale - 1) >= package->scale_drift) return false;
+    follower.set("scaling_bytes"_, scaling_bytes);
+    save = kind["saves"_].at(number);
+  }
+  saved.set("step"_, follower["token"_]);
+  saved.set("number"_, number);
+  saves.append(save);
+  follower["sizes"_].append(size_bytes);
+  follower["saved"_].append(weak(saved, follower["on_death"_]));
+  return true;
+}
+
+inline Object pack(const Object& saver, const Object& python) {
+  const at::Tensor& tensor = tensor_of(python);
+  if ((tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none()) return new_saved(python);
+  Store store{saver["store"_]};
+  if (Object steps = saver["steps"_]; steps["follower"_] && store.is_on_main()) {
+    // Holding an op's own output would tie it and its node in a cycle.
+    if (!store.is_plain(tensor)) return new_saved(tensor.is_leaf() ? python : wrap(tensor.detach()));
+    auto lock = store.lock();
+    Object follower = steps["follower"_], saved = new_saved(python);
+    if (follower && !steps["recording"_] && !steps["encoder"_] && follow(follower, saved, tensor)) {
+      store.python.add("clock"_, 1);
+      store.collect();
+      Object version = hold(store, saved)["version"_], number = saved["number"_];
+      if (Object kind = follower["kind"_]) {
+        Object origin = kind["origins"_].at(number.integer());
+        version.set("module"_, origin["module"_]);
+        version.set("op_name"_, origin["op"_]);
+      }
+      reach(store, follower["moves"_], "save_ticks"_, number);
+      return saved;
+    }
+  }
+  return saver.call("pack"_, python);
+}
+
+// Loads
+
+inline bool is_in_builtin_backward() {
+  static auto& verdicts = *new std::unordered_map<std::type_index, bool>;
+  auto node = torch::autograd::get_current_node();
+  if (!node) return false;
+  std::type_index type = typeid(*node.get());
+  if (!verdicts.contains(type)) verdicts.emplace(type, package->torch_private["is_in_builtin_backward"_]());
+  return verdicts[type];
+}
+
+// Counts a load in the middle of a backward pass that isn't being recorded. Otherwise it returns false.
+inline bool count_load(const Store& store, const Object& steps, const Object& saved) {
+  auto lock = store.lock();
+  Object follower = steps["follower"_];
+  if (!follower || !follower["loads"_] || steps["recording"_]) return false;
+  store.python.add("clock"_, 1);
+  store.collect();
+  if (saved["step"_].is(follower["token"_]) && !saved["was_loaded"_]) {
+    saved.set("was_loaded"_, true);
+    follower.add("loads"_, 1);
+    reach(store, follower["moves"_], "load_ticks"_, saved["number"_]);
+  }
+  if (steps["reclaimer"_]["unplanned"_]["offloads"_]) steps["executor"_].call("prefetch_unplanned"_);
+  return true;
+}
+
+inline Object unpack(const Object& saver, const Object& saved) {
+  Object tensor = saved["tensor"_], entry = saved["entry"_], steps = saver["steps"_], restorer = saver["restorer"_];
+  bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
+  if (is_unchanged && !entry) return tensor;
+  Store store{saver["store"_]};
+  if (!is_unchanged || !is_in_builtin_backward() || !count_load(store, steps, saved)) return saver.call("unpack"_, saved);
+  entry.set("last_used"_, store.python["clock"_]);
+  if (entry["storage"_].is_none() && restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
+    steps.call("check_for_thrashing"_);
+  return view(saved, restore(store, restorer, entry), !c10::GradMode::is_enabled());
+}
+
+}  // namespace superneurons

@@ -1,0 +1,126 @@
+// Keeps the store's lists of versions and entries. Each method does what its namesake in Python does.
+#pragma once
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "tensors.h"
+
+namespace superneurons {
+
+inline Object live_storage(const Object& version) { return version["storage"_].referent(); }
+inline Object live_entry(const Object& version) { return version["entry"_].referent(); }
+
+struct Store {
+  Object python;
+  Object device = python["device"_], tracker = python["tracker"_], table = python["table"_];
+  c10::Device where = reinterpret_cast<THPDevice*>(device["torch_device"_].ptr())->device;
+
+  [[nodiscard]] Finally lock() const {
+    Object lock = python["lock"_];
+    lock.call("acquire"_);
+    return {lock, "release"_};
+  }
+
+  int64_t clock() const { return python["clock"_].integer(); }
+  bool is_plain(const at::Tensor& tensor) const { return superneurons::is_plain(tensor, where); }
+
+  // Streams
+
+  bool is_on_main() const {
+    if (where.is_cpu()) return true;
+    bool is_default = c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id() == 0;
+    return is_default ? !!device["streams"_]["is_default_main"_] : !!device["streams"_].call("is_on_main"_);
+  }
+
+  void share(const Object& storage) const {
+    if (device["streams"_]["has_side_streams"_] || !is_on_main()) device["streams"_].call("share"_, storage);
+  }
+
+  // Versions
+
+  // It gives no storage a Python object, which autograd would count as a second owner.
+  Object find(const at::Tensor& tensor) const {
+    Object version = tracker["by_identity"_].get(identity_of(tensor));
+    Object storage = version ? live_storage(version) : Object();
+    return !storage.is_none() && identity_of(storage_of(storage)) == identity_of(tensor) ? version : Object();
+  }
+
+  Object track(const at::Tensor& tensor) const {
+    if (Object version = find(tensor)) return version;
+    if (!tensor.storage().resizable()) return tracker.call("adopt"_, wrap(tensor.storage()));
+    Object version = new_record(package->blank_version);
+    version.set("size_bytes"_, tensor.storage().nbytes());
+    bind(version, wrap(tensor.storage()));
+    return version;
+  }
+
+  void bind(const Object& version, const Object& storage) const {
+    version.set("storage"_, weak(storage, tracker["on_death"_]));
+    list(version, storage);
+  }
+
+  void list(const Object& version, const Object& storage) const {
+    Object identity = identity_of(storage_of(storage));
+    tracker["watched"_].put(version["storage"_], new_tuple(identity, version));
+    tracker["by_identity"_].put(identity, version);
+  }
+
+  Object succeed(const Object& old, const Object& storage, const Object& op_name) const {
+    Object version = new_record(package->blank_version);
+    for (Name name : {"size_bytes"_, "storage"_, "module"_, "exposure"_, "owns_memory"_, "name"_})
+      version.set(name, old[name]);
+    version.set("op_name"_, op_name);
+    list(version, storage);
+    old.set("storage"_, {});
+    return version;
+  }
+
+  // Forgets what has died. A step that is being recorded has Python do this, to write the deaths down.
+  void collect() const {
+    for (Object deaths = tracker["deaths"_]; deaths.size();) {
+      Object watched = tracker["watched"_].pop(deaths.call("popleft"_));
+      if (!watched) continue;
+      Object identity = watched.at(0), version = watched.at(1), storage = live_storage(version);
+      bool is_reused = !storage.is_none() && identity_of(storage_of(storage)) == identity.integer();
+      if (tracker["by_identity"_].get(identity).is(version) && !is_reused) tracker["by_identity"_].pop(identity);
+    }
+    for (Object deaths = table["deaths"_]; deaths.size();) {
+      Object reference = deaths.call("popleft"_);
+      for (Name list : {"maybe_resident"_, "page_references"_, "activations"_}) table[list].pop(reference);
+    }
+  }
+
+  // Entries
+
+  Object activation_of(const Object& version, const Object& storage) const {
+    if (Object entry = live_entry(version)) return entry;
+    Object entry = new_record(package->blank_entry), reference = weak(entry, table["on_death"_]);
+    entry.set("version"_, version);
+    entry.set("size_bytes"_, version["size_bytes"_]);
+    entry.set("storage"_, storage);
+    version.set("entry"_, reference);
+    table["maybe_resident"_].put(reference, {});
+    table["activations"_].put(reference, version);
+    return entry;
+  }
+
+  bool is_idle(const Object& entry) const {
+    Object storage = entry["storage"_];
+    // The two references are the entry's and this one.
+    if (storage.is_none() || Py_REFCNT(storage.ptr()) != 2 || storage_of(storage).use_count() != 1) return false;
+    Object page = package->pages.get(identity_of(storage_of(storage)));
+    return entry["version"_]["owns_memory"_] && !(page && page["is_away"_]);
+  }
+
+  void install(const Object& entry, const Object& storage) const {
+    share(storage);
+    table["maybe_resident"_].put(entry["version"_]["entry"_], {});
+    bind(entry["version"_], storage);
+    entry.set("size_bytes"_, storage_of(storage).nbytes());
+    entry.set("location"_, package->on_device);
+    entry.set("storage"_, storage);
+    entry.set("sources"_, {});
+  }
+};
+
+}  // namespace superneurons
