@@ -75,6 +75,7 @@ class Reclaimer:
         size_bytes, tiers = max(size_bytes, BATCH_BYTES), self._tiers
         if self._store.free_leaving(size_bytes):
             return True
+        self._store.hold_all()
         tiers.reap()
         has_failed_before = tiers.failure is not None
         # Copies may be all that holds some storages, and keep others from counting as idle.
@@ -131,6 +132,7 @@ class Reclaimer:
         store = self._store
         with store.lock:
             if was_short := store.is_limiting and self.reclaims > 0:
+                store.hold_all()
                 self._tiers.drain()
                 for entry in store.table.resident():
                     if not entry.is_state:
@@ -165,6 +167,7 @@ class Reclaimer:
         with self._store.lock:
             if not self._store.is_limiting:
                 return False
+            self._store.hold_all()
             self.unplanned.cleared_bytes.append(clearing.size_bytes)
             return Occupants(self._store, self._pager).clear_range(clearing, self._displace)
 

@@ -198,6 +198,8 @@ class Saved:
     """Among that step's saves."""
     was_loaded: bool = False
     place: Place | None = None
+    origin: Origin | None = None
+    """From the trace, in a step that isn't being recorded."""
 
     # Only looked into with a tolerance
 

@@ -27,7 +27,7 @@ from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
 from superneurons._memory.in_use import InUse
 from superneurons._memory.paging import pages
-from superneurons._memory.records import Entry, Location
+from superneurons._memory.records import Entry, Location, Saved
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
@@ -47,7 +47,18 @@ class Store:
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
         self.clock = 0
         """Advances with each op that is seen, and each save and load."""
+        self.expects_to_fit = False
+        """Whether the core may do without recording calls, and leave saved tensors with autograd."""
+        self.unheld: list[weakref.ref[Saved]] = []
+        """Those that it has left, oldest first."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
+
+    def hold_all(self) -> None:
+        """Takes the saved tensors that were left with autograd, and all later ones. Any thread may."""
+        self.expects_to_fit, unheld, self.unheld = False, self.unheld, []
+        for age, reference in enumerate(reversed(unheld)):
+            if (saved := reference()) and self.device.is_plain(saved.tensor):
+                self.core.hold(self, saved).last_used = self.clock - age
 
     def is_idle(self, entry: Entry) -> bool:
         """Returns whether letting go of an entry's storage would free memory."""
@@ -191,6 +202,7 @@ class Store:
             spill.written.cancel()
 
     def end_step(self) -> None:
+        self.hold_all()
         self._leaving = deque(map(weakref.ref, sorted(self.leaving(), key=lambda entry: entry.last_used)))
         self.in_use.end_step()
 

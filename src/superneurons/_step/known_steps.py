@@ -33,7 +33,8 @@ _MAX_PLANS = 16
 _REMEMBERED_MISSES = _RECORDINGS_PER_MISS = 16
 """If an unknown step comes twice among so many, up to so many steps are recorded to catch it."""
 _RECORDED_SIGHTINGS = (2, 16, 256)
-"""A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up."""
+"""A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up. Only a
+CPU's times go on changing after that."""
 _BRIEF_EFFORT = 0.2
 """The planner's effort for a plan that serves one step, until its ops have been timed again."""
 _SCALE_STEP = 1.12
@@ -82,7 +83,10 @@ class Planned:
 class StepKind:
     """Steps that save tensors of the same types in the same order, whatever their shapes."""
 
-    def __init__(self, recording: Recording, saves: Saves, sizes: list[int], sightings: int) -> None:
+    def __init__(
+        self, recording: Recording, saves: Saves, sizes: list[int], sightings: int, *, is_on_cpu: bool
+    ) -> None:
+        self._is_on_cpu = is_on_cpu
         self.recording = recording
         self.saves = saves
         self.saved_bytes = sum(sizes)
@@ -114,7 +118,10 @@ class StepKind:
     @property
     def is_due_for_recording(self) -> bool:
         """Says whether to record the next such step. Where shapes vary, a new trace would be no better."""
-        return self.is_stale or self.sightings + 1 in _RECORDED_SIGHTINGS[: 1 if self.varies else None]
+        return (
+            self.is_stale
+            or self.sightings + 1 in _RECORDED_SIGHTINGS[: None if self._is_on_cpu and not self.varies else 1]
+        )
 
 
 class KnownSteps:
@@ -179,7 +186,9 @@ class KnownSteps:
 
     def learn(self, recording: Recording, saves: Saves, sizes: list[int]) -> StepKind:
         earlier, self._recordings_due = self._kinds.get(saves), 0
-        kind = StepKind(recording, saves, sizes, earlier.sightings if earlier else 0)
+        kind = StepKind(
+            recording, saves, sizes, earlier.sightings if earlier else 0, is_on_cpu=self._device.runs_on_host
+        )
         kind.hole_bytes = earlier.hole_bytes if earlier else 0
         # A step that adds to gradients needs them back, and so its plan also serves one that makes them.
         is_lesser = earlier and earlier.accumulates and not kind.accumulates and not earlier.is_stale

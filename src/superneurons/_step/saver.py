@@ -50,12 +50,14 @@ class Saver:
 
     def unpack(self, saved: Saved) -> Tensor:
         with private.no_torch_function():
-            if private.version_of(saved.tensor) != saved.version:
+            # The tensor is read first, since another thread may hand it to the store at any time.
+            if private.version_of(tensor := saved.tensor) != saved.version:
                 raise _modified_error(saved)
+            if saved.step is not None:
+                with self.store.lock:
+                    self.steps.on_load(saved)
             if (entry := saved.entry) is None:
-                return saved.tensor
-            with self.store.lock:
-                self.steps.on_load(saved, entry)
+                return tensor
             entry.last_used = self.store.clock
             if entry.storage is None:
                 self.steps.check_for_thrashing()

@@ -99,18 +99,27 @@ class Steps:
             recording.poll_releases(store.is_idle)
             if not store.tracker.find(storage := tensor.untyped_storage()):
                 recording.add_unseen_result(store.tracker.adopt(storage))
+        elif follower.kind:
+            saved.origin = follower.kind.origins[saved.number]
+        if store.expects_to_fit and not self._expects_to_fit(follower):
+            store.hold_all()
+        store.expects_to_fit |= not saved.number and self._expects_to_fit(follower)
         entry = store.core.hold(store, saved)
         if self.encoder:
             entry.saves = [*(entry.saves or ()), weakref.ref(saved)]
         if recording:
             recording.add_save(entry, saved.number, packing_of(store.core, entry.version))
             saved.place = current_place()
-        elif follower.kind:
-            entry.version.module, entry.version.op_name = follower.kind.origins[saved.number]
         if (moves := follower.moves) and (tick := moves.save_ticks.get(saved.number)) is not None:
             moves.reach(tick)
 
-    def on_load(self, saved: Saved, entry: Entry) -> None:
+    def _expects_to_fit(self, follower: Follower) -> bool:
+        """Says whether a step's plan has nothing to do, and offloading could rescue it if that is wrong."""
+        if self.recording or self.encoder or not follower.kind or not follower.moves or follower.planned:
+            return False
+        return self._memory.tiers.could_take(int(follower.kind.saved_bytes * follower.scale))
+
+    def on_load(self, saved: Saved) -> None:
         self._store.clock += 1
         self.collect()
         if (follower := self.follower) is None:
@@ -120,7 +129,7 @@ class Steps:
                 self._begin_backward(follower)
             saved.was_loaded = True
             follower.loads += 1
-        if recording := self.recording:
+        if (recording := self.recording) and (entry := saved.entry):
             recording.poll_releases(self._store.is_idle)
             recording.place = saved.place or recording.place
             if self.encoder:

@@ -24,11 +24,12 @@ def group_bytes(device: Device, pager: Pager) -> int:
 
 def _slices(lists: Sequence[Sequence[Any]], limit_bytes: int, *, has_two_paths: bool = True) -> list[slice]:
     starts, total_bytes = [0], 0
-    for position, row in enumerate(zip(*lists, strict=True)):
-        # No part has only tensors without dimensions, which could take another path than the whole list.
-        row_bytes = sum(
-            item.numel() * item.itemsize for item in row if isinstance(item, Tensor) and item.ndim
-        )
+    # No part has only tensors without dimensions, which could take another path than the whole list.
+    sizes = (
+        [item.numel() * item.itemsize if isinstance(item, Tensor) and item.ndim else 0 for item in items]
+        for items in lists
+    )
+    for position, row_bytes in enumerate(map(sum, zip(*sizes, strict=True))):
         if total_bytes and row_bytes and total_bytes + row_bytes > limit_bytes:
             starts.append(position)
             total_bytes = 0

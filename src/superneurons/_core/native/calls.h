@@ -6,6 +6,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <cfloat>
+#include <deque>
 
 #include "runner.h"
 
@@ -13,21 +14,23 @@ namespace superneurons {
 
 // Returns Python's record of the settings. Reading them there is slow, so it is done only once they change.
 inline Object current_settings(c10::Device device, bool is_tuned) {
-  constexpr size_t kMostKept = 64;
-  static auto& known = *new std::unordered_map<std::string, Object>;
+  constexpr size_t kMostKept = 16;
+  static auto& known = *new std::deque<std::pair<std::string, Object>>;
   volatile double smallest_normal = DBL_MIN;
   int64_t others[] = {int(device.type()), is_tuned, int(c10::get_default_dtype_as_scalartype()), at::get_num_threads(),
                       smallest_normal / 2 == 0, 0};
-  Object device_type = (device.is_cpu() ? "cpu"_ : "cuda"_).text;
+  Object device_type = (device.is_cpu() ? "cpu"_ : "cuda"_)->text;
   if (is_tuned)
     for (const Object& setting : package->torch_private["SETTINGS_OUTSIDE_CONTEXT"_].get(device_type).items())
       others[5] = c10::hash_combine(others[5], PyObject_Hash(setting["get"_]().ptr()));
-  std::string key(reinterpret_cast<const char*>(&at::globalContext()), sizeof(at::Context));
-  key.append(reinterpret_cast<const char*>(others), sizeof(others));
-  if (auto found = known.find(key); found != known.end()) return found->second;
+  std::string_view context(reinterpret_cast<const char*>(&at::globalContext()), sizeof(at::Context));
+  std::string_view rest(reinterpret_cast<const char*>(others), sizeof(others));
+  for (const auto& [key, settings] : known)
+    if (key.ends_with(rest) && key.starts_with(context)) return settings;
+  std::string key = std::string(context).append(rest);
   Object settings = package->recording["current_settings"_](device_type, is_tuned);
-  if (known.size() == kMostKept) known.erase(known.begin());
-  return known[key] = settings;
+  if (known.size() == kMostKept) known.pop_back();
+  return known.emplace_front(key, settings).second;
 }
 
 // Stands for a tensor among a call's arguments. Without a version, only its layout matters.
@@ -201,7 +204,7 @@ inline Tensors replay(const Store& store, const Object& runner, const Object& ca
 
   std::optional<Finally> settings;
   if (!call["settings"_].is(current_settings(store.where, op.is_tuned)))
-    settings.emplace(call["settings"_].call("restore"_), "close"_);
+    settings.emplace(call["settings"_].call("restore"_)["close"_]);
   std::optional<Rewind> random_state;
   if (recorded.generator.defined() && !op.generator) random_state.emplace(recorded.generator, recorded.random_state);
 

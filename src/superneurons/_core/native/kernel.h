@@ -9,8 +9,15 @@ namespace superneurons {
 
 constexpr DispatchKey kKey = DispatchKey::Fake;
 
+// Holds those parts of Python's observer that every op looks at.
+struct Observer {
+  Object python, store = python["store"_], steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
+  c10::SmallVector<Object, 4> marks = python["marks"_].items();
+  bool may_recompute{python["may_recompute"_]};
+};
+
 // The GIL guards it.
-inline Object& current_observer = *new Object;
+inline auto& current_observer = *new std::shared_ptr<Observer>;
 
 // Hashes what a call's cost depends on, which is what Python's table of costs goes by.
 inline size_t signature(size_t seed, const c10::IValue& item) {
@@ -34,16 +41,18 @@ class Observation {
     if (needs_observer()) return hand_over();
     store_.python.add("clock"_, 1);
     if (cost_ || op_.may_write) before();
-    bool is_paging = !!observer_["pager"_]["is_active"_];
+    bool is_paging = !!observer_->pager["is_active"_];
     if (is_paging && steps_["follower"_] && c10::GradMode::is_enabled()) note_weights();
     auto kernel = [&] { op_.handle.redispatchBoxed(keys_, &stack_); };
     if (Object shortage = run_kernel(runner_, op_, arguments_, operands_, kernel)) {
       stack_.resize(stack_bottom_);
       stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
-      return hand_over(shortage);
+      // A list may yet fit in parts.
+      return hand_over(op_.is_listwise && !op_.may_write ? Object() : shortage);
     }
+    if (!call_ && written_.empty() && !is_paging) return;
     Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
-    if (call_ || !written_.empty()) after(results);
+    after(results);
     if (is_paging) list_for_paging(results);
   }
 
@@ -51,25 +60,26 @@ class Observation {
   // Choosing who takes the op
 
   bool needs_observer() {
-    if (steps_["recording"_] || op_.is_collective || op_.is_listwise || has_marked_operand()) return true;
+    if (steps_["recording"_] || op_.is_collective || has_marked_operand()) return true;
+    if (op_.is_listwise && (observer_->pager["is_active"_] || runner_["is_slicing"_])) return true;
     if (runner_["is_slicing"_] && might_be_sliced()) return true;
     // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
-    bool may_replay = op_.is_replayable && c10::GradMode::is_enabled() && observer_["may_recompute"_] &&
-                      !c10::impl::TorchDispatchModeTLS::stack_len();
+    bool may_replay = op_.is_replayable && c10::GradMode::is_enabled() && observer_->may_recompute &&
+                      !c10::impl::TorchDispatchModeTLS::stack_len() && !store_.python["expects_to_fit"_];
     if (may_replay) cost_ = find_cost();
     if (cost_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, op_.is_tuned))) return true;
     return needs_runner(store_, runner_, op_, operands_);
   }
 
   bool has_marked_operand() const {
-    for (const Object& marks : observer_["marks"_].items())
+    for (const Object& marks : observer_->marks)
       if (marks && std::ranges::any_of(operands_, [&](const at::Tensor& each) { return !!marks.get(identity_of(each)); }))
         return true;
     return false;
   }
 
   bool might_be_sliced() const {
-    Object tiling = observer_["tiling"_], cost = find_cost();
+    Object tiling = observer_->python["tiling"_], cost = find_cost();
     if (!cost || tiling["least_failed_bytes"_].get(op_.name) || std::ranges::any_of(arguments_, &c10::IValue::isStorage))
       return true;
     return cost["output_bytes"_].real() >= tiling["least_deferred_bytes"_].real();
@@ -97,7 +107,7 @@ class Observation {
     PythonArguments python(op_, arguments_);
     PyFrameObject* frame = PyEval_GetFrame();
     Object caller = frame ? reinterpret_cast<PyObject*>(frame) : Py_None;
-    return_from_python(op_, observer_.call("dispatch"_, op_.python, python.args, python.kwargs, caller, shortage), stack_);
+    return_from_python(op_, observer_->python.call("dispatch"_, op_.python, python.args, python.kwargs, caller, shortage), stack_);
   }
 
   // Before the kernel
@@ -110,7 +120,7 @@ class Observation {
       // Borrowed memory may be a mapped file, which has to be read in before a kernel reads it too fast.
       for (const at::Tensor& tensor : operands_)
         if (store_.is_plain(tensor) && !tensor.storage().resizable() && !store_.find(tensor))
-          observer_.call("version_of"_, wrap(tensor));
+          observer_->python.call("version_of"_, wrap(tensor));
       call_ = CallRecorder(store_, op_).record(op_.python, cost_, arguments_);
     }
     for (const at::Tensor& tensor : op_.written_tensors(arguments_))
@@ -120,7 +130,7 @@ class Observation {
   // Gives a storage a new version. Only the old one of an entry may need a copy, which takes Python.
   Object prepare_write(const Object& old) const {
     Object storage = live_storage(old);
-    if (live_entry(old)) return observer_["writes"_].call("prepare"_, old, storage, op_.name);
+    if (live_entry(old)) return observer_->python["writes"_].call("prepare"_, old, storage, op_.name);
     if (old["was_replayed_from"_]) store_.share(storage);
     return store_.succeed(old, storage, op_.name);
   }
@@ -164,7 +174,7 @@ class Observation {
       if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real()) large.append(wrap(tensor));
     if (!large) return;
     auto lock = store_.lock();
-    observer_.call("list_results"_, op_.python, large);
+    observer_->python.call("list_results"_, op_.python, large);
   }
 
   const Op& op_;
@@ -174,8 +184,11 @@ class Observation {
   // The kernel takes its arguments off the stack, and a refused op needs them again.
   Stack arguments_{stack_.begin() + stack_bottom_, stack_.end()};
   Tensors operands_ = tensors_in(arguments_);
-  Object observer_ = current_observer, steps_ = observer_["steps"_], runner_ = observer_["runner"_];
-  Store store_{observer_["store"_]};
+  // Another thread may end the budget while the kernel runs.
+  std::shared_ptr<const Observer> observer_ = current_observer;
+  std::shared_ptr<const Store> held_store_ = Store::of(observer_->store);
+  const Store& store_ = *held_store_;
+  const Object &steps_ = observer_->steps, &runner_ = observer_->runner;
   Object cost_, call_;
   c10::SmallVector<Object, 2> written_;
 };
@@ -185,7 +198,7 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   if (const Op* op = ops->find(handle)) {
     c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
     py::gil_scoped_acquire gil;
-    if (!current_observer.is_none()) {
+    if (current_observer) {
       Privately privately;
       return Observation(*op, keys, *stack).run();
     }

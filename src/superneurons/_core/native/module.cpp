@@ -22,7 +22,8 @@ void listen(Object observer) {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
   }
-  current_observer = observer;
+  Store::in_force = observer ? std::make_shared<Store>(Store{observer["store"_]}) : nullptr;
+  current_observer = observer ? std::make_shared<Observer>(Observer{observer}) : nullptr;
 }
 
 Object list_of(const Tensors& tensors) {
@@ -48,19 +49,19 @@ PYBIND11_MODULE(superneurons_core, module) {
 
   define("record", [](Object store, Object python_op, Object cost, Object args, Object kwargs) {
     const Op& op = ops->find(python_op);
-    return CallRecorder(Store{store}, op).record(python_op, cost, from_python(op, args, kwargs));
+    return CallRecorder(*Store::of(store), op).record(python_op, cost, from_python(op, args, kwargs));
   });
   define("argument", [](Object call, size_t position) { return argument_of(call, position); });
   define("replay", [](Object restorer, Object call, Object storages) {
-    return list_of(replay(Store{restorer["store"_]}, restorer["runner"_], call, storages));
+    return list_of(replay(*Store::of(restorer["store"_]), restorer["runner"_], call, storages));
   });
 
-  define("pack", [](Object saver, Object tensor) { return Privately(), pack(saver, tensor); });
-  define("unpack", [](Object saver, Object saved) { return Privately(), unpack(saver, saved); });
-  define("hold", [](Object store, Object saved) { return hold(Store{store}, saved); });
+  define("pack", [](Object saver, Object tensor) { return Privately(), pack(*Store::of(saver["store"_]), saver, tensor); });
+  define("unpack", [](Object saver, Object saved) { return Privately(), unpack(*Store::of(saver["store"_]), saver, saved); });
+  define("hold", [](Object store, Object saved) { return hold(*Store::of(store), saved); });
   define("view", [](Object saved, Object storage, bool is_only_read) { return view(saved, storage, is_only_read); });
-  define("drop", [](Object store, Object entry) { return drop(Store{store}, entry); });
-  define("rebuild", [](Object restorer, Object entry) { return Rebuild(Store{restorer["store"_]}, restorer, entry).run(); });
+  define("drop", [](Object store, Object entry) { return drop(*Store::of(store), entry); });
+  define("rebuild", [](Object restorer, Object entry) { return Rebuild(*Store::of(restorer["store"_]), restorer, entry).run(); });
   define("sample", [](Object storage) { return sample(storage_of(storage)); });
 }
 

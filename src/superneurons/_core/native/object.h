@@ -5,16 +5,34 @@
 #include <c10/util/SmallVector.h>
 #include <pybind11/pybind11.h>
 #include <structmember.h>
+#include <torch/csrc/utils/pythoncapi_compat.h>
 
 #include <algorithm>
 
 namespace superneurons {
 namespace py = pybind11;
 
-// `"size_bytes"_` is the name of an attribute. It is interned once, so looking it up hashes nothing.
-struct Name {
+// `"size_bytes"_` is the name of an attribute. It remembers where the classes that it has met keep that.
+struct Attribute {
   PyObject* text;
+  std::vector<std::pair<PyTypeObject*, Py_ssize_t>> offsets;
+
+  // Returns null unless the attribute is a slot.
+  PyObject** slot_of(PyObject* object) {
+    for (auto [type, offset] : offsets)
+      if (type == Py_TYPE(object)) return offset ? reinterpret_cast<PyObject**>(object) + offset : nullptr;
+    return learn(Py_TYPE(object)), slot_of(object);
+  }
+
+  [[gnu::noinline]] void learn(PyTypeObject* type) {
+    PyObject* found = _PyType_Lookup(type, text);
+    bool is_member = found && Py_IS_TYPE(found, &PyMemberDescr_Type);
+    PyMemberDef* member = is_member ? reinterpret_cast<PyMemberDescrObject*>(found)->d_member : nullptr;
+    Py_INCREF(type);
+    offsets.emplace_back(type, member && member->type == T_OBJECT_EX ? member->offset / sizeof(PyObject*) : 0);
+  }
 };
+using Name = Attribute*;
 
 template <size_t kSize>
 struct Literal {
@@ -24,7 +42,7 @@ struct Literal {
 
 template <Literal kLiteral>
 Name operator""_() {
-  static Name name{PyUnicode_InternFromString(kLiteral.text)};
+  static Name name = new Attribute{PyUnicode_InternFromString(kLiteral.text)};
   return name;
 }
 
@@ -53,25 +71,34 @@ class Object {
   const py::object& python() const { return object_; }
   bool is(const Object& other) const { return ptr() == other.ptr(); }
   bool is_none() const { return ptr() == Py_None; }
-  explicit operator bool() const { return PyObject_IsTrue(ptr()) > 0; }
+  explicit operator bool() const { return !is_none() && ptr() != Py_False && PyObject_IsTrue(ptr()) > 0; }
   int64_t integer() const { return PyLong_AsLongLong(ptr()); }
   double real() const { return PyFloat_AsDouble(ptr()); }
 
   // Attributes and calls
 
-  Object operator[](Name name) const { return own(PyObject_GetAttr(ptr(), name.text)); }
-  void set(Name name, const Object& value) const { check(!PyObject_SetAttr(ptr(), name.text, value.ptr())); }
+  Object operator[](Name name) const {
+    PyObject** slot = name->slot_of(ptr());
+    return slot && *slot ? *slot : own(PyObject_GetAttr(ptr(), name->text));
+  }
+  void set(Name name, const Object& value) const {
+    if (PyObject** slot = name->slot_of(ptr())) Py_XSETREF(*slot, Py_NewRef(value.ptr()));
+    else check(!PyObject_SetAttr(ptr(), name->text, value.ptr()));
+  }
   void add(Name name, int64_t amount) const { set(name, (*this)[name].integer() + amount); }
 
   Object operator()(const auto&... arguments) const {
     return own(PyObject_CallFunctionObjArgs(ptr(), Object(arguments).ptr()..., nullptr));
   }
   Object call(Name method, const auto&... arguments) const {
-    return own(PyObject_CallMethodObjArgs(ptr(), method.text, Object(arguments).ptr()..., nullptr));
+    return own(PyObject_CallMethodObjArgs(ptr(), method->text, Object(arguments).ptr()..., nullptr));
   }
 
   // Returns what a weak reference refers to. It is None if that has died, or if this is None.
-  Object referent() const { return is_none() ? *this : (*this)(); }
+  Object referent() const {
+    PyObject* object;
+    return !is_none() && PyWeakref_GetRef(ptr(), &object) > 0 ? own(object) : Object();
+  }
 
   // Lists and tuples
 
@@ -174,18 +201,17 @@ struct Package {
 // It is never freed, since static objects are destroyed after Python has ended.
 inline const Package* package;
 
-// Runs a method of an object when it goes out of scope, as the end of a `with` does.
+// Calls a function when it goes out of scope, as the end of a `with` does.
 class Finally {
  public:
-  Finally(Object target, Name method) : target_(target), method_(method) {}
+  explicit Finally(Object function) : function_(function) {}
   ~Finally() {
-    PyObject* result = PyObject_CallMethodNoArgs(target_.ptr(), method_.text);
-    result ? Py_DECREF(result) : PyErr_WriteUnraisable(target_.ptr());
+    PyObject* result = PyObject_CallNoArgs(function_.ptr());
+    result ? Py_DECREF(result) : PyErr_WriteUnraisable(function_.ptr());
   }
 
  private:
-  Object target_;
-  Name method_;
+  Object function_;
 };
 
 // Keeps the program's torch functions, and the compiler, away from the Python that the core calls.

@@ -14,6 +14,10 @@ inline Object hold(const Store& store, const Object& saved) {
   const at::Tensor& tensor = tensor_of(python);
   Object entry = store.activation_of(store.track(tensor), wrap(tensor.storage()));
   entry.set("last_used"_, store.python["clock"_]);
+  if (Object origin = saved["origin"_]) {
+    entry["version"_].set("module"_, origin.at(0));
+    entry["version"_].set("op_name"_, origin.at(1));
+  }
   saved.set("layout"_, Layout::of(tensor).python());
   if (!tensor.requires_grad()) saved.set("leaf"_, weak(python));
 
@@ -78,31 +82,41 @@ inline Object new_saved(const Object& tensor) {
 // Adds a save to a step that goes on as it has, with the same plan. Otherwise it returns false.
 inline bool follow(const Object& follower, const Object& saved, const at::Tensor& tensor) {
   Object saves = follower["saves"_], kind = follower["kind"_];
-  Object save = new_tuple(wrap(tensor.scalar_type()), tensor.dim(), tensor.requires_grad());
+  Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(), requires_grad = tensor.requires_grad(), save;
   int64_t number = saves.size(), size_bytes = tensor.nbytes();
   bool was_abandoned = 2 * (follower["deaths"_].size() - follower["loads"_].integer()) > number;
   if (was_abandoned || number > package->max_saves) return false;
   if (kind) {
-    if (number >= kind["saves"_].size() || !kind["saves"_].at(number).python().equal(save.python())) return false;
+    if (number >= kind["saves"_].size()) return false;
+    save = kind["saves"_].at(number);
+    if (!save.at(0).is(dtype) || save.at(1).integer() != tensor.dim() || !save.at(2).is(requires_grad)) return false;
     int64_t scaling_bytes = follower["scaling_bytes"_].integer() + (kind["scales"_].at(number) ? size_bytes : 0);
     double traced_bytes = kind["scaling_bytes_so_far"_].at(number).real();
     double scale = traced_bytes ? std::max<int64_t>(scaling_bytes, 1) / traced_bytes : 1;
     if (std::abs(follower["scale"_].real() / scale - 1) >= package->scale_drift) return false;
     follower.set("scaling_bytes"_, scaling_bytes);
-    save = kind["saves"_].at(number);
   }
   saved.set("step"_, follower["token"_]);
   saved.set("number"_, number);
-  saves.append(save);
+  saves.append(save ? save : new_tuple(dtype, dimensions, requires_grad));
   follower["sizes"_].append(size_bytes);
   follower["saved"_].append(weak(saved, follower["on_death"_]));
   return true;
 }
 
-inline Object pack(const Object& saver, const Object& python) {
+// Only lists a save, for the store to take if room runs short after all.
+inline void leave_with_autograd(const Store& store, const Object& saved, const at::Tensor& tensor) {
+  // Holding an op's own output would tie it and its node in a cycle.
+  if (!tensor.is_leaf()) {
+    c10::TensorImpl* original = tensor.unsafeGetTensorImpl();
+    saved.set("tensor"_, untracked(wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true)))));
+  }
+  store.python["unheld"_].append(weak(saved));
+}
+
+inline Object pack(const Store& store, const Object& saver, const Object& python) {
   const at::Tensor& tensor = tensor_of(python);
   if ((tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none()) return new_saved(python);
-  Store store{saver["store"_]};
   if (Object steps = saver["steps"_]; steps["follower"_] && store.is_on_main()) {
     // Holding an op's own output would tie it and its node in a cycle.
     if (!store.is_plain(tensor)) return new_saved(tensor.is_leaf() ? python : wrap(tensor.detach()));
@@ -111,13 +125,10 @@ inline Object pack(const Object& saver, const Object& python) {
     if (follower && !steps["recording"_] && !steps["encoder"_] && follow(follower, saved, tensor)) {
       store.python.add("clock"_, 1);
       store.collect();
-      Object version = hold(store, saved)["version"_], number = saved["number"_];
-      if (Object kind = follower["kind"_]) {
-        Object origin = kind["origins"_].at(number.integer());
-        version.set("module"_, origin["module"_]);
-        version.set("op_name"_, origin["op"_]);
-      }
-      reach(store, follower["moves"_], "save_ticks"_, number);
+      if (Object kind = follower["kind"_]) saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
+      if (store.python["expects_to_fit"_]) leave_with_autograd(store, saved, tensor);
+      else hold(store, saved);
+      reach(store, follower["moves"_], "save_ticks"_, saved["number"_]);
       return saved;
     }
   }
@@ -151,12 +162,14 @@ inline bool count_load(const Store& store, const Object& steps, const Object& sa
   return true;
 }
 
-inline Object unpack(const Object& saver, const Object& saved) {
-  Object tensor = saved["tensor"_], entry = saved["entry"_], steps = saver["steps"_], restorer = saver["restorer"_];
+inline Object unpack(const Store& store, const Object& saver, const Object& saved) {
+  Object tensor = saved["tensor"_], steps = saver["steps"_];
   bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
-  if (is_unchanged && !entry) return tensor;
-  Store store{saver["store"_]};
+  if (is_unchanged && saved["step"_].is_none()) return tensor;
   if (!is_unchanged || !is_in_builtin_backward() || !count_load(store, steps, saved)) return saver.call("unpack"_, saved);
+  // The tensor is read first, since another thread may hand it to the store at any time.
+  Object entry = saved["entry"_], restorer = saver["restorer"_];
+  if (!entry) return tensor;
   entry.set("last_used"_, store.python["clock"_]);
   if (entry["storage"_].is_none() && restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
     steps.call("check_for_thrashing"_);

@@ -11,15 +11,25 @@ inline Object live_storage(const Object& version) { return version["storage"_].r
 inline Object live_entry(const Object& version) { return version["entry"_].referent(); }
 
 struct Store {
-  Object python;
-  Object device = python["device"_], tracker = python["tracker"_], table = python["table"_];
-  c10::Device where = reinterpret_cast<THPDevice*>(device["torch_device"_].ptr())->device;
+  Object python, device = python["device"_], streams = device["streams"_];
+  Object acquire = python["lock"_]["acquire"_], release = python["lock"_]["release"_];
+  Object tracker = python["tracker"_], versions = tracker["by_identity"_], watched = tracker["watched"_];
+  Object dead_storages = tracker["deaths"_], on_storage_death = tracker["on_death"_];
+  Object table = python["table"_], activations = table["activations"_], maybe_resident = table["maybe_resident"_];
+  Object dead_entries = table["deaths"_], on_entry_death = table["on_death"_];
+  c10::Device where = c10::kCPU;
 
-  [[nodiscard]] Finally lock() const {
-    Object lock = python["lock"_];
-    lock.call("acquire"_);
-    return {lock, "release"_};
+  // That of the budget in force is kept, since every op needs it.
+  static inline auto& in_force = *new std::shared_ptr<Store>;
+
+  static std::shared_ptr<const Store> of(const Object& python) {
+    auto store = in_force && in_force->python.is(python) ? in_force : std::make_shared<Store>(Store{python});
+    // A budget that named no GPU may have moved to another.
+    store->where = reinterpret_cast<THPDevice*>(store->device["torch_device"_].ptr())->device;
+    return store;
   }
+
+  [[nodiscard]] Finally lock() const { return acquire(), Finally(release); }
 
   int64_t clock() const { return python["clock"_].integer(); }
   bool is_plain(const at::Tensor& tensor) const { return superneurons::is_plain(tensor, where); }
@@ -29,18 +39,18 @@ struct Store {
   bool is_on_main() const {
     if (where.is_cpu()) return true;
     bool is_default = c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id() == 0;
-    return is_default ? !!device["streams"_]["is_default_main"_] : !!device["streams"_].call("is_on_main"_);
+    return is_default ? !!streams["is_default_main"_] : !!streams.call("is_on_main"_);
   }
 
   void share(const Object& storage) const {
-    if (device["streams"_]["has_side_streams"_] || !is_on_main()) device["streams"_].call("share"_, storage);
+    if (streams["has_side_streams"_] || !is_on_main()) streams.call("share"_, storage);
   }
 
   // Versions
 
   // It gives no storage a Python object, which autograd would count as a second owner.
   Object find(const at::Tensor& tensor) const {
-    Object version = tracker["by_identity"_].get(identity_of(tensor));
+    Object version = versions.get(identity_of(tensor));
     Object storage = version ? live_storage(version) : Object();
     return !storage.is_none() && identity_of(storage_of(storage)) == identity_of(tensor) ? version : Object();
   }
@@ -55,14 +65,14 @@ struct Store {
   }
 
   void bind(const Object& version, const Object& storage) const {
-    version.set("storage"_, weak(storage, tracker["on_death"_]));
+    version.set("storage"_, weak(storage, on_storage_death));
     list(version, storage);
   }
 
   void list(const Object& version, const Object& storage) const {
     Object identity = identity_of(storage_of(storage));
-    tracker["watched"_].put(version["storage"_], new_tuple(identity, version));
-    tracker["by_identity"_].put(identity, version);
+    watched.put(version["storage"_], new_tuple(identity, version));
+    versions.put(identity, version);
   }
 
   Object succeed(const Object& old, const Object& storage, const Object& op_name) const {
@@ -77,16 +87,17 @@ struct Store {
 
   // Forgets what has died. A step that is being recorded has Python do this, to write the deaths down.
   void collect() const {
-    for (Object deaths = tracker["deaths"_]; deaths.size();) {
-      Object watched = tracker["watched"_].pop(deaths.call("popleft"_));
-      if (!watched) continue;
-      Object identity = watched.at(0), version = watched.at(1), storage = live_storage(version);
+    while (dead_storages.size()) {
+      Object item = watched.pop(dead_storages.call("popleft"_));
+      if (!item) continue;
+      Object identity = item.at(0), version = item.at(1), storage = live_storage(version);
       bool is_reused = !storage.is_none() && identity_of(storage_of(storage)) == identity.integer();
-      if (tracker["by_identity"_].get(identity).is(version) && !is_reused) tracker["by_identity"_].pop(identity);
+      if (versions.get(identity).is(version) && !is_reused) versions.pop(identity);
     }
-    for (Object deaths = table["deaths"_]; deaths.size();) {
-      Object reference = deaths.call("popleft"_);
-      for (Name list : {"maybe_resident"_, "page_references"_, "activations"_}) table[list].pop(reference);
+    while (dead_entries.size()) {
+      Object reference = dead_entries.call("popleft"_);
+      maybe_resident.pop(reference);
+      if (!activations.pop(reference)) table["page_references"_].pop(reference);
     }
   }
 
@@ -94,13 +105,13 @@ struct Store {
 
   Object activation_of(const Object& version, const Object& storage) const {
     if (Object entry = live_entry(version)) return entry;
-    Object entry = new_record(package->blank_entry), reference = weak(entry, table["on_death"_]);
+    Object entry = new_record(package->blank_entry), reference = weak(entry, on_entry_death);
     entry.set("version"_, version);
     entry.set("size_bytes"_, version["size_bytes"_]);
     entry.set("storage"_, storage);
     version.set("entry"_, reference);
-    table["maybe_resident"_].put(reference, {});
-    table["activations"_].put(reference, version);
+    maybe_resident.put(reference, {});
+    activations.put(reference, version);
     return entry;
   }
 
@@ -114,7 +125,7 @@ struct Store {
 
   void install(const Object& entry, const Object& storage) const {
     share(storage);
-    table["maybe_resident"_].put(entry["version"_]["entry"_], {});
+    maybe_resident.put(entry["version"_]["entry"_], {});
     bind(entry["version"_], storage);
     entry.set("size_bytes"_, storage_of(storage).nbytes());
     entry.set("location"_, package->on_device);

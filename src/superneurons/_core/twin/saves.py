@@ -17,6 +17,8 @@ def hold(store: Store, saved: Saved) -> Entry:
     tensor = saved.tensor
     entry = store.table.activation_of(store.tracker.track(tensor), tensor.untyped_storage())
     entry.last_used = store.clock
+    if saved.origin:
+        entry.version.module, entry.version.op_name = saved.origin
     saved.layout, saved.leaf = Layout.of(tensor), None if tensor.requires_grad else weakref.ref(tensor)
     saved.entry, saved.tensor = entry, counter_of(tensor)
     return entry
