@@ -48,7 +48,13 @@ class Trial:
 
 
 def run_trial(
-    loop: Loop, contender: str, budget_bytes: int | None = None, *, predicts: bool = False, **options
+    loop: Loop,
+    contender: str,
+    budget_bytes: int | None = None,
+    *,
+    predicts: bool = False,
+    before_step=lambda: None,
+    **options,
 ) -> Trial:
     model_gpu.prepare_torch()
     torch.manual_seed(0)
@@ -65,6 +71,7 @@ def run_trial(
         if contender.endswith("checkpoint"):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         for step in range(loop.steps):
+            before_step()
             started = clock()
             _train(loop, model, optimizer, scaler, step, contender)
             torch.cuda.synchronize()
@@ -120,11 +127,13 @@ def main() -> None:
     parser.add_argument("loop", choices=LOOPS)
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("budget_gib", type=float, nargs="?", default=1024)
+    parser.add_argument("--in-turn", action="store_true", help="print a line and read one before each step")
     arguments = parser.parse_args()
     # The model GPU's pinned memory is never touched, so it needn't be limited by this machine's.
     options = {"host_limit": "112GiB"} if model_gpu.is_active() else {}
     budget_bytes = int(arguments.budget_gib * (1 << 30))
-    trial = run_trial(LOOPS[arguments.loop], arguments.contender, budget_bytes, predicts=True, **options)
+    options |= {"before_step": lambda: input("ready\n")} if arguments.in_turn else {"predicts": True}
+    trial = run_trial(LOOPS[arguments.loop], arguments.contender, budget_bytes, **options)
     print(json.dumps(dataclasses.asdict(trial)))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import time
 from dataclasses import dataclass, fields
 
 
@@ -80,6 +81,9 @@ def prepare_torch() -> None:
         from model_gpu._twins import install_twins
 
         install_twins()
+    else:
+        # A program that times itself must see the host that the card sees, with its speed and its waits.
+        time.perf_counter = now
 
 
 @functools.cache

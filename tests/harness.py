@@ -20,6 +20,7 @@ import superneurons
 from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.cuda.device import CudaDevice
 from superneurons._backends.spill_settings import SpillSettings
+from superneurons._base import host_speed
 from superneurons._engine.engine import Engine
 from superneurons._memory import reclaimer, table, victims
 from superneurons._memory.paging import pager
@@ -194,6 +195,7 @@ def fixed_speeds(link_bytes_per_second=2e9):
     with (
         mock.patch.object(OpCost, "add_timing", return_value=None),
         mock.patch.object(Tiers, "link", fixed_link),
+        mock.patch.object(host_speed, "seconds_per_call", return_value=1.3e-6),
     ):
         yield
 

@@ -8,7 +8,7 @@ from superneurons._ops.op import Op
 
 def test_a_full_table_forgets_only_the_shapes_that_ran_longest_ago(monkeypatch):
     monkeypatch.setattr(costs, "_MAX_SIGNATURES", 4)
-    table, op = costs.CostTable(1e9), Op("aten::sin")
+    table, op = costs.CostTable(1e9), Op(torch.ops.aten.sin.default)
 
     def cost_at(length):
         return table.look_up(op, (torch.empty(length),), {})

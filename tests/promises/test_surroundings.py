@@ -10,9 +10,8 @@ import pytest
 import torch
 from harness import ALL, CUDA, RECOMPUTE, assert_same_bits, device_of, needs_paging, slicing, squeezed_run
 from programs import mlp, train
-from surroundings import SETTINGS, changed, halve_unseen, new_halving_op, new_op_name
+from surroundings import SETTINGS, changed, halve_unseen, new_op_name
 
-from superneurons._base import torch_private as private
 from superneurons._ops.recording import RecordedCall, current_settings
 
 _libraries = []
@@ -107,16 +106,6 @@ def test_an_op_that_is_defined_anew_is_taken_at_its_new_schema():
 
     name = new_op_name()
     assert assert_same_bits(program, squeezed_run("cpu", RECOMPUTE)).recomputed_ops
-
-
-def test_settled_steps_do_not_look_for_new_ops(monkeypatch):
-    model, run, halve = mlp(), squeezed_run(), new_halving_op()
-    for step in range(6):
-        if step == 3:
-            monkeypatch.setattr(private, "unexamined_ops", lambda: pytest.fail("it looked"))
-        with run:
-            train(model, steps=1)
-            halve(torch.ones(3))
 
 
 def sensitive(inputs):

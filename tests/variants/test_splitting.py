@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from superneurons._base.torch_private import find_op
 from superneurons._ops.op import Op
 from superneurons._variants.splitting import split_call
 
@@ -13,7 +14,7 @@ matrix = partial(torch.empty, 8, 8, device="meta")
 
 
 def parts(*lists, op="aten::_foreach_mul.List"):
-    return [len(args[0]) for args, _ in split_call(Op(op), lists, {}, 1)]
+    return [len(args[0]) for args, _ in split_call(Op(find_op(op)), lists, {}, 1)]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ _READERS_OF_CONSTANTS = ("aten::equal", "aten::_local_scalar_dense")
 Kernel = Callable[..., Any]
 _Guard = Callable[[], AbstractContextManager[None]]
 
+_FALL_THROUGH = torch.library.fallthrough_kernel
 _has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 _libraries: dict[str, torch.library.Library] = {}
 
@@ -117,39 +118,40 @@ def claim_key() -> None:
 
 
 def install_fallback(kernel: Kernel) -> None:
-    """Has a Python kernel receive ops where our key is on, after their dispatch keys and their overload."""
-    # Before this version, torch asserts if a Python fallback meets a dispatch mode or a tensor subclass.
-    needs_own_kernels = torch.__version__ < "2.13"
+    """Has a Python kernel receive ops where our key is on, after their dispatch keys and their overload.
+
+    Torch asserts when a Python fallback meets a dispatch mode or a tensor subclass. So each op that exists,
+    or that Python looks up later, is also given the kernel by name.
+    """
 
     def call(full_name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return kernel(keys, find_op(full_name), *args, **kwargs)
 
     def cover(full_name: str) -> None:
         namespace, _, name = full_name.partition("::")
-        library = _libraries.get(namespace) or torch.library.Library(namespace, "IMPL")
-        # A view that passed through Python would come back with a Python object, which some callers refuse.
-        own = partial(call, full_name) if touches_bytes(full_name) else torch.library.fallthrough_kernel
-        if (needs_own_kernels or own is torch.library.fallthrough_kernel) and not _has_kernel(
-            full_name, _KEY
-        ):
-            _libraries.setdefault(namespace, library).m.impl(name, _KEY_NAME, own, True)  # type: ignore[union-attr]
-
-    def cover_all(full_names: Iterable[str]) -> None:
-        for full_name in full_names:
-            with suppress(RuntimeError):  # It has no definition yet, or is TorchScript's own.
-                cover(full_name)
+        library: Any = _libraries.get(namespace) or torch.library.Library(namespace, "IMPL")
+        _libraries[namespace] = library
+        with suppress(RuntimeError):  # It has no definition yet, or is TorchScript's own.
+            # A view that passed through Python would get a Python object, which some callers refuse.
+            own = (
+                partial(call, full_name) if touches_bytes(full_name) or namespace != "aten" else _FALL_THROUGH
+            )
+            if not _has_kernel(full_name, _KEY):
+                library.m.impl(name, _KEY_NAME, own, True)
 
     def look_up(qualified: str, original: Kernel = _C._jit_get_operation) -> Any:
         found = original(qualified)
-        cover_all(f"{qualified}.{overload}".removesuffix(".") for overload in found[1] or ())
+        for overload in found[1] or ():
+            cover(f"{qualified}.{overload}".removesuffix("."))
         return found
 
     never_compile(call)
+    never_compile(look_up)
     _libraries["_"] = torch.library.Library("_", "IMPL")
     _libraries["_"].fallback(kernel, _KEY_NAME, with_keyset=True)
-    cover_all(_C._dispatch_get_all_op_names())
-    if needs_own_kernels:
-        _C._jit_get_operation = look_up
+    for full_name in _C._dispatch_get_all_op_names():
+        cover(full_name)
+    _C._jit_get_operation = look_up
 
 
 def pass_on(op: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:

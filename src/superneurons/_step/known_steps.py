@@ -10,6 +10,7 @@ import torch
 
 from superneurons._backends import reserves
 from superneurons._backends.base import Device
+from superneurons._base import host_speed
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
 from superneurons._memory.core import Core
@@ -21,7 +22,6 @@ from superneurons._plan.planner import DraftSettings, Means, make_plan
 from superneurons._plan.simulator import Outcome
 from superneurons._plan.step import Step
 from superneurons._plan.trace import Event, Host
-from superneurons._step.hosts import Hosts
 from superneurons._step.recorder import Recording
 from superneurons._step.traces import Traced, make_trace
 from superneurons._tiers.tiers import Tiers
@@ -43,6 +43,8 @@ _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 """A plan for less room or larger tensors, by up to this factor, is good enough."""
 _WANTS_PER_PLAN = 4
 """A better plan takes about a step to make, so it waits until this many steps could have used one."""
+_HOST_CALLS = {"native": (22, 14), "Python": (70, 110)}
+"""By core, an op of the program's and a replayed op take the host as long as so many of the smallest calls."""
 
 
 Save = tuple[torch.dtype, int, bool]
@@ -129,7 +131,7 @@ class KnownSteps:
         self, device: Device, tiers: Tiers, core: Core, *, may_recompute: bool, may_page: bool
     ) -> None:
         self._device, self._tiers = device, tiers
-        self._hosts = Hosts(device, core)
+        self._host_calls = _HOST_CALLS[core.NAME]
         self._misses: deque[int] = deque(maxlen=_REMEMBERED_MISSES)
         self._recordings_due = 0
         self._may_recompute, self._may_page = may_recompute, may_page
@@ -242,7 +244,9 @@ class KnownSteps:
 
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
         """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
-        return make_trace(kind.recording, update or self.update, _is_pageable, self._hosts.measure())
+        op_seconds, replay_seconds = (calls * host_speed.seconds_per_call() for calls in self._host_calls)
+        host = Host(op_seconds, replay_seconds, runs_ahead=not self._device.runs_on_host)
+        return make_trace(kind.recording, update or self.update, _is_pageable, host)
 
     def away_bytes(self, kind: StepKind) -> int:
         """Returns how much is paged out, or yet to be made, of the state that a kind's trace starts with."""

@@ -76,7 +76,7 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def __init__(self) -> None:
         super().__init__()
         self._margin_bytes = 0
-        self._measuring_thread = 0
+        self._measuring_thread = self._rise_to_refusal_bytes = 0
         self._evicting_seconds = 0.0
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
@@ -152,16 +152,24 @@ class PooledCpuDevice(CallsBack, CpuDevice):
         self._evicting_seconds = 0.0
         _pool.take_rise()
         started = time.perf_counter()
-        result = kernel(*args, **kwargs)
+        try:
+            result = kernel(*args, **kwargs)
+        except RuntimeError:
+            self._rise_to_refusal_bytes = _pool.take_rise()
+            raise
         cost.add_timing(time.perf_counter() - started - self._evicting_seconds)
         cost.peak_bytes = _pool.take_rise()
         return result
 
     def take_refusal(self, error: RuntimeError) -> int | None:
-        refusal = _pool.take_refusal()
+        refusal, rise_bytes, self._rise_to_refusal_bytes = (
+            _pool.take_refusal(),
+            self._rise_to_refusal_bytes,
+            0,
+        )
         if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
             return None
-        return refusal + _pool.take_rise()
+        return refusal + rise_bytes
 
     def make_room(self, size_bytes: int) -> None:
         """Makes room for pages that come from a file, which the pool's cache can't supply."""

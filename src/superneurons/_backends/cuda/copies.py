@@ -14,6 +14,7 @@ from torch.cuda import Event, Stream
 
 from superneurons._backends.cuda.driver import Driver
 from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, record
+from superneurons._base import host_speed
 from superneurons._base import torch_private as private
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._plan.link import Link
@@ -22,8 +23,8 @@ from superneurons._tiers.ranges import Piece
 
 _GUESS_BYTES_PER_SECOND = 12e9
 _LATENCY_SECONDS = 30e-6
-_HOST_SECONDS_PER_COPY = 100e-6
-"""It includes the bookkeeping around a copy, and the driver's five calls."""
+_HOST_CALLS_PER_COPY = 75
+"""A copy and its bookkeeping take the host as long as so many of the smallest calls."""
 _ALWAYS_TIMED_COPIES = 32
 _TIMED_ONE_IN = 32
 """One in so many later copies is timed. Timing a copy takes the host longer than starting it."""
@@ -173,7 +174,8 @@ class StreamCopier:
     def link(self) -> Link:
         self._stopwatch.collect()
         speeds = self._out_speed.bytes_per_second, self._in_speed.bytes_per_second
-        return Link(*speeds, _LATENCY_SECONDS, compute_seconds_per_copy=_HOST_SECONDS_PER_COPY)
+        host_seconds = _HOST_CALLS_PER_COPY * host_speed.seconds_per_call()
+        return Link(*speeds, _LATENCY_SECONDS, compute_seconds_per_copy=host_seconds)
 
     def take_stalled_seconds(self) -> float:
         return self._stalls.take_seconds()

@@ -9,11 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from superneurons._base import torch_private as private
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
 
 RunOp = Callable[[Op, Arguments, Keywords], Any]
 
-_op_named = cache(Op)
+
+@cache
+def _op_named(full_name: str) -> Op:
+    return Op(private.find_op(full_name))
 
 
 def buffer_of(op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None:
