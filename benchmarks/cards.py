@@ -22,6 +22,7 @@ _EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _SLOW_HOST = {"MODEL_GPU_HOST_SPEED": "0.5"}
 _AMPLE_GIB, _PAGED_GIB = 78, 12
 _FIRST_STEPS = 6
+_FIGURES = "{seconds:.3f} | {peer_seconds:.3f} | {ratio:.2f} | {added_seconds:.1f} | {pinned_gib:.1f}"
 
 
 class Entrant(NamedTuple):
@@ -120,9 +121,8 @@ def main() -> None:
     for card in arguments.cards:
         for loop in arguments.loops:
             for row in compare(loop, card, arguments.columns):
-                figures = "{seconds:.3f} | {peer_seconds:.3f} | {ratio:.2f} | {added_seconds:.1f} | {pinned_gib:.1f}"
                 cells = "| {card} | {loop} | {column} | {budget_gib:.1f} | " + (
-                    figures if "ratio" in row else "failed"
+                    _FIGURES if "ratio" in row else "failed"
                 )
                 print(cells.format(**row), "|", flush=True)
                 rows.append(row)

@@ -28,6 +28,7 @@ def main(arguments: Namespace) -> int:
     _show("versions", f"superneurons {__version__}, torch {torch.__version__}")
     _show("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
     _show("allocator", device.allocator_name)
+    _show("core", monitor.core_name)
     mover = device.make_mover(monitor.tiers)
     _show("paging", f"off: {mover}" if isinstance(mover, str) else "on")
     with run:

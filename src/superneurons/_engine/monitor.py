@@ -23,6 +23,7 @@ class Monitor:
         self._engine = engine
         self.device = engine.device
         self.tiers = engine.tiers.members
+        self.core_name = engine.memory.store.core.NAME
         self.is_auto = budget_bytes is None
         self.budget_bytes = budget_bytes or self.device.attainable_bytes()
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 
 _MAX_SIGNATURES = 8192
+TIMED_RUNS = 3
+"""An op that is being recorded has to be measured until so many of its runs have been timed."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +46,7 @@ class CostTable:
     def __init__(self, guess_bytes_per_second: float) -> None:
         self._guess_bytes_per_second = guess_bytes_per_second
         self._costs = LruCache[OpCost](_MAX_SIGNATURES)
-        self.by_hash: dict[int, object] = {}
+        self.by_hash: dict[int, OpCost | Literal[False]] = {}
         """The native core keeps here what it has looked up."""
         self._similar: dict[Hashable, tuple[int, OpCost]] = {}
         """This holds the latest guessed peak and its cost, for each op at any shapes of about one size."""
@@ -53,6 +55,10 @@ class CostTable:
         """Returns the cost of a call, all of whose tensors must be plain ones."""
         signature = (op, kwargs.get("dtype"), *map(_signature_part, args))
         return self._costs.get(signature, self._estimate, op, args, kwargs)
+
+    def time_again(self) -> None:
+        for cost in filter(None, self.by_hash.values()):
+            cost.timed_runs = 0
 
     def _estimate(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         """Corrects a guess by what was measured at like shapes, since shapes may change in every step."""

@@ -44,7 +44,7 @@ _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 _WANTS_PER_PLAN = 4
 """A better plan takes about a step to make, so it waits until this many steps could have used one."""
 _HOST_CALLS = {"native": (22, 14), "Python": (70, 110)}
-"""By core, an op of the program's and a replayed op take the host as long as so many of the smallest calls."""
+"""By core, the program's op and a replayed op take the host as long as so many of the smallest calls."""
 
 
 Save = tuple[torch.dtype, int, bool]

@@ -163,7 +163,7 @@ class Observer:
         plain = list(filter(device.is_plain, operands_of(args, kwargs)))
         measured = cost or (device.cost_of(op, args, kwargs) if recording else None)
         cost = measured or (device.cost_of(op, args, kwargs) if may_replay and not recording else None)
-        place = self._place() if recording else Place()
+        module = self._place().module if recording and pager.is_active else ""
         with self._lock:
             steps.collect()
             if steps.follower is None and may_replay and self.store.clock > steps.next_cut:
@@ -174,7 +174,7 @@ class Observer:
             if steps.follower and (recording or (pager.is_active and torch.is_grad_enabled())):
                 steps.weights.note(plain)
         if pager.is_active and recording:
-            self._note_operands(plain, place)
+            self._note_operands(plain, module)
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
         result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
@@ -187,25 +187,30 @@ class Observer:
                 _attach(call, written[0])
             made = self._track_results(op, result, call) if is_tracked else []
             if pager.is_active and (recording or not (steps.follower and steps.follower.moves)):
-                self.list_results(op, tensors_in([result]), place.module)
+                self.list_results(op, tensors_in([result]), module)
             if recording and recording is steps.recording:
-                for version in (*made, *written):
-                    version.module = place.module
-                recording.place = place
-                recording.add_op(
-                    op.name, call.inputs if call else reads, [*made, *written], cost, call is not None
-                )
-                if written and any(map(private.is_of_parameter, op.written_tensors(args, kwargs))):
-                    recording.updating_ops = len(recording.rows)
+                weights = written and filter(private.is_of_parameter, op.written_tensors(args, kwargs))
+                self.write_down(op, call, reads, [*made, *written], cost, bool(list(weights)))
         return result
 
-    def _note_operands(self, tensors: list[Tensor], place: Place) -> None:
+    def write_down(
+        self, op: Op, call: Call | None, reads: list[Version], makes: list[Version], cost: OpCost | None, updates: bool
+    ) -> None:
+        """Adds an op to the recording. It `updates` if it has written a weight."""
+        if recording := self.steps.recording:
+            place = recording.place = self._place()
+            for version in makes:
+                version.module = place.module
+            recording.add_op(op.name, call.inputs if call else reads, makes, cost, call is not None)
+            recording.updating_ops = len(recording.rows) if updates else recording.updating_ops
+
+    def _note_operands(self, tensors: list[Tensor], module: str) -> None:
         for tensor in tensors:
             for page in self.store.table.pages_of([tensor]):
                 if private.is_of_parameter(tensor):
                     page.is_frozen = is_frozen_weight(tensor)
                 if not page.version.module and torch.is_grad_enabled():
-                    page.version.module, page.version.op_name = place.module, ""
+                    page.version.module, page.version.op_name = module, ""
 
     def list_results(self, op: Op, tensors: list[Tensor], module: str = "") -> None:
         """Lets results be paged. A step with a plan does without, since most of them are soon gone."""

@@ -169,6 +169,8 @@ class Steps:
     def _begin_recording(self, most_rows: int, *, is_update: bool) -> None:
         self.recording = Recording(self._memory.device.guess_bytes_per_second, is_update=is_update)
         self._most_rows = most_rows
+        if self._memory.device.runs_on_host:
+            self._memory.device.costs.time_again()
 
     def _begin_backward(self, follower: Follower) -> None:
         if self.recording and self.known.kind_that_covers(tuple(follower.saves), sum(follower.sizes)):

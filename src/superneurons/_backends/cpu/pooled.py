@@ -158,7 +158,7 @@ class PooledCpuDevice(CallsBack, CpuDevice):
             self._rise_to_refusal_bytes = _pool.take_rise()
             raise
         cost.add_timing(time.perf_counter() - started - self._evicting_seconds)
-        cost.peak_bytes = _pool.take_rise()
+        cost.peak_bytes, cost.timed_runs = _pool.take_rise(), cost.timed_runs + 1
         return result
 
     def take_refusal(self, error: RuntimeError) -> int | None:

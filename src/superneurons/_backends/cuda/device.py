@@ -28,7 +28,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import format_size
 from superneurons._base.storages import as_bytes, unobserved
-from superneurons._ops.costs import OpCost
+from superneurons._ops.costs import TIMED_RUNS, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
 from superneurons._tiers.base import Tier
 
@@ -39,7 +39,6 @@ _NOTICED_SHARE = 0.97
 """A limit below this share of the budget is told to the user."""
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
-_TIMED_RUNS = 3
 _HASHED_WORDS = 1 << 19
 _NO_LOADER_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _FALLBACK_NOTE = (
@@ -239,7 +238,7 @@ class CudaDevice(Device):
     def measure(
         self, cost: OpCost, kernel: private.Kernel, args: Any, kwargs: dict[str, Any], *, is_timed: bool
     ) -> Any:
-        is_timed = is_timed and cost.timed_runs < _TIMED_RUNS
+        is_timed = is_timed and cost.timed_runs < TIMED_RUNS
         if cost.runs >= _MEASURED_RUNS and not is_timed:
             return kernel(*args, **kwargs)
         stream, meter = self.streams.current(), self._start_meter()

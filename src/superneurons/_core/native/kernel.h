@@ -3,6 +3,8 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include <unordered_set>
+
 #include "calls.h"
 
 namespace superneurons {
@@ -40,9 +42,9 @@ class Observation {
   void run() {
     if (needs_observer()) return hand_over();
     store_.python.add("clock"_, 1);
-    if (cost_ || op_.may_write) before();
+    if (recording_ || may_replay_ || op_.may_write) before();
     bool is_paging = !!observer_->pager["is_active"_];
-    if (is_paging && steps_["follower"_] && c10::GradMode::is_enabled()) note_weights();
+    if ((recording_ || (is_paging && c10::GradMode::is_enabled())) && steps_["follower"_]) note_weights();
     auto kernel = [&] { op_.handle.redispatchBoxed(keys_, &stack_); };
     if (Object shortage = run_kernel(runner_, op_, arguments_, operands_, kernel)) {
       stack_.resize(stack_bottom_);
@@ -50,7 +52,7 @@ class Observation {
       // A list may yet fit in parts.
       return hand_over(op_.is_listwise && !op_.may_write ? Object() : shortage);
     }
-    if (!call_ && written_.empty() && !is_paging) return;
+    if (!recording_ && !call_ && written_.empty() && !is_paging) return;
     Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
     after(results);
     if (is_paging) list_for_paging(results);
@@ -60,14 +62,16 @@ class Observation {
   // Choosing who takes the op
 
   bool needs_observer() {
-    if (steps_["recording"_] || op_.is_collective || has_marked_operand()) return true;
-    if (op_.is_listwise && (observer_->pager["is_active"_] || runner_["is_slicing"_])) return true;
-    if (runner_["is_slicing"_] && might_be_sliced()) return true;
+    if (op_.is_collective || has_marked_operand()) return true;
+    if ((op_.is_listwise || recording_) && observer_->pager["is_active"_]) return true;
+    if (runner_["is_slicing"_] && (op_.is_listwise || might_be_sliced())) return true;
     // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
-    bool may_replay = op_.is_replayable && c10::GradMode::is_enabled() && observer_->may_recompute &&
-                      !c10::impl::TorchDispatchModeTLS::stack_len() && !store_.python["expects_to_fit"_];
-    if (may_replay) cost_ = find_cost();
-    if (cost_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, op_.is_tuned))) return true;
+    may_replay_ = op_.is_replayable && c10::GradMode::is_enabled() && observer_->may_recompute &&
+                  !c10::impl::TorchDispatchModeTLS::stack_len() && !store_.python["expects_to_fit"_];
+    if (may_replay_ || recording_) cost_ = find_cost();
+    may_replay_ = may_replay_ && cost_;
+    if (recording_ && (!cost_ || cost_["timed_runs"_].integer() < package->timed_runs)) return true;
+    if (may_replay_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, true))) return true;
     return needs_runner(store_, runner_, op_, operands_);
   }
 
@@ -115,16 +119,24 @@ class Observation {
   void before() {
     auto lock = store_.lock();
     if (!steps_["recording"_]) store_.collect();
-    if (cost_) {
-      if (!steps_["follower"_] && store_.clock() > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
+    else if (store_.dead_storages.size() || store_.dead_entries.size()) steps_.call("collect"_);
+    if (may_replay_ && !steps_["follower"_] && store_.clock() > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
+    for (const at::Tensor& tensor : operands_) {
       // Borrowed memory may be a mapped file, which has to be read in before a kernel reads it too fast.
-      for (const at::Tensor& tensor : operands_)
-        if (store_.is_plain(tensor) && !tensor.storage().resizable() && !store_.find(tensor))
-          observer_->python.call("version_of"_, wrap(tensor));
-      call_ = CallRecorder(store_, op_).record(op_.python, cost_, arguments_);
+      if (!store_.is_plain(tensor) || !(recording_ || (may_replay_ && !tensor.storage().resizable()))) continue;
+      Object version = store_.find(tensor);
+      reads_.push_back(version ? version : observer_->python.call("version_of"_, wrap(tensor)));
     }
-    for (const at::Tensor& tensor : op_.written_tensors(arguments_))
-      if (Object old = store_.is_plain(tensor) ? store_.find(tensor) : Object()) written_.push_back(prepare_write(old));
+    if (may_replay_) call_ = CallRecorder(store_, op_).record(op_.python, cost_, arguments_);
+    std::unordered_set<intptr_t> seen;
+    for (const at::Tensor& tensor : op_.written_tensors(arguments_)) {
+      Object old = store_.is_plain(tensor) ? store_.find(tensor) : Object();
+      if (!old || (recording_ && !seen.insert(identity_of(tensor)).second)) continue;
+      written_.push_back(prepare_write(old));
+      if (!recording_) continue;
+      recording_.call("add_overwrite"_, old, written_.back());
+      writes_weight_ = writes_weight_ || !parameter_of(tensor).is_none();
+    }
   }
 
   // Gives a storage a new version. Only the old one of an entry may need a copy, which takes Python.
@@ -148,18 +160,22 @@ class Observation {
     // An op may resize what it writes.
     for (const Object& version : written_)
       if (Object storage = live_storage(version); !storage.is_none()) version.set("size_bytes"_, storage_of(storage).nbytes());
-    if (!call_) return;
-    if (op_.is_in_place) attach(written_[0]);
+    if (!call_ && !recording_) return;
+    if (call_ && op_.is_in_place) attach(written_[0]);
+    c10::SmallVector<Object, 2> made;
     for (size_t position = 0; position < results.size(); position++) {
       const at::Tensor& tensor = results[position];
       if (!store_.is_plain(tensor) || store_.find(tensor)) continue;
-      Object version = store_.track(tensor);
+      const Object& version = made.emplace_back(store_.track(tensor));
       version.set("op_name"_, op_.name);
       // Bytes that the result doesn't cover would come back different.
-      if (tensor.nbytes() != tensor.storage().nbytes()) continue;
+      if (!call_ || tensor.nbytes() != tensor.storage().nbytes()) continue;
       version.set("result"_, position);
       attach(version);
     }
+    if (!recording_ || !recording_.is(steps_["recording"_])) return;
+    made.append(written_);
+    observer_->python.call("write_down"_, op_.python, call_, new_list(reads_), new_list(made), cost_, writes_weight_);
   }
 
   void attach(const Object& version) const {
@@ -189,8 +205,9 @@ class Observation {
   std::shared_ptr<const Store> held_store_ = Store::of(observer_->store);
   const Store& store_ = *held_store_;
   const Object &steps_ = observer_->steps, &runner_ = observer_->runner;
-  Object cost_, call_;
-  c10::SmallVector<Object, 2> written_;
+  Object recording_ = steps_["recording"_], cost_, call_;
+  c10::SmallVector<Object, 2> reads_, written_;
+  bool may_replay_ = false, writes_weight_ = false;
 };
 
 inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
@@ -200,7 +217,13 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
     py::gil_scoped_acquire gil;
     if (current_observer) {
       Privately privately;
-      return Observation(*op, keys, *stack).run();
+      try {
+        return Observation(*op, keys, *stack).run();
+      } catch (const py::error_already_set& error) {
+        // Ctrl-C may have struck in the middle of writing the op down.
+        if (error.matches(PyExc_KeyboardInterrupt) && current_observer) current_observer->steps.call("abandon"_);
+        throw;
+      }
     }
   }
   // The key stays on for the ops that this one calls.

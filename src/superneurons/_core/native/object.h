@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <c10/util/SmallVector.h>
+#include <c10/util/ArrayRef.h>
 #include <pybind11/pybind11.h>
 #include <structmember.h>
 #include <torch/csrc/utils/pythoncapi_compat.h>
@@ -146,7 +146,11 @@ inline Object untracked(Object object) {
   return object;
 }
 
-inline Object new_list() { return untracked(Object::own(PyList_New(0))); }
+inline Object new_list(c10::ArrayRef<Object> items = {}) {
+  Object list = untracked(Object::own(PyList_New(0)));
+  for (const Object& item : items) list.append(item);
+  return list;
+}
 
 inline Object new_tuple(const auto&... items) {
   return untracked(Object::own(PyTuple_Pack(sizeof...(items), Object(items).ptr()...)));
@@ -195,6 +199,7 @@ struct Package {
   int64_t small_source_bytes = import("superneurons._plan.step")["SMALL_SOURCE_BYTES"_].integer();
   size_t max_recipe_ops = import("superneurons._plan.step")["MAX_RECIPE_OPS"_].integer();
   int64_t max_saves = import("superneurons._step.steps")["MAX_OPS"_].integer();
+  int64_t timed_runs = import("superneurons._ops.costs")["TIMED_RUNS"_].integer();
   double scale_drift = import("superneurons._step.follower")["SCALE_DRIFT"_].real();
 };
 

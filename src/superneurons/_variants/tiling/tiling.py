@@ -136,7 +136,7 @@ class Tiling:
         if not self._is_allowed(recipe):
             raise with_remedy(error, _INEXACT_REMEDY) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
-        if not self._runner.is_slicing and self._tally.sliced_ops:
+        if not self._runner.is_slicing and self._unsliced.steps:
             self._unsliced.back_off()
         self._runner.is_slicing = True
         self.note_stream(tensors)
