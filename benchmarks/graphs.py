@@ -82,3 +82,33 @@ def training_step(layers, weight_bytes=MB, activation_bytes=4 * MB):
         moment = state()
         ops.append(TracedOp("sgd", (weight, gradient, moment), seconds=1e-4, writes=(weight, moment)))
     return Step(Trace(tuple(ops), tuple(values), tuple(ticks), update_ops=layers))
+
+
+def residual_network(blocks):
+    """Each block saves a wide copy of the stream and two wider values, as a transformer's does.
+
+    The stream itself is never saved.
+    """
+    ops, values, ticks, saves = [], [Value(MB, held_until=10**6)], [], []
+
+    def forward(name, reads, size_bytes, seconds, *, saved=False):
+        ops.append(TracedOp(name, reads, (len(values),), seconds, replayable=True))
+        values.append(Value(size_bytes, saved=saved))
+        if saved:
+            ticks.append(Tick(len(ops), Event.SAVE, len(values) - 1, len(saves)))
+            saves.append(len(values) - 1)
+        return len(values) - 1
+
+    stream = forward("embedding", (0,), MB, 1e-4)
+    for _ in range(blocks):
+        hidden = forward("widen", (stream,), 2 * MB, 1e-4, saved=True)
+        hidden = forward("mm", (hidden,), 8 * MB, 5e-3, saved=True)
+        hidden = forward("gelu", (hidden,), 8 * MB, 1e-4, saved=True)
+        stream = forward("add", (stream, forward("mm", (hidden,), MB, 5e-3)), MB, 1e-4)
+    gradient = forward("loss", (stream,), MB, 1e-4)
+    for number, index in reversed(list(enumerate(saves))):
+        ticks.append(Tick(len(ops), Event.LOAD, index, number))
+        ops.append(TracedOp("unpack", (index,)))
+        ops.append(TracedOp("backward", (index, gradient), (gradient := len(values),), 7e-3))
+        values.append(Value(MB))
+    return Step(Trace(tuple(ops), tuple(values), tuple(ticks)))

@@ -3,6 +3,7 @@
 import math
 
 from superneurons._plan.plan import DROPS, Verb
+from superneurons._plan.trace import Event
 
 
 def check_plan(trace, plan):
@@ -21,6 +22,9 @@ class _Machine:
         self.present = {index for index in range(len(self.values)) if index not in self.maker}
         self.away = {}
         self.codes = {}
+        self.ticks, self.held = trace.ticks, set()
+        loads = (tick.position for tick in trace.ticks if tick.event is Event.LOAD)
+        self.backward_begins = min(loads, default=0)
         self.start_bytes, self.peak_bytes = self.size(self.present), -math.inf if plan.pages else 0
 
     def size(self, indices):
@@ -35,6 +39,9 @@ class _Machine:
         )
 
     def last_use(self, index):
+        return max(self.own_last_use(index), self.backward_begins - 1 if index in self.held else -1)
+
+    def own_last_use(self, index):
         return max(self.values[index].held_until, self.values[index].kept_until, *self.uses[index], -1)
 
     def run(self):
@@ -43,7 +50,9 @@ class _Machine:
             due[self.plan.ticks[tick].position].append((verb, index))
         for at, op in enumerate(self.ops):
             for verb, index in due[at]:
-                if verb is not Verb.FETCH and index not in self.away:
+                if verb is Verb.HOLD:
+                    self.hold(at, index)
+                elif verb is not Verb.FETCH and index not in self.away:
                     self.evict(at, verb, index)
                 elif verb is Verb.WRITE:
                     self.away[index] = verb
@@ -56,10 +65,23 @@ class _Machine:
             self.execute(op)
         return self.peak_bytes
 
+    def hold(self, at, index):
+        assert self.maker[index] < at <= self.own_last_use(index), f"value {index} isn't there to be held"
+        number, *turns = self.plan.paths[index]
+        save = next(tick for tick in self.ticks if (tick.event, tick.save) == (Event.SAVE, number))
+        assert save.position <= at < self.backward_begins, f"the path to value {index} can't be followed yet"
+        found = save.value
+        for turn in turns:
+            assert self.ops[self.maker[found]].replayable, f"the path to value {index} isn't recorded"
+            found = self.ops[self.maker[found]].reads[turn]
+        assert found == index, f"the path to value {index} leads to {found}"
+        self.held.add(index)
+
     def evict(self, at, verb, index):
         value = self.values[index]
         assert value.held_until < at, f"the program holds value {index}"
-        assert value.saved or (value.is_state and verb in (Verb.WRITE, Verb.FREE)), (
+        assert index not in self.held or self.own_last_use(index) < at, f"the program reads value {index}"
+        assert value.saved or index in self.held or (value.is_state and verb in (Verb.WRITE, Verb.FREE)), (
             f"value {index} can't leave"
         )
         if verb is Verb.PACK:
@@ -80,6 +102,12 @@ class _Machine:
     def is_dropped(self, index):
         return self.away.get(index) in DROPS
 
+    def is_kept(self, index):
+        return self.values[index].saved or self.values[index].is_state or index in self.held
+
+    def can_be_replayed(self, index):
+        return index in self.maker and self.ops[self.maker[index]].replayable
+
     def ancestry(self, targets):
         """The ops that rebuild these, and the values that those start from."""
         positions, sources, pending = set(), set(), list(targets)
@@ -93,13 +121,17 @@ class _Machine:
                     is_at_hand = source in self.present or (
                         source in self.away and not self.is_dropped(source)
                     )
+                    is_at_hand &= self.is_kept(source) or not self.can_be_replayed(source)
                     sources.add(source) if is_at_hand else pending.append(source)
         return sorted(positions), sources
 
     def forget_dead(self, at):
-        wanted = self.ancestry(
+        positions, wanted = self.ancestry(
             index for index in self.away if self.is_dropped(index) and self.last_use(index) > at
-        )[1]
+        )
+        wanted |= self.held.intersection(
+            index for position in positions for index in self.ops[position].reads
+        )
         dead = {index for index in (*self.present, *self.away) if self.last_use(index) <= at} - wanted
         self.present -= dead
         self.away = {index: how for index, how in self.away.items() if index not in dead}

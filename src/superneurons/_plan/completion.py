@@ -12,12 +12,12 @@ from superneurons._plan.trace import Event
 _WRITE_SLACK = 1.2
 """Compute waits for a copy that is freed too soon, so copies are allowed this much longer."""
 
-_ORDER_IN_TICK = {Verb.ENCODE: -1, Verb.FETCH: 1}
+_ORDER_IN_TICK = {Verb.HOLD: -2, Verb.ENCODE: -1, Verb.FETCH: 1}
 
 
 def complete(step: Step, plan: Plan, link: Link | None, room_bytes: float) -> Plan:
     """Returns the plan with its frees and its replays."""
-    plan = replace(plan, ticks=plan.ticks or step.ticks)
+    step, plan = step.holding(plan.paths), replace(plan, ticks=plan.ticks or step.ticks)
     positions = [tick.position for tick in plan.ticks]
     ops, dropped = step.trace.ops, [value for _, verb, value in plan.instructions if verb in DROPS]
     plan = replace(

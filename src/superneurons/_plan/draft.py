@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 
 import numpy as np
 
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import BEFORE_STEP, Gap
 from superneurons._plan.plan import COPIES, DROPS, ENCODINGS, Instruction, Plan, Verb
-from superneurons._plan.step import Step
+from superneurons._plan.step import Hold, Step
 
 _MAX_SLOTS = 4096
 """A slot runs from one tick to the next. In longer steps it has several, so planning takes linear time."""
@@ -96,7 +97,17 @@ class Draft:
             for tick, gap in leaving
             if tick < len(self._ticks) and self._positions[tick] < gap.until
         }
+        holds = self._holds(tick_of)
+        tick_of = {
+            gap: tick
+            for gap, tick in tick_of.items()
+            if gap.value in holds or gap.value not in self.step.held
+        }
         instructions = [
+            Instruction(bisect_left(self._positions, hold.position), Verb.HOLD, index)
+            for index, hold in holds.items()
+        ]
+        instructions += [
             Instruction(tick, verb, gap.value)
             for gap, tick in tick_of.items()
             for verb in _PARTS.get(self.choices[gap], (self.choices[gap],))
@@ -105,7 +116,20 @@ class Draft:
             copied = [gap for gap in tick_of if self.choices[gap] in COPIES]
             instructions += self._fetches(copied, link, spare_bytes, read_slack)
         instructions.sort(key=lambda instruction: instruction.tick)
-        return Plan(self._ticks, tuple(instructions), self._pages, bits=self._bits)
+        paths = {index: hold.path for index, hold in holds.items()}
+        return Plan(self._ticks, tuple(instructions), self._pages, paths=paths, bits=self._bits)
+
+    def _holds(self, leaving: Iterable[Gap]) -> dict[int, Hold]:
+        """Returns the holds that some replay starts from, or passes through."""
+        held, holds = self.step.held, {}
+        dropped = {gap.value for gap in leaving if self.choices[gap] in DROPS}
+        pending = sorted(dropped - held.keys()) if held else []
+        for index in pending:
+            for source in self.step.recipes[index].sources:
+                if source in held and source not in holds:
+                    holds[source] = held[source]
+                    pending += dropped & {source}
+        return holds
 
     def _wrapped(self, gap: Gap) -> tuple[Gap, Gap] | None:
         """Returns state's first and last gaps if they are one, since each step starts as the last ended."""

@@ -10,6 +10,8 @@ from superneurons._plan.trace import Tick
 
 
 class Verb(Enum):
+    HOLD = "hold"
+    """Keeps a value that autograd doesn't save until backward begins, and then while replays need it."""
     WRITE = "write"
     """Starts a copy to a tier. The value's memory may be taken from then on, once the copy has ended."""
     FREE = "free"
@@ -54,6 +56,8 @@ class Plan:
     pages: bool = False
     replays: Mapping[int, Replay] = field(default_factory=dict)
     """Each dropped value has one."""
+    paths: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """Each held value has a save's number, and then which distinct input to take of each op on the way up."""
     bits: int = 0
     """Each encoded value gets at least so many for an element, or else the most that its type allows."""
 
@@ -76,6 +80,8 @@ class Plan:
         text = f"{instruction.verb.value} %{instruction.value}"
         if instruction.verb is Verb.ENCODE:
             return f"{text} in {self.bits} bits"
+        if instruction.verb is Verb.HOLD:
+            return f"{text} by path {'.'.join(map(str, self.paths[instruction.value]))}"
         if replay := self.replays.get(instruction.value):
             sources = ", ".join(f"%{index}" for index in replay.sources)
             return f"{text} = {', '.join(replay.ops)}({sources})"

@@ -5,6 +5,9 @@ copies out the rest, and state if it may page, starting with what is idle for lo
 drafts across quotas, limits on how much one replay may rebuild, and room set aside for copies under way. A
 local search then refines the best one, for as long as the step's length makes that worthwhile.
 
+Drafts that checkpoint never drop what crosses the narrowest cuts of forward, and hold it if autograd doesn't
+save it. A replay then stays between two cuts, as it does when each block is checkpointed by hand.
+
 With a tolerance, a second search makes drafts that may also round activations to a number of bits. Its plan
 is taken only if the exact one doesn't fit or is clearly slower.
 """
@@ -13,8 +16,10 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from superneurons._plan.cuts import Cuts
 from superneurons._plan.draft import READ_SLACK, Draft
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import Gap
@@ -29,6 +34,12 @@ _REFINING_OPS_PER_SECOND = 20_000
 """Refining simulates this many ops for each second of the step, which takes about a fifth of a step."""
 
 _GOOD_ENOUGH = 1.01
+
+_TRIES = 3
+"""A draft that overshoots is made at most this often."""
+
+_SPACINGS = (4, 8, 16, 32, 64, 128)
+"""A transformer's block saves 8 to 50 times its input. The first spacing decides what may be held."""
 
 _PAGING_THRESHOLD, _PAGING_GAIN = 1.15, 1.05
 """Paging is looked into if a plan without it slows the step by the first, and has to gain the second."""
@@ -61,6 +72,8 @@ class DraftSettings(NamedTuple):
     """One replay may rebuild at most this share of the memory."""
     transit_share: float
     """This share of the memory is set aside for copies on their way out or in."""
+    spacing: float = 0
+    """The checkpoints of this spacing are never dropped. With 0 there are none, and nothing is held."""
 
 
 class Proposal(NamedTuple):
@@ -126,11 +139,12 @@ def _search(step: Step, room_bytes: int, means: Means, effort: float, *, bits: i
     may_page = means.may_page and means.link is not None and bool(step.state_gaps)
     proposals = []
     if room_bytes > 0 or not may_page:
-        proposals.append(_Search(step, room_bytes, means, effort, False, bits).run())
-        outcome = proposals[0].outcome
-        if not may_page or (
-            outcome.peak_bytes <= room_bytes
-            and outcome.seconds <= _PAGING_THRESHOLD * simulate(step, Plan()).seconds
+        search = _Search(step, room_bytes, means, effort, False, bits)
+        proposals.append(search.run())
+        if not may_page or _rank(proposals[0], room_bytes) <= (
+            False,
+            0,
+            _PAGING_THRESHOLD * search.plain_seconds,
         ):
             return proposals[0]
     proposals.append(_Search(step, room_bytes, means, effort, True, bits).run())
@@ -143,21 +157,12 @@ def _rank(proposal: Proposal, room_bytes: int, handicap: float = 1) -> tuple[boo
     return math.isinf(outcome.seconds), max(outcome.peak_bytes - room_bytes, 0), handicap * outcome.seconds
 
 
-class _Search:
-    """Looks for the best plan that pages or doesn't, and that rounds to one width or not at all."""
+class _Drafter:
+    """Ranks the ways to free each value of a step, and makes drafts from them."""
 
-    def __init__(
-        self, step: Step, room_bytes: int, means: Means, effort: float, pages: bool, bits: int
-    ) -> None:
-        self.step = step
-        self.room_bytes = room_bytes
+    def __init__(self, step: Step, means: Means, memory_bytes: int, pages: bool, bits: int) -> None:
+        self.step, self.memory_bytes, self.pages, self.bits = step, memory_bytes, pages, bits
         self.link = means.link if means.may_offload or pages else None
-        self.effort = effort
-        self.pages, self.bits = pages, bits
-        self.memory_bytes = max(room_bytes + pages * sum(step.sizes[index] for index in step.state), 0)
-        self.drafts_left = max(3, int(effort * _SEARCH_OPS) // len(step.profile))
-        self.tried: dict[DraftSettings, Proposal] = {}
-
         self.options: dict[Gap, list[Verb | None]] = {gap: [None] for gap in step.gaps.values()}
         copyable = list(self.options) if self.link and means.may_offload else []
         for gap in copyable:
@@ -208,94 +213,13 @@ class _Search:
         is_frozen = gap.value not in step.gaps and gap.value not in step.written_state
         return is_worthwhile, idle_seconds * (2 if is_frozen else 1)
 
-    def run(self) -> Proposal:
-        """Varies one setting at a time, from the best draft so far, and refines the best of all."""
-        self._consider(DraftSettings(self.pages, self.bits, 0, 1 / 4, 1 / 8 if self.pages else 0))
-        may_mix = self.link and self.cheapest_first
-        if may_mix:
-            self._vary("copied_share", 1, 0.25, 0.5, 0.75)
-        if self.link:
-            self._vary("transit_share", *((1 / 4, 1 / 16, 1 / 32, 0) if self.pages else (1 / 16, 1 / 8)))
-        if any(verb is not Verb.ENCODE for _, verb in self.cheapest_first):
-            self._vary("chain_share", 1 / 8, 1 / 2, 1 / 16, 1, math.inf)
-        for distance in (1 / 8, 1 / 16, 1 / 32) if may_mix else ():
-            share = self._best_settings().copied_share
-            self._vary("copied_share", max(share - distance, 0), min(share + distance, 1))
-        return self._refine(self.tried[self._best_settings()])
-
-    def _vary(self, name: str, *candidates: float) -> None:
-        best = self._best_settings()
-        for candidate in candidates:
-            self._consider(best._replace(**{name: candidate}))  # type: ignore[arg-type]
-
-    def _refine(self, best: Proposal) -> Proposal:
-        """Changes a few choices at a time. It also takes slightly worse plans, to get past them."""
-        simulated_ops = self.effort * min(self.step.seconds * _REFINING_OPS_PER_SECOND, _SEARCH_OPS)
-        gaps = [gap for gap, options in self.options.items() if len(options) > 1]
-        attempts = int(simulated_ops) // len(self.step.profile) if gaps and not self.pages else 0
-        chance = random.Random(0)
-        current = best
-        for attempt in range(attempts):
-            if self._rank(best) <= (False, 0, self.step.seconds * _GOOD_ENOUGH):
-                break
-            choices = dict(current.choices)
-            for gap in chance.choices(gaps, k=chance.randint(1, 3)):
-                choices.pop(gap, None)
-                if verb := chance.choice(self.options[gap]):
-                    choices[gap] = verb
-            draft = Draft(self.step, self.room_bytes, bits=self.bits)
-            for gap, verb in choices.items():
-                draft.evict(gap, verb)
-            plan = draft.finish(self.link, 0, chance.choice([READ_SLACK, math.inf]))
-            proposal = self._judge(plan, draft.choices, best.settings)
-            thrashes, overshoot_bytes, seconds = self._rank(current)
-            tolerance = (best.outcome.seconds - self.step.seconds) * 0.3 * (1 - attempt / attempts)
-            if self._rank(proposal) <= (
-                thrashes,
-                overshoot_bytes,
-                seconds + tolerance * chance.random() ** 2,
-            ):
-                current = proposal
-                best = min(best, current, key=self._rank)
-        return best
-
-    def _rank(self, proposal: Proposal) -> tuple[bool, int, float]:
-        return _rank(proposal, self.room_bytes)
-
-    def _best_settings(self) -> DraftSettings:
-        return min(self.tried, key=lambda settings: self._rank(self.tried[settings]))
-
-    def _consider(self, settings: DraftSettings) -> None:
-        if settings not in self.tried and self.drafts_left > 0:
-            self.tried[settings] = self.propose(settings)
-
-    def _judge(self, plan: Plan, choices: dict[Gap, Verb], settings: DraftSettings | None) -> Proposal:
-        self.drafts_left -= 1
-        return Proposal(plan, simulate(self.step, plan, self.link, self.room_bytes), choices, settings)
-
-    def propose(self, settings: DraftSettings) -> Proposal:
-        """Drafts a plan, and a tighter one if it overshoots: drafts don't count a replay's temporaries."""
-        transit_bytes = int(settings.transit_share * self.memory_bytes)
-        target_bytes = self.room_bytes - transit_bytes
-        proposals = []
-        for _ in range(3):
-            draft = self._draft(settings, target_bytes)
-            exhausted = draft.excess_bytes > transit_bytes
-            proposals.append(
-                self._judge(draft.finish(self.link, transit_bytes // 2), draft.choices, settings)
-            )
-            overshoot_bytes = proposals[-1].outcome.peak_bytes - self.room_bytes
-            if overshoot_bytes <= 0 or exhausted or self.drafts_left <= 0:
-                break
-            target_bytes -= overshoot_bytes
-        proposals.append(self._turn_memory_centric(draft, proposals[-1]))
-        return min(proposals, key=self._rank)
-
-    def _draft(self, settings: DraftSettings, target_bytes: int) -> Draft:
+    def draft(self, settings: DraftSettings, target_bytes: int, kept: frozenset[int]) -> Draft:
         draft = Draft(self.step, target_bytes, pages=self.pages, bits=self.bits)
         excess_bytes = draft.excess_bytes
         quota_bytes = excess_bytes - min(excess_bytes, self.freeable_bytes) * (1 - settings.copied_share)
         for gap, verb in self.cheapest_first:
+            if verb in DROPS and gap.value in kept:
+                continue
             if draft.relief_bytes(gap) > (quota_bytes if settings.copied_share else 0):
                 draft.evict(gap, verb, settings.chain_share * max(self.memory_bytes, 1))
         if self.link:
@@ -325,6 +249,150 @@ class _Search:
                     late_seconds -= (spared_seconds + encodable.seconds / 2) * (gap in draft.choices)
             draft.evict(gap, Verb.WRITE)
 
+
+class _Search:
+    """Looks for the best plan that pages or doesn't, and that rounds to one width or not at all."""
+
+    def __init__(
+        self, step: Step, room_bytes: int, means: Means, effort: float, pages: bool, bits: int
+    ) -> None:
+        self.step, self.room_bytes, self.means, self.effort = step, room_bytes, means, effort
+        self.link = means.link if means.may_offload or pages else None
+        self.pages, self.bits = pages, bits
+        self.memory_bytes = max(room_bytes + pages * sum(step.sizes[index] for index in step.state), 0)
+        self.drafts_left = max(3, int(effort * _SEARCH_OPS) // len(step.profile))
+        self.tried: dict[DraftSettings, Proposal] = {}
+        self.checkpoints = cache(Cuts(step).checkpoints)
+
+    @cached_property
+    def plain_seconds(self) -> float:
+        return simulate(self.step, Plan()).seconds
+
+    @cached_property
+    def _plain(self) -> _Drafter:
+        return _Drafter(self.step, self.means, self.memory_bytes, self.pages, self.bits)
+
+    @cached_property
+    def _holding(self) -> _Drafter:
+        step = self.step.holding(self.checkpoints(_SPACINGS[0]) & self.step.holds.keys())
+        return _Drafter(step, self.means, self.memory_bytes, self.pages, self.bits)
+
+    def _drafter(self, settings: DraftSettings | None) -> _Drafter:
+        return self._holding if settings and settings.spacing else self._plain
+
+    def run(self) -> Proposal:
+        """Varies one setting at a time, from the best draft so far, and refines the best of all."""
+        first = DraftSettings(self.pages, self.bits, 0, 1 / 4, 1 / 8 if self.pages else 0)
+        self._consider(first)
+        if self.means.may_recompute:
+            self._consider(first._replace(chain_share=math.inf, spacing=_SPACINGS[0]))
+        may_mix = self.link and self._drafter(self._best_settings()).cheapest_first
+        if may_mix:
+            self._vary("copied_share", 1, 0.25, 0.5, 0.75)
+        if self.link:
+            self._vary("transit_share", *((1 / 4, 1 / 16, 1 / 32, 0) if self.pages else (1 / 16, 1 / 8)))
+        if self.means.may_recompute:
+            self._vary_spacing()
+        best = self._best_settings()
+        may_drop = any(verb is not Verb.ENCODE for _, verb in self._plain.cheapest_first)
+        if may_drop and (not best.spacing or self._is_worse_than_checkpointing()):
+            for share in (1 / 8, 1 / 2, 1 / 16, 1, math.inf):
+                self._consider(best._replace(chain_share=share, spacing=0))
+        for distance in (1 / 8, 1 / 16, 1 / 32) if may_mix else ():
+            share = self._best_settings().copied_share
+            self._vary("copied_share", max(share - distance, 0), min(share + distance, 1))
+        return self._refine(self.tried[self._best_settings()])
+
+    def _vary(self, name: str, *candidates: float) -> None:
+        best = self._best_settings()
+        for candidate in candidates:
+            self._consider(best._replace(**{name: candidate}))  # type: ignore[arg-type]
+
+    def _vary_spacing(self) -> None:
+        """Tries ever fewer checkpoints while that gains or, whatever the effort, while the plan is poor."""
+        start, last = self._best_settings(), None
+        for spacing in _SPACINGS:
+            if last and self.checkpoints(spacing) == self.checkpoints(last.spacing):
+                continue
+            if self._is_worse_than_checkpointing() and not self.pages and not self.bits:
+                self.drafts_left = max(self.drafts_left, _TRIES)
+            elif last and last != self._best_settings():
+                return
+            self._consider(last := start._replace(chain_share=math.inf, spacing=spacing))
+
+    def _is_worse_than_checkpointing(self) -> bool:
+        """Says whether the best plan so far overshoots, or costs more than a second forward pass."""
+        seconds = self.plain_seconds + self.step.starts_at[self.step.forward_end]
+        return self._rank(self.tried[self._best_settings()]) > (False, 0, seconds)
+
+    def _refine(self, best: Proposal) -> Proposal:
+        """Changes a few choices at a time. It also takes slightly worse plans, to get past them."""
+        simulated_ops = self.effort * min(self.step.seconds * _REFINING_OPS_PER_SECOND, _SEARCH_OPS)
+        drafter = self._drafter(best.settings)
+        gaps = [gap for gap, options in drafter.options.items() if len(options) > 1]
+        attempts = int(simulated_ops) // len(self.step.profile) if gaps and not self.pages else 0
+        chance = random.Random(0)
+        current = best
+        for attempt in range(attempts):
+            if self._rank(best) <= (False, 0, self.step.seconds * _GOOD_ENOUGH):
+                break
+            choices = dict(current.choices)
+            for gap in chance.choices(gaps, k=chance.randint(1, 3)):
+                choices.pop(gap, None)
+                if verb := chance.choice(drafter.options[gap]):
+                    choices[gap] = verb
+            draft = Draft(drafter.step, self.room_bytes, bits=self.bits)
+            for gap, verb in choices.items():
+                draft.evict(gap, verb)
+            plan = draft.finish(self.link, 0, chance.choice([READ_SLACK, math.inf]))
+            proposal = self._judge(plan, draft.choices, best.settings)
+            thrashes, overshoot_bytes, seconds = self._rank(current)
+            tolerance = (best.outcome.seconds - self.step.seconds) * 0.3 * (1 - attempt / attempts)
+            if self._rank(proposal) <= (
+                thrashes,
+                overshoot_bytes,
+                seconds + tolerance * chance.random() ** 2,
+            ):
+                current = proposal
+                best = min(best, current, key=self._rank)
+        return best
+
+    def _rank(self, proposal: Proposal) -> tuple[bool, int, float]:
+        return _rank(proposal, self.room_bytes)
+
+    def _best_settings(self) -> DraftSettings:
+        return min(self.tried, key=lambda settings: self._rank(self.tried[settings]))
+
+    def _consider(self, settings: DraftSettings) -> None:
+        if settings not in self.tried and self.drafts_left > 0:
+            self.tried[settings] = self.propose(settings)
+
+    def _judge(self, plan: Plan, choices: dict[Gap, Verb], settings: DraftSettings | None) -> Proposal:
+        outcome = simulate(self._drafter(settings).step, plan, self.link, self.room_bytes)
+        self.drafts_left -= 1 + outcome.replayed_ops // len(self.step.profile)
+        return Proposal(plan, outcome, choices, settings)
+
+    def propose(self, settings: DraftSettings) -> Proposal:
+        """Drafts a plan, and a tighter one if it overshoots: drafts don't count a replay's temporaries."""
+        transit_bytes = int(settings.transit_share * self.memory_bytes)
+        target_bytes = self.room_bytes - transit_bytes
+        kept = self.checkpoints(settings.spacing) if settings.spacing else frozenset()
+        proposals = []
+        for tries_left in reversed(range(_TRIES)):
+            draft = self._drafter(settings).draft(settings, target_bytes, kept)
+            exhausted = draft.excess_bytes > transit_bytes
+            proposals.append(
+                self._judge(draft.finish(self.link, transit_bytes // 2), draft.choices, settings)
+            )
+            overshoot_bytes = proposals[-1].outcome.peak_bytes - self.room_bytes
+            if overshoot_bytes <= 0 or exhausted or self.drafts_left <= 0:
+                break
+            # The last try between checkpoints drops all that it can.
+            is_last = settings.spacing and tries_left == 1 and not self.link
+            target_bytes -= self.step.peak_bytes if is_last else overshoot_bytes
+        proposals.append(self._turn_memory_centric(draft, proposals[-1]))
+        return min(proposals, key=self._rank)
+
     def _turn_memory_centric(self, draft: Draft, proposal: Proposal) -> Proposal:
         """Applies the paper's cost-aware rule: replay a chain once if its outputs then fit."""
         best = proposal
@@ -338,7 +406,9 @@ class _Search:
             if not early:
                 break
             instructions = tuple(
-                each._replace(verb=Verb.DROP_EACH_TIME) if each.value in early else each
+                each._replace(verb=Verb.DROP_EACH_TIME)
+                if each.verb is Verb.DROP and each.value in early
+                else each
                 for each in best.plan.instructions
             )
             choices = best.choices | dict.fromkeys(early.values(), Verb.DROP_EACH_TIME)

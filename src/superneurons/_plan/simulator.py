@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from superneurons._plan.link import Link
 from superneurons._plan.liveness import BEFORE_STEP
 from superneurons._plan.plan import DROPS, Instruction, Plan, Verb
 from superneurons._plan.step import Step
-from superneurons._plan.trace import Event
 
 MAX_REPLAYS_PER_OP = 32
 """A step that replays more than this for each of its ops is thrashing."""
@@ -60,7 +60,7 @@ def simulate(
     spans: list[Span] | None = None,
 ) -> Outcome:
     """Predicts a step, and fills `spans`. An op that would exceed the room first waits for copies out."""
-    return _Simulation(step, plan, link, room_bytes, spans).run()
+    return _Simulation(step.holding(plan.paths), plan, link, room_bytes, spans).run()
 
 
 class _Simulation:
@@ -117,24 +117,30 @@ class _Simulation:
             else:
                 leaving[position].append(instruction)
 
-        host_seconds = step.host_seconds
-        forward_end = next((tick.position for tick in step.trace.ticks if tick.event is Event.LOAD), 0)
+        host_seconds, forward_end, sizes = step.host_seconds, step.forward_end, step.sizes
+        evicted, pins, most_replays = self.evicted, self.pins, MAX_REPLAYS_PER_OP * len(ops)
         backward_end, backward_end_seconds = step.trace.backward_end, None
         for position, op in enumerate(ops):
             self.position = position
             if position == backward_end:
                 backward_end_seconds = self.now
+            if position == forward_end:
+                for index in self._unpin(self.plan.paths):
+                    self._die(index)
             for _, verb, index in leaving.get(position, ()):
                 self._evict(verb, index)
             for index in dying.get(position - 1, ()):
-                self._die(index)
+                if index in evicted or index in pins:
+                    self._die(index)
+                else:
+                    self.used_bytes -= sizes[index]
             # What an op overwrites is counted as gone, but is there while its inputs come back.
             overwritten_bytes = step.overwritten_bytes.get(position, 0)
             self.used_bytes += overwritten_bytes
             for index in returning.get(position, ()):
                 self._start_fetch(index)
             for index in op.reads:
-                if index in self.evicted:
+                if index in evicted:
                     self._require(index)
             self.used_bytes -= overwritten_bytes
             self._spend(host_seconds[position])
@@ -143,7 +149,7 @@ class _Simulation:
             self._compute(position, "op")
             if op.writes:
                 self.copied.difference_update(op.writes)
-            if self.replayed_ops > MAX_REPLAYS_PER_OP * len(ops):
+            if self.replayed_ops > most_replays:
                 self.now = math.inf
                 break
         return Outcome(
@@ -166,7 +172,8 @@ class _Simulation:
     def _compute(self, position: int, kind: str) -> None:
         op = self.step.trace.ops[position]
         self._allocate(self.step.output_bytes[position] + op.workspace_bytes)
-        self._log(kind, position, self.now, op.seconds)
+        if self.spans is not None:
+            self._log(kind, position, self.now, op.seconds)
         self.now += op.seconds
         self.used_bytes -= op.workspace_bytes
 
@@ -195,7 +202,9 @@ class _Simulation:
             self.peak_bytes, self.peak_at = self.used_bytes, self.position
 
     def _evict(self, verb: Verb, index: int) -> None:
-        if verb is Verb.PACK:
+        if verb is Verb.HOLD:
+            self.pins[index] += 1
+        elif verb is Verb.PACK:
             self._repack(index)
         elif verb is Verb.ENCODE:
             self._recode(index)
@@ -296,8 +305,11 @@ class _Simulation:
     def _unpin_sources(self, index: int) -> list[int]:
         """Marks a value as no longer dropped, and returns the sources that nothing needs any more."""
         self.dropped.remove(index)
-        sources = self.step.recipes[index].sources
-        self.pins.subtract(sources)
+        return self._unpin(self.step.recipes[index].sources)
+
+    def _unpin(self, sources: Collection[int]) -> list[int]:
+        for source in sources:
+            self.pins[source] -= 1
         unneeded = [source for source in sources if source in self.only_pinned and not self.pins[source]]
         self.only_pinned.difference_update(unneeded)
         return unneeded
@@ -328,7 +340,8 @@ class _Simulation:
             op = ops[position]
             for index in sources.intersection(op.reads):
                 self._require(index)
-            uses.subtract(op.reads)
+            for index in op.reads:
+                uses[index] -= 1
             spent = {index for index in temporaries.intersection(op.reads) if not uses[index]}
             reused = spent.intersection(values[index].overwrites for index in op.makes)
             self.used_bytes -= sum(sizes[index] for index in reused)

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -30,6 +31,15 @@ class Recomputation(NamedTuple):
     seconds: float
 
 
+class Hold(NamedTuple):
+    """Says when and how a value that autograd doesn't save can be taken hold of."""
+
+    position: int
+    path: tuple[int, ...]
+    until: int
+    """No replay is expected to need it after this op."""
+
+
 class Step:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -55,6 +65,54 @@ class Step:
             if lifetime.gaps and self.sizes[index] and not trace.values[index].is_state
         }
         """Each activation that can leave has one."""
+        loads = (tick.position for tick in trace.ticks if tick.event is Event.LOAD)
+        unpacks = (position for position, op in enumerate(trace.ops) if op.name == "unpack")
+        self.forward_end = next(loads if trace.ticks else unpacks, 0)
+        self.held: dict[int, Hold] = {}
+        """These values count as saved, though only a plan's `HOLD` keeps them."""
+
+    def holding(self, indices: Collection[int]) -> "Step":
+        """Returns this step with recipes that stop at these values, and with room taken for them."""
+        if all(index in self.held for index in indices):
+            return self
+        held, values = {index: self.holds[index] for index in indices}, list(self.trace.values)
+        for index, hold in held.items():
+            released = self.lifetimes[index].dies
+            values[index] = values[index]._replace(saved=True, held_until=released, kept_until=hold.until)
+        step = Step(replace(self.trace, values=tuple(values)))
+        step.held, step.dying = held, self.dying
+        return step
+
+    @cached_property
+    def holds(self) -> dict[int, Hold]:
+        """Returns the unsaved values that some save leads up to while the program still has them."""
+        ops, values, lifetimes = self.trace.ops, self.trace.values, self.lifetimes
+        positions = [tick.position for tick in self.ticks]
+        overwritten = {value.overwrites for value in values}
+        seen: set[int] = set()
+        holds = {}
+        for position, _, start, number in self.trace.ticks:
+            if position > self._last_save:
+                break
+            position = positions[bisect_left(positions, position)]
+            pending: list[tuple[int, tuple[int, ...]]] = [(start, (number,))] * (
+                lifetimes[start].born < position
+            )
+            for index, path in pending:
+                reads = ops[lifetimes[index].born].reads if self._is_replayable(index) else ()
+                for turn, source in enumerate(reads):
+                    if source in seen or values[source].saved or values[source].is_state:
+                        continue
+                    seen.add(source)
+                    pending.append((source, (*path, turn)))
+                    if position <= lifetimes[source].dies < self._last_save and source not in overwritten:
+                        holds[source] = Hold(position, (*path, turn), lifetimes[start].dies)
+        return holds
+
+    @cached_property
+    def _last_save(self) -> int:
+        """Returns the position of the last tick at which all that a plan holds is sure to be there."""
+        return max((tick.position for tick in self.ticks if tick.position < self.forward_end), default=-1)
 
     @cached_property
     def host_seconds(self) -> list[float]:
@@ -135,6 +193,8 @@ class Step:
                     sources.add(index)
                 else:
                     return None
+        if gap.after >= self._last_save and not sources.isdisjoint(self.held):
+            return None
         seconds = sum(self.trace.ops[position].seconds + self.trace.host.replay_seconds for position in ops)
         return Recomputation(tuple(sorted(ops)), tuple(sorted(sources)), seconds)
 
