@@ -42,12 +42,13 @@ def test_the_narrowest_cuts_are_those_between_blocks():
     assert sorted(Cuts(step).checkpoints(32)) == stream[::2]
 
 
+@pytest.mark.parametrize("link", [None, Link(MB, MB)])
 @pytest.mark.parametrize("effort", [0, 0.1])
 @pytest.mark.parametrize("blocks", [8, 80])
-def test_a_plan_is_no_worse_than_checkpointing_each_block(blocks, effort):
+def test_a_plan_is_no_worse_than_checkpointing_each_block(blocks, effort, link):
     step = residual_network(blocks)
     # That keeps each block's input, rebuilds one block at a time, and skips the block's last product.
-    _, outcome = planned(step, blocks + 18 + 2, effort=effort)
+    _, outcome = planned(step, blocks + 18 + 2, link, effort)
     assert outcome.seconds <= step.seconds + blocks * 5.2e-3 + 1e-9
 
 

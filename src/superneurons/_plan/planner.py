@@ -315,7 +315,7 @@ class _Search:
             if last and self.checkpoints(spacing) == self.checkpoints(last.spacing):
                 continue
             if self._is_worse_than_checkpointing() and not self.pages and not self.bits:
-                self.drafts_left = max(self.drafts_left, _TRIES)
+                self.drafts_left = max(self.drafts_left, 1)
             elif last and last != self._best_settings():
                 return
             self._consider(last := start._replace(chain_share=math.inf, spacing=spacing))
@@ -385,7 +385,7 @@ class _Search:
                 self._judge(draft.finish(self.link, transit_bytes // 2), draft.choices, settings)
             )
             overshoot_bytes = proposals[-1].outcome.peak_bytes - self.room_bytes
-            if overshoot_bytes <= 0 or exhausted or self.drafts_left <= 0:
+            if overshoot_bytes <= 0 or exhausted or (self.drafts_left <= 0 and not settings.spacing):
                 break
             # The last try between checkpoints drops all that it can.
             is_last = settings.spacing and tries_left == 1 and not self.link

@@ -95,11 +95,11 @@ class Step:
             if position > self._last_save:
                 break
             position = positions[bisect_left(positions, position)]
-            pending: list[tuple[int, tuple[int, ...]]] = [(start, (number,))] * (
-                lifetimes[start].born < position
-            )
+            pending: list[tuple[int, tuple[int, ...]]] = [(start, (number,))]
             for index, path in pending:
-                reads = ops[lifetimes[index].born].reads if self._is_replayable(index) else ()
+                born = lifetimes[index].born
+                is_recorded = self._is_replayable(index) and born < position
+                reads = ops[born].reads if is_recorded and len(path) <= MAX_RECIPE_OPS else ()
                 for turn, source in enumerate(reads):
                     if source in seen or values[source].saved or values[source].is_state:
                         continue
