@@ -15,7 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=50, help="how many random programs to run")
     parser.addoption("--all-operators", action="store_true", help="sweep all of op_db instead of a slice")
     parser.addoption("--full-size", action="store_true", help="also train the full-size models")
-    parser.addoption("--require-pool", action="store_true", help="fail if the native pool is unavailable")
+    parser.addoption("--require-native", action="store_true", help="fail without the native pool and core")
     parser.addoption("--require-cuda", action="store_true", help="fail if there is no GPU, nor the model")
 
 

@@ -21,6 +21,7 @@ from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.cuda.device import CudaDevice
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import host_speed
+from superneurons._core.selection import load_core
 from superneurons._engine.engine import Engine
 from superneurons._memory import reclaimer, table, victims
 from superneurons._memory.paging import pager
@@ -41,6 +42,7 @@ HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
 HAS_PAGING = superneurons.budget(device="cpu")._engine.memory.pager.is_enabled
 needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
+needs_native_core = pytest.mark.skipif(load_core()[0].NAME != "native", reason="the twin is running")
 needs_cuda = pytest.mark.cuda
 needs_model_gpu = pytest.mark.skipif(not model_gpu.is_computing(), reason="needs the model GPU")
 
@@ -49,6 +51,8 @@ PLAIN_CUDA = pytest.param("plain-cuda", marks=needs_cuda)
 """PyTorch's own allocator, as on Windows or without a compiler."""
 ROOMY_CUDA = pytest.param("roomy-cuda", marks=needs_cuda)
 """The pool with a hole for every request, so that a step which follows its plan evicts nothing else."""
+ROOMY_POOL = pytest.param("roomy-pool", marks=needs_pool)
+"""The same on the CPU."""
 BACKENDS = ["cpu", pytest.param("pool", marks=needs_pool), CUDA]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_technique = pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE, BOTH], ids="+".join)
@@ -72,6 +76,15 @@ class Squeezed:
 
     def trim_to_fit(self, size_bytes):
         return size_bytes - self.free_bytes()
+
+
+class Roomy(Squeezed):
+    """A pool that never calls back. Room is made after each op that Python runs, and else only by plans."""
+
+    def run(self, *call):
+        result = super().run(*call)
+        self.make_room(0)
+        return result
 
 
 class SqueezedCpu(Squeezed, CpuDevice):
@@ -115,13 +128,8 @@ def _squeezed_roomy_cuda():
     need_gpu_pool()
     from superneurons._backends.cuda.pooled import PooledCudaDevice
 
-    class SqueezedRoomyCuda(Squeezed, PooledCudaDevice):
-        calls_back = False
-
-        def run(self, *call):
-            result = super().run(*call)
-            self.make_room(0)
-            return result
+    class SqueezedRoomyCuda(Roomy, PooledCudaDevice):
+        pass
 
     return SqueezedRoomyCuda(torch.device("cuda", 0))
 
@@ -136,6 +144,15 @@ def _squeezed_pool():
             return 0, AMPLE
 
     return SqueezedPool()
+
+
+def _squeezed_roomy_pool():
+    from superneurons._backends.cpu.pooled import PooledCpuDevice
+
+    class SqueezedRoomyPool(Roomy, PooledCpuDevice):
+        pass
+
+    return SqueezedRoomyPool()
 
 
 def squeezed_run(
@@ -154,6 +171,7 @@ def squeezed_run(
         or {
             "cpu": SqueezedCpu,
             "pool": _squeezed_pool,
+            "roomy-pool": _squeezed_roomy_pool,
             "cuda": _squeezed_cuda,
             "roomy-cuda": _squeezed_roomy_cuda,
             "plain-cuda": lambda: SqueezedPlainCuda(torch.device("cuda", 0)),

@@ -13,6 +13,8 @@ import pytest
 from commands import ROOT
 from harness import HAS_POOL
 
+from superneurons._core.selection import load_core
+
 PACKAGE = ROOT / "src/superneurons"
 USERS_CALL = {"_engine", "_report", "_backends", "_tiers", "_budget", "_run"}
 MAY_IMPORT = {
@@ -130,8 +132,10 @@ def test_an_installed_copy_trains_and_reports(route, source, tmp_path):
     installed = packages / "superneurons"
     assert output == f"{installed}\n"
     assert {path.relative_to(installed) for path in installed.rglob("*.py")} == modules
+    assert sorted(os.listdir(installed / "_core/native")) == sorted(os.listdir(PACKAGE / "_core/native"))
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<polygon" in page
+    assert ("native core is off" in page) == (load_core()[0].NAME != "native")
     assert ("cpu, native pool" in page) == (route == "wheel" and HAS_POOL)
     if route != "wheel":
         output = run(*command, "demo", "--steps", "1", "--device", "cpu", cwd=tmp_path, env=environment)

@@ -164,7 +164,7 @@ def test_an_outsized_batch_after_steps_that_fit():
 
 
 @pytest.mark.usefixtures("either_path")
-def test_validation_after_steps_that_fit_is_watched():
+def test_validation_after_steps_that_fit_gets_room():
     def validate():
         with torch.no_grad(), pytest.raises(superneurons.BudgetError, match="stopped at ones"):
             block(300)

@@ -12,15 +12,17 @@ from commands import ROOT
 from harness import HAS_POOL, needs_pool
 
 import superneurons
+from superneurons._core.selection import load_core
 
 BACKENDS = ROOT / "src/superneurons/_backends"
 MIB = 1 << 20
 
 
-def test_the_pool_is_available_where_it_is_required(request):
-    if not request.config.getoption("require_pool"):
-        pytest.skip("needs --require-pool")
+def test_the_pool_and_the_core_are_native_where_that_is_required(request):
+    if not request.config.getoption("require_native"):
+        pytest.skip("needs --require-native")
     assert HAS_POOL
+    assert load_core()[1] == ""
 
 
 needs_compiler = pytest.mark.skipif(

@@ -103,6 +103,7 @@ def contest(tmp_path):
 def test_the_doctor_passes(contest):
     output = contest("doctor")
     assert re.search(r"tier +disk .* writes .*/s, reads .*/s", output)
+    assert re.search(r"core +(native|Python)\n", output)
     assert re.search(r"bits +ok.*\nbudget +ok", output)
 
 

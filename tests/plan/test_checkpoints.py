@@ -10,8 +10,8 @@ import torch
 from graphs import MB, residual_network
 from plan_checker import check_plan
 
-from superneurons._memory.records import Entry, Version
-from superneurons._memory.saved import Saved
+from superneurons._memory.records import Entry, Saved, Version
+from superneurons._memory.table import Table
 from superneurons._plan.completion import complete
 from superneurons._plan.cuts import Cuts
 from superneurons._plan.link import Link
@@ -19,7 +19,7 @@ from superneurons._plan.plan import Verb
 from superneurons._plan.planner import Means, make_plan
 from superneurons._plan.simulator import simulate
 from superneurons._plan.step import Step
-from superneurons._step.checkpoints import follow_path, guess_checkpoint
+from superneurons._step.checkpoints import Checkpoints
 
 LINK = Link(100 * MB, 100 * MB)
 
@@ -101,6 +101,10 @@ class Call(SimpleNamespace):
     __hash__ = object.__hash__
 
 
+def checkpoints():
+    return Checkpoints(SimpleNamespace(table=Table(None), clock=0))
+
+
 def made_from(*inputs, size_bytes=MB, storage=None):
     call = Call(inputs=inputs, op=Call(is_blank=False), cost=Call(peak_bytes=0, seconds=0))
     return Version(size_bytes, storage and weakref.ref(storage), call=call)
@@ -113,7 +117,7 @@ def test_a_path_is_followed_only_as_far_as_the_step_is_like_its_trace():
     saved.entry = Entry(made_from(weight, weight, made_from(gone, stream)), MB)
 
     def follow(*path):
-        return follow_path(path, [weakref.ref(saved)], lambda each: each.entry)
+        return checkpoints().follow(path, [weakref.ref(saved)])
 
     assert follow(0, 1, 1) is stream
     assert [follow(1, 1, 1), follow(0, 2), follow(0, 0), follow(0, 0, 0), follow(0, 1, 0)] == [None] * 5
@@ -125,4 +129,5 @@ def test_without_a_plan_only_what_is_much_smaller_than_its_sources_is_held(sourc
     entry = Entry(source, source.size_bytes)
     source.entry = weakref.ref(entry)
     stream = made_from(made_from(source), storage=storage)
-    assert guess_checkpoint(made_from(stream)) is (stream if is_held else None)
+    (step := checkpoints()).guess(made_from(stream))
+    assert [each.version for each in step.held] == [stream] * is_held

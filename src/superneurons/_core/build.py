@@ -31,12 +31,14 @@ def load_native() -> Core:
     if sys.platform != "linux" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise BuildError("it needs Linux, and a Python with the GIL")
     try:
-        return load_library(_find_or_build())
-    except (OSError, ImportError) as error:
-        raise BuildError(f"{error}") from None
+        return _load_library(_find_or_build())
+    except ImportError as error:
+        raise BuildError(f"{error}. Delete that file to have it built again") from None
+    except OSError as error:
+        raise BuildError(f"{error}. Set XDG_CACHE_HOME to a folder with room for it") from None
 
 
-def load_library(path: Path) -> Core:
+def _load_library(path: Path) -> Core:
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec
     assert spec.loader
@@ -56,7 +58,7 @@ def _find_or_build() -> Path:
             for stale in folder.glob(f"{name}.*.part"):
                 stale.unlink()
             draft = folder / f"{name}.{os.getpid()}.part"
-            compile_library(draft)
+            _compile(draft)
             draft.replace(folder / name)
     return folder / name
 
@@ -86,12 +88,12 @@ def _temporary_folder() -> Path:
     return folder
 
 
-def compile_library(target: Path, *options: str) -> None:
+def _compile(target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     headers = sysconfig.get_path("include")
     remedy = "It needs a C++20 compiler, which CXX can name, and Python's headers"
     command: list[str | Path] = [
-        *(*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", *options),
+        *(*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={private.USES_CXX11_ABI:d}",
         *("-isystem", _TORCH / "include", "-isystem", headers, SOURCES / "module.cpp", "-o", target),
         *("-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),

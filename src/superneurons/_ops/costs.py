@@ -57,8 +57,9 @@ class CostTable:
         return self._costs.get(signature, self._estimate, op, args, kwargs)
 
     def time_again(self) -> None:
-        for cost in filter(None, self.by_hash.values()):
-            cost.timed_runs = 0
+        for cost in self.by_hash.values():
+            if cost:
+                cost.timed_runs = 0
 
     def _estimate(self, op: Op, args: Arguments, kwargs: Keywords) -> OpCost:
         """Corrects a guess by what was measured at like shapes, since shapes may change in every step."""

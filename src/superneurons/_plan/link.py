@@ -30,9 +30,6 @@ class Link:
             overflow=self.overflow and self.overflow.slowed(factor),
         )
 
-    def on_host_slower_by(self, factor: float) -> "Link":
-        return replace(self, compute_seconds_per_copy=factor * self.compute_seconds_per_copy)
-
     def compute_seconds(self, size_bytes: int) -> float:
         return self.compute_seconds_per_copy + size_bytes * self.compute_seconds_per_byte
 

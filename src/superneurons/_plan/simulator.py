@@ -34,8 +34,6 @@ class Outcome:
     replayed_ops: int
     offloaded_bytes: int
     paged_bytes: int
-    host_forward_seconds: float
-    """The host takes this long from the first save to the first load."""
     encoding_seconds: float = 0.0
 
 
@@ -78,7 +76,7 @@ class _Simulation:
         self.used_bytes = self.replayed_ops = self.offloaded_bytes = self.paged_bytes = 0
         self.peak_bytes = -(1 << 62) if plan.pages else 0
         self.now = self.waiting_seconds = self.writer_free_at = self.reader_free_at = 0.0
-        self.host_now = self.host_forward_seconds = self.encoding_seconds = 0.0
+        self.host_now = self.encoding_seconds = 0.0
         self.sizes = list(step.sizes)
         """A value that is packed or encoded has the size of its code."""
         self.encoded: set[int] = set()
@@ -144,8 +142,6 @@ class _Simulation:
                     self._require(index)
             self.used_bytes -= overwritten_bytes
             self._spend(host_seconds[position])
-            if position < forward_end:
-                self.host_forward_seconds = self.host_now
             self._compute(position, "op")
             if op.writes:
                 self.copied.difference_update(op.writes)
@@ -161,7 +157,6 @@ class _Simulation:
             self.replayed_ops,
             self.offloaded_bytes,
             self.paged_bytes,
-            self.host_forward_seconds,
             self.encoding_seconds,
         )
 

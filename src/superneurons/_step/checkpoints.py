@@ -1,43 +1,53 @@
-"""Finds the tensors that autograd doesn't save, but that are worth holding for replays to start from."""
+"""Holds tensors that autograd doesn't save, so that replays can start from them."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from superneurons._memory.records import Entry, Version
+from superneurons._memory.records import Entry, Saved, Version
 from superneurons._memory.replay.recipes import find_recipe
-from superneurons._memory.saved import Saved
+from superneurons._memory.store import Store
+from superneurons._step.recorder import Recording
 
 _LEAST_GAIN = 4
 """Without a plan, a tensor is held if replaying it would take this many times its bytes in activations."""
 
 
-def follow_path(
-    path: Sequence[int], saves: Sequence[weakref.ref[Saved]], entry_of: Callable[[Saved], Entry | None]
-) -> Version | None:
-    """Returns the version at the end of one of `Plan.paths`, if this step has one there that can be held."""
-    number, *turns = path
-    saved = saves[number]() if number < len(saves) else None
-    if saved is None or (entry := entry_of(saved)) is None:
-        return None
-    version = entry.version
-    for turn in turns:
-        inputs = list(dict.fromkeys(version.call.inputs)) if version.call else []
-        if turn >= len(inputs):
+class Checkpoints:
+    """Holds one step's, through its forward pass. After that, only what is rebuilt from them does."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.held: list[Entry] = []
+        self.recording: Recording | None = None
+
+    def follow(self, path: Sequence[int], saves: Sequence[weakref.ref[Saved]]) -> Version | None:
+        """Holds the version at the end of one of `Plan.paths`, if this step has one there."""
+        number, *turns = path
+        if number >= len(saves) or not (saved := saves[number]()) or not saved.entry:
             return None
-        version = inputs[turn]
-    return version if _can_be_held(version) else None
+        version = saved.entry.version
+        for turn in turns:
+            inputs = list(dict.fromkeys(version.call.inputs)) if version.call else []
+            if turn >= len(inputs):
+                return None
+            version = inputs[turn]
+        return self._hold(version)
 
+    def guess(self, saved: Version) -> None:
+        """Holds an input of a tensor that was just saved, if that would be dear to replay."""
+        for version in saved.call.inputs if saved.call else ():
+            if not version.live_entry() and (recipe := find_recipe(Entry(version, version.size_bytes))):
+                source_bytes = sum(
+                    each.size_bytes for each in recipe.sources if each.call and not each.is_weight
+                )
+                if source_bytes >= _LEAST_GAIN * version.size_bytes and self._hold(version):
+                    return
 
-def guess_checkpoint(saved: Version) -> Version | None:
-    """Returns an input of a tensor that was just saved, if a step without a plan should hold it."""
-    for version in saved.call.inputs if saved.call else ():
-        if _can_be_held(version) and not version.live_entry():
-            recipe = find_recipe(Entry(version, version.size_bytes))
-            source_bytes = sum(each.size_bytes for each in recipe.sources if each.call) if recipe else 0
-            if source_bytes >= _LEAST_GAIN * version.size_bytes:
-                return version
-    return None
-
-
-def _can_be_held(version: Version) -> bool:
-    return not version.is_weight and not version.exposure and version.live_storage() is not None
+    def _hold(self, version: Version) -> Version | None:
+        if version.is_weight or version.exposure or (storage := version.live_storage()) is None:
+            return None
+        self.held.append(entry := self._store.table.activation_of(version, storage))
+        entry.last_used = self._store.clock
+        if self.recording:
+            self.recording.poll_for_release(entry)
+        return version

@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from superneurons._memory.executor import Executor
-from superneurons._memory.records import Entry, Name, Saved
+from superneurons._memory.records import Entry, Name, Saved, Version
 from superneurons._plan.plan import Verb
 from superneurons._plan.trace import Event
+from superneurons._step.checkpoints import Checkpoints
 from superneurons._step.known_steps import Planned, StepKind
 
 _MAX_SKIPPED_TICKS = 8
@@ -21,8 +22,11 @@ class Moves:
         planned: Planned,
         kind: StepKind,
         saves: list[weakref.ref[Saved]],
+        checkpoints: Checkpoints,
         find_state: Callable[[Name], Entry | None],
     ) -> None:
+        self._checkpoints = checkpoints
+        self._held: dict[int, Version | None] = {}
         self._executor, self._find_page, self._backward_end = executor, find_state, len(kind.recording.rows)
         self.planned, self.saves, self.saves_of = planned, saves, kind.saves_of
         self.save_ticks, self.load_ticks = planned.ticks[Event.SAVE], planned.ticks[Event.LOAD]
@@ -50,6 +54,8 @@ class Moves:
             self.next += 1
             if verb is Verb.FETCH:
                 self.fetches[value] = None
+            elif verb is Verb.HOLD:
+                self._held[value] = self._checkpoints.follow(self.planned.plan.paths[value], self.saves)
             else:
                 self.fetches.pop(value, None)
                 self._evict(verb, value)
@@ -63,6 +69,8 @@ class Moves:
         """Returns the entry that a value of the plan has in this step."""
         if name := self.planned.names.get(value):
             return self._find_page(name)
+        if version := self._held.get(value):
+            return version.live_entry()
         saves = (self.saves[number]() for number in self.saves_of.get(value, ()) if number < len(self.saves))
         return next((saved.entry for saved in saves if saved), None)
 

@@ -194,7 +194,13 @@ class Observer:
         return result
 
     def write_down(
-        self, op: Op, call: Call | None, reads: list[Version], makes: list[Version], cost: OpCost | None, updates: bool
+        self,
+        op: Op,
+        call: Call | None,
+        reads: list[Version],
+        makes: list[Version],
+        cost: OpCost | None,
+        updates: bool,
     ) -> None:
         """Adds an op to the recording. It `updates` if it has written a weight."""
         if recording := self.steps.recording:

@@ -51,8 +51,8 @@ class Recording:
         self._encodable: dict[int, Encodable | None] = {}
         self._held_until: dict[int, int] = {}
         self._kept_until: dict[int, int] = {}
-        self._polls: list[tuple[int, int, int, weakref.ref[Entry]]] = []
-        """A heap of the ticks at which to ask next, each with a value and the tick at which it was saved."""
+        self._polls: list[tuple[int, int, int, int, weakref.ref[Entry]]] = []
+        """A heap of the ticks at which to ask next, each with a value, its first tick and a tiebreak."""
 
     def _index(self, version: Version) -> int:
         if version.step != self._number:
@@ -92,11 +92,11 @@ class Recording:
     # Saved tensors
 
     def add_save(self, entry: Entry, number: int, packing: Packing | None) -> None:
-        index, tick = self._index(entry.version), len(self.ticks)
+        index = self._index(entry.version)
         self.ticks.append(Tick(len(self.rows), Event.SAVE, index, number))
         if index not in self._saved:
             self._saved.add(index)
-            heapq.heappush(self._polls, (tick + 1, index, tick, weakref.ref(entry)))
+            self.poll_for_release(entry)
             if packing:
                 self._packed_bytes[index] = packing.encoded_bytes(self.sizes[index])
 
@@ -119,17 +119,23 @@ class Recording:
         if version.step == self._number:
             self._kept_until[version.index_in_step] = len(self.rows) - 1
 
+    def poll_for_release(self, entry: Entry) -> None:
+        tick = len(self.ticks)
+        heapq.heappush(
+            self._polls, (tick, self._index(entry.version), tick, next(_numbers), weakref.ref(entry))
+        )
+
     def poll_releases(self, is_idle: Callable[[Entry], bool]) -> None:
         """Asks which storages only autograd holds, as nothing signals it. Old ones are asked less often."""
         now, polls = len(self.ticks), self._polls
         while polls and polls[0][0] <= now:
-            _, index, since, reference = heapq.heappop(polls)
+            _, index, since, number, reference = heapq.heappop(polls)
             if (entry := reference()) is None:
                 continue
             if entry.storage is None or entry.spill or entry.codec or is_idle(entry):
                 self.add_release(entry.version)
             else:
-                heapq.heappush(polls, (now + 1 + (now - since) // 16, index, since, reference))
+                heapq.heappush(polls, (now + 1 + (now - since) // 16, index, since, number, reference))
 
     # What a trace is made of
 

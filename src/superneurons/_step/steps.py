@@ -16,6 +16,7 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.records import Entry, Name, Saved
 from superneurons._memory.shortage import explain_thrashing
 from superneurons._plan.simulator import MAX_REPLAYS_PER_OP
+from superneurons._step.checkpoints import Checkpoints
 from superneurons._step.follower import Follower
 from superneurons._step.known_steps import KnownSteps, Planned, StepKind
 from superneurons._step.moves import Moves
@@ -40,6 +41,7 @@ class Steps:
     def __init__(self, memory: Memory, *, may_recompute: bool, may_update_early: bool) -> None:
         self._memory, self._store, self._tally = memory, memory.store, memory.tally
         self.encoder, self.reclaimer, self.executor = memory.encoder, memory.reclaimer, memory.executor
+        self._may_recompute = may_recompute
         self.known = KnownSteps(
             memory.device,
             memory.tiers,
@@ -51,6 +53,9 @@ class Steps:
             memory.device, memory.pager, memory.tally, self._forget_update, is_wanted=may_update_early
         )
         self.weights = Weights(memory.device, memory.store.tracker)
+        self._checkpoints = Checkpoints(memory.store)
+        self.sees_every_save = False
+        """Whether the core has to hand over even those that go as the tape says."""
         self.follower: Follower | None = None
         self.recording: Recording | None = None
         """The recording of the step or of its update, if ops are being written down."""
@@ -92,6 +97,7 @@ class Steps:
         if not saved.number and (reason := self.known.why_record(follower.kind, follower.scale)):
             logger.debug("Step %d is recorded, since %s", self._tally.steps + 1, reason)
             self._begin_recording(MAX_OPS, is_update=False)
+            self._checkpoints.recording = self.recording
         if self.encoder:
             self.encoder.on_save(saved, tensor.nbytes, has_plan=follower.moves is not None)
         self.collect()
@@ -110,6 +116,9 @@ class Steps:
         if recording:
             recording.add_save(entry, saved.number, packing_of(store.core, entry.version))
             saved.place = current_place()
+        if must_guess := not follower.moves and self._may_recompute and not self._memory.tiers.could_take(1):
+            self._checkpoints.guess(entry.version)
+        self.sees_every_save = bool(recording or self.encoder or must_guess)
         if (moves := follower.moves) and (tick := moves.save_ticks.get(saved.number)) is not None:
             moves.reach(tick)
 
@@ -162,7 +171,7 @@ class Steps:
         if memory.pager.is_active and (kind := known.expect()):
             known.check_state(kind)
             room_bytes -= known.away_bytes(kind)
-        make_moves = partial(_make_moves, memory, self.weights)
+        make_moves = partial(_make_moves, memory, self.weights, self._checkpoints)
         self.follower = Follower(known, make_moves, room_bytes)
         return self.follower
 
@@ -173,6 +182,7 @@ class Steps:
             self._memory.device.costs.time_again()
 
     def _begin_backward(self, follower: Follower) -> None:
+        self._checkpoints.held.clear()
         if self.recording and self.known.kind_that_covers(tuple(follower.saves), sum(follower.sizes)):
             self.recording = None
 
@@ -244,6 +254,8 @@ class Steps:
         """Ends the step or the update that is under way."""
         recording, was_in_step = self.recording, self.follower is not None
         self.recording = self.follower = self._update_moves = None
+        self._checkpoints.recording = None
+        self._checkpoints.held.clear()
         self.weights.forget()
         if recording and recording.is_update:
             self.known.learn_update(recording)
@@ -255,7 +267,12 @@ class Steps:
 
 
 def _make_moves(
-    memory: Memory, weights: Weights, planned: Planned, kind: StepKind, saves: list[weakref.ref[Saved]]
+    memory: Memory,
+    weights: Weights,
+    checkpoints: Checkpoints,
+    planned: Planned,
+    kind: StepKind,
+    saves: list[weakref.ref[Saved]],
 ) -> Moves:
     def find_state(name: Name) -> Entry | None:
         storage = weights.storage_of(name)
@@ -263,4 +280,4 @@ def _make_moves(
 
     if planned.plan.pages:
         memory.pager.activate()
-    return Moves(memory.executor, planned, kind, saves, find_state)
+    return Moves(memory.executor, planned, kind, saves, checkpoints, find_state)

@@ -129,13 +129,13 @@ class CallRecorder {
     Object version = store_.track(tensor), maker = version["call"_];
     int64_t size_bytes = version["size_bytes"_].integer();
     bool is_small = size_bytes <= package->small_source_bytes;
-    if (maker) {
-      bool fills_it = !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
-      if (maker["op"_]["is_blank"_] && !fills_it) return false;  // Something unseen may have filled it.
-    } else if (!parameter_of(tensor).is_none()) {
+    if (!parameter_of(tensor).is_none()) {
       // Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
       if (version["exposure"_].is(package->exposure["RESIZED"_])) return false;
       version.set("is_weight"_, true);
+    } else if (maker) {
+      bool fills_it = !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
+      if (maker["op"_]["is_blank"_] && !fills_it) return false;  // Something unseen may have filled it.
     } else if (version["exposure"_]) {
       if (is_small) item = Layout::of(tensor).over(storage_of(wrap(tensor.storage()).call("clone"_)));
       return is_small;

@@ -28,7 +28,8 @@ inline std::optional<double> find_sources(const Object& target, std::vector<Obje
     seconds += calls[index]["cost"_]["seconds"_].real();
     for (const Object& version : calls[index]["inputs"_].items()) {
       Object maker = version["call"_];
-      if (live_entry(version) || (!maker && !live_storage(version).is_none())) add(sources, version);
+      bool lasts = !maker || version["is_weight"_];
+      if (live_entry(version) || (lasts && !live_storage(version).is_none())) add(sources, version);
       else if (!maker || calls.size() >= package->max_recipe_ops) return {};
       else add(calls, maker);
     }

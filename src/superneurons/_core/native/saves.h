@@ -41,7 +41,7 @@ inline Object view(const Object& saved, const Object& storage, bool is_only_read
 
 // Ticks
 
-// Returns the entry that one of a plan's activations has in this step, or None.
+// Returns the entry that one of a plan's saved values has in this step, or None.
 inline Object entry_of(const Object& moves, const Object& value) {
   Object saves = moves["saves"_];
   for (const Object& number : moves["saves_of"_].get(value).items())
@@ -59,11 +59,11 @@ inline void reach(const Store& store, const Object& moves, Name ticks, const Obj
   for (Object instructions = moves["instructions"_]; !needs_python && next < instructions.size(); next++) {
     Object instruction = instructions.at(next), verb = instruction["verb"_];
     if (instruction["tick"_].integer() > tick) break;
-    if ((needs_python = !verb.is(package->drop) && !verb.is(package->drop_each_time))) break;
-    if (Object entry = entry_of(moves, instruction["value"_])) {
-      entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
-      drop(store, entry);
-    }
+    bool is_drop = verb.is(package->drop) || verb.is(package->drop_each_time);
+    Object entry = is_drop ? entry_of(moves, instruction["value"_]) : Object();
+    if ((needs_python = !entry)) break;
+    entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
+    drop(store, entry);
   }
   moves.set("next"_, next);
   if (needs_python || moves["fetches"_]) moves.call("reach"_, found);
@@ -122,7 +122,7 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
     if (!store.is_plain(tensor)) return new_saved(tensor.is_leaf() ? python : wrap(tensor.detach()));
     auto lock = store.lock();
     Object follower = steps["follower"_], saved = new_saved(python);
-    if (follower && !steps["recording"_] && !steps["encoder"_] && follow(follower, saved, tensor)) {
+    if (follower && !steps["sees_every_save"_] && follow(follower, saved, tensor)) {
       store.python.add("clock"_, 1);
       store.collect();
       if (Object kind = follower["kind"_]) saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));

@@ -81,15 +81,15 @@ def _freeze(store: Store, call: Call, item: Any, position: int) -> Any:
     storage, version = item.untyped_storage(), store.tracker.track(item)
     is_small = version.size_bytes <= SMALL_SOURCE_BYTES
     operand = _Operand(Layout.of(item), version, item.requires_grad)
-    if version.call:
-        fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
-        if version.call.op.is_blank and not (fills_it and item.nbytes == version.size_bytes):
-            raise _NotReplayableError  # Something unseen may have filled it.
-    elif private.is_of_parameter(item):
+    if private.is_of_parameter(item):
         # Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
         if version.exposure is Exposure.RESIZED:
             raise _NotReplayableError
         version.is_weight = True
+    elif version.call:
+        fills_it = position == 0 and call.op.is_in_place and call.op.overwrites
+        if version.call.op.is_blank and not (fills_it and item.nbytes == version.size_bytes):
+            raise _NotReplayableError  # Something unseen may have filled it.
     elif version.exposure:
         if not is_small:
             raise _NotReplayableError

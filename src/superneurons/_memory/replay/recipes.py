@@ -24,7 +24,8 @@ def find_recipe(entry: Entry) -> Recipe | None:
     pending = [target.call]
     while pending:
         for version in pending.pop().inputs:
-            if version.live_entry() or (version.call is None and version.live_storage() is not None):
+            lasts = version.is_weight or version.call is None
+            if version.live_entry() or (lasts and version.live_storage() is not None):
                 sources[version] = None
             elif version.call is None or len(calls) >= MAX_RECIPE_OPS:
                 return None
