@@ -233,9 +233,8 @@ def test_packed_masks_are_moved_out_of_a_range():
         for _ in range(5):
             spacers.append(block(28))
             loss = loss + (wide := first.expand(9 * MIB)).masked_fill(wide < 0, 0)[0]
-            memory.saved.hold_listed()
             for entry in memory.store.table.resident():
-                if packing := packing_of(entry.version):
+                if packing := packing_of(memory.store.core, entry.version):
                     memory.store.encode(entry, packing, memory.runner.allocate)
         assert sum(entry.codec is not None for entry in memory.store.table.resident()) == 5
         spacers.clear()

@@ -21,6 +21,7 @@ from harness import OFFLOAD, needs_cuda
 
 import superneurons
 from superneurons._backends.cuda.device import CudaDevice
+from superneurons._base import torch_private as private
 
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -277,16 +278,17 @@ def test_an_op_that_settled_steps_lack_has_weights_paged_for_it():
 
 @pytest.mark.usefixtures("gpu_pool")
 def test_a_kernel_that_began_unseen_never_has_state_moved_from_under_it():
-    """Steps this small go unwatched, and only paging the op's own operand would make room for its result."""
+    """Only paging the op's own operand would make room for its result."""
 
     def program():
         first, weight = torch.randn(1024, requires_grad=True), block(100)
         for _ in range(5):
             first.sin().sin().sum().backward()
         _loss = first.sin().sin().sum()
-        weight.expand(2, -1).neg()
+        with private.not_intercepting():
+            weight.expand(2, -1).neg()
 
     run = superneurons.budget(start_afresh() + 200 * MIB)
-    with pytest.raises(superneurons.BudgetError, match="wasn't being watched"), run, torch.device("cuda"):
+    with pytest.raises(superneurons.BudgetError, match="code outside any op"), run, torch.device("cuda"):
         program()
     assert not run.report().page_written_bytes

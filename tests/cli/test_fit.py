@@ -18,7 +18,6 @@ from harness import needs_pool
 
 from superneurons import Report, budget
 from superneurons._base import refusals
-from superneurons._base import torch_private as private
 from superneurons._base.sizes import GIB, MIB, parse_size
 from superneurons._cli.fit import loop as fit_loop
 from superneurons._cli.fit.advice import Advice, describe
@@ -195,16 +194,15 @@ def _events_around_refusals():
     events, leaf, rows = [], torch.ones(1, requires_grad=True), torch.ones(1 << 16, 8)
     refusals.callbacks.append(lambda error: events.append("announced"))
 
-    def unwatched():
-        with private.not_intercepting():
-            torch.empty(GIB)
+    def outside_ops():
+        torch.UntypedStorage(GIB)
 
     def backward():
         leaf.expand(GIB // 64, 64)[0].sum().backward()
 
     actions = {
         "forward": lambda: torch.empty(GIB),
-        "unwatched": unwatched,
+        "outside ops": outside_ops,
         "backward": backward,
         "sliced": lambda: (rows[:, :1] * torch.ones(1024)).sin(),
         "read": lambda: (rows[:, :1] * torch.ones(1024)).sin().numpy(),
@@ -222,7 +220,7 @@ def _events_around_refusals():
 
 @needs_pool
 def test_a_refusal_is_announced_before_the_script_can_catch_it_unless_the_runtime_recovers():
-    refused = dict.fromkeys(["forward", "unwatched", "backward", "read"], ("announced", "caught"))
+    refused = dict.fromkeys(["forward", "outside ops", "backward", "read"], ("announced", "caught"))
     seen = in_fresh_process(_events_around_refusals)
     assert {name: tuple(events) for name, events in seen.items()} == refused | {"sliced": ()}
 

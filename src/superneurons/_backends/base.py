@@ -15,6 +15,7 @@ from superneurons._backends.movers import Mover
 from superneurons._backends.reserves import Margin
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
+from superneurons._base.slots import core_slots
 from superneurons._ops.costs import CostTable, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._tiers.base import Tier
@@ -25,9 +26,11 @@ Result = TypeVar("Result")
 class Streams:
     """Keeps track of the streams that compute runs on. As it stands, it serves a CPU, which has none."""
 
-    is_default_main = True
-    """It says whether the main stream is the default one."""
-    has_side_streams = False
+    __slots__ = core_slots("is_default_main", "has_side_streams")
+
+    def __init__(self) -> None:
+        self.is_default_main, self.has_side_streams = True, False
+        """The first says whether the main stream is the default one."""
 
     def is_capturing(self) -> bool:
         """Returns whether a CUDA graph is being captured, so that ops must run untouched."""
@@ -56,10 +59,9 @@ class Device(ABC):
     """It names what the budget covers beside tensors, as the end of a list in an error's message."""
     guess_bytes_per_second: float
     """It is how fast an elementwise op runs, for ops that haven't been timed."""
-    streams = Streams()
 
     def __init__(self, torch_device: torch.device) -> None:
-        self.torch_device = torch_device
+        self.torch_device, self.streams = torch_device, Streams()
         self.is_plain = private.plain_tensor_test(torch_device, hollow.identities)
         self.costs = CostTable(self.guess_bytes_per_second)
         self.largest_op_bytes = 0

@@ -40,7 +40,6 @@ _READERS_OF_CONSTANTS = ("aten::equal", "aten::_local_scalar_dense")
 Kernel = Callable[..., Any]
 _Guard = Callable[[], AbstractContextManager[None]]
 
-_FALL_THROUGH = torch.library.fallthrough_kernel
 _has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 _libraries: dict[str, torch.library.Library] = {}
 
@@ -115,6 +114,19 @@ def claim_key() -> None:
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
     for higher_order_op in torch._ops._higher_order_ops.values():
         higher_order_op.fallthrough(_KEY)
+    # Views are half of all ops. One that passed through Python would also get a Python object, which
+    # some callers refuse.
+    for full_name in _C._dispatch_get_all_op_names():
+        with suppress(RuntimeError):  # It is TorchScript's own.
+            if full_name.startswith("aten::") and not touches_bytes(full_name):
+                _register(full_name, torch.library.fallthrough_kernel)
+
+
+def _register(full_name: str, kernel: Kernel) -> None:
+    namespace, _, name = full_name.partition("::")
+    library: Any = _libraries.get(namespace) or torch.library.Library(namespace, "IMPL")
+    _libraries[namespace] = library
+    library.m.impl(name, _KEY_NAME, kernel, True)
 
 
 def install_fallback(kernel: Kernel) -> None:
@@ -128,16 +140,9 @@ def install_fallback(kernel: Kernel) -> None:
         return kernel(keys, find_op(full_name), *args, **kwargs)
 
     def cover(full_name: str) -> None:
-        namespace, _, name = full_name.partition("::")
-        library: Any = _libraries.get(namespace) or torch.library.Library(namespace, "IMPL")
-        _libraries[namespace] = library
-        with suppress(RuntimeError):  # It has no definition yet, or is TorchScript's own.
-            # A view that passed through Python would get a Python object, which some callers refuse.
-            own = (
-                partial(call, full_name) if touches_bytes(full_name) or namespace != "aten" else _FALL_THROUGH
-            )
+        with suppress(RuntimeError):  # It is TorchScript's own.
             if not _has_kernel(full_name, _KEY):
-                library.m.impl(name, _KEY_NAME, own, True)
+                _register(full_name, partial(call, full_name))
 
     def look_up(qualified: str, original: Kernel = _C._jit_get_operation) -> Any:
         found = original(qualified)

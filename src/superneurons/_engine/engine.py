@@ -54,7 +54,7 @@ class Engine:
         )
         self._observer = Observer(memory, steps, may_recompute=may_recompute)
         self.tiling = self._observer.tiling
-        self._saver = Saver(memory, steps)
+        self._saver = Saver(memory, steps, self._observer)
         self._updates = Updates(memory, steps)
         self.step_meter = StepMeter(self.tally)
         self._backward_depth = 0

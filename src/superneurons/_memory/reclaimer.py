@@ -9,6 +9,7 @@ from torch import UntypedStorage
 
 from superneurons._backends.base import Device
 from superneurons._backends.evictor import Clearing
+from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.occupants import Occupants
 from superneurons._memory.paging.pager import Pager
@@ -37,6 +38,8 @@ class Unplanned:
 
 class Reclaimer:
     """Serves as the device's `Evictor`, where those methods are documented."""
+
+    __slots__ = core_slots("unplanned")
 
     def __init__(
         self, device: Device, tiers: Tiers, store: Store, pager: Pager, encoder: Encoder | None

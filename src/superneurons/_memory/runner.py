@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device, Result
 from superneurons._base.errors import BudgetError
+from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.in_use import NOTHING_RUNNING
 from superneurons._memory.needs import need_bytes
@@ -28,6 +29,8 @@ _INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need les
 
 
 class Runner:
+    __slots__ = core_slots("is_slicing", "is_exact", "encoder", "pager")
+
     def __init__(
         self,
         device: Device,

@@ -22,6 +22,7 @@ from superneurons._backends.base import Device
 from superneurons._backends.movers import Copy, Mover
 from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError
+from superneurons._base.slots import core_slots
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
@@ -36,6 +37,8 @@ TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Store:
+    __slots__ = core_slots("is_limiting", "expects_to_fit", "unheld")
+
     def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, core: Core) -> None:
         self.core = core
         self.device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
@@ -45,13 +48,18 @@ class Store:
         self.in_use = InUse(self.table, core)
         self.is_limiting = False
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
-        self.clock = 0
-        """Advances with each op that is seen, and each save and load."""
+        self.counter = memoryview(bytearray(8)).cast("q")
+        """Holds the clock where the native core can advance it without the GIL."""
         self.expects_to_fit = False
         """Whether the core may do without recording calls, and leave saved tensors with autograd."""
         self.unheld: list[weakref.ref[Saved]] = []
         """Those that it has left, oldest first."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
+
+    @property
+    def clock(self) -> int:
+        """Counts ops, saves and loads."""
+        return self.counter[0]
 
     def hold_all(self) -> None:
         """Takes the saved tensors that were left with autograd, and all later ones. Any thread may."""

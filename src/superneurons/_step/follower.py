@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from superneurons._base.slots import core_slots
 from superneurons._memory.records import Saved
 from superneurons._step.known_steps import KnownSteps, Planned, Save, StepKind
 from superneurons._step.moves import Moves
@@ -16,6 +17,20 @@ MakeMoves = Callable[[Planned, StepKind, list[weakref.ref[Saved]]], Moves]
 
 class Follower:
     """Follows one step, from its first save to the end of backward. Its tape is a known step's saves."""
+
+    __slots__ = core_slots(
+        "kind",
+        "token",
+        "saves",
+        "sizes",
+        "saved",
+        "deaths",
+        "on_death",
+        "loads",
+        "moves",
+        "scaling_bytes",
+        "scale",
+    )
 
     def __init__(self, known: KnownSteps, make_moves: MakeMoves, room_bytes: int) -> None:
         self._known, self._make_moves = known, make_moves

@@ -13,6 +13,7 @@ from superneurons._backends.base import Device
 from superneurons._base import host_speed
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
+from superneurons._base.slots import core_slots
 from superneurons._memory.core import Core
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Location, Name
@@ -84,6 +85,8 @@ class Planned:
 
 class StepKind:
     """Steps that save tensors of the same types in the same order, whatever their shapes."""
+
+    __slots__ = core_slots("saves", "scales", "scaling_bytes_so_far", "origins")
 
     def __init__(
         self, recording: Recording, saves: Saves, sizes: list[int], sightings: int, *, is_on_cpu: bool

@@ -4,6 +4,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 
+from superneurons._base.slots import core_slots
 from superneurons._memory.executor import Executor
 from superneurons._memory.records import Entry, Name, Saved, Version
 from superneurons._plan.plan import Verb
@@ -16,6 +17,18 @@ _MAX_SKIPPED_TICKS = 8
 
 
 class Moves:
+    __slots__ = core_slots(
+        "instructions",
+        "next",
+        "tick",
+        "fetches",
+        "unencoded",
+        "save_ticks",
+        "load_ticks",
+        "saves",
+        "saves_of",
+    )
+
     def __init__(
         self,
         executor: Executor,

@@ -85,7 +85,7 @@ class Observer:
 
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         device = self._device
-        self.store.clock += 1
+        self.store.counter[0] += 1
         is_on_main = device.streams.is_on_main()
         if not is_on_main and device.streams.is_capturing():
             # A captured graph holds its operands' addresses for good.

@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 
 from superneurons._base import torch_private as private
+from superneurons._base.slots import core_slots
 from superneurons._memory.memory import Memory
 from superneurons._memory.records import Entry, Saved
+from superneurons._step.observer import Observer
 from superneurons._step.steps import Steps
 
 
 class Saver:
-    def __init__(self, memory: Memory, steps: Steps) -> None:
+    __slots__ = core_slots("steps", "store", "restorer")
+
+    def __init__(self, memory: Memory, steps: Steps, observer: Observer) -> None:
         self.steps, self.store, self.restorer, self.core = (
             steps,
             memory.store,
             memory.restorer,
             memory.store.core,
         )
+        self._observer = observer
         self._device, self._pager, self._writes = memory.device, memory.pager, memory.writes
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -43,6 +48,7 @@ class Saver:
         before = device.torch_device
         device.move_to_gpu_of(tensor)
         if device.torch_device is not before:
+            self.core.listen(self._observer)  # It has to look the device up again.
             self._pager.enter()
         if (is_plain := device.is_plain(tensor)) and not device.streams.is_on_main():
             device.streams.note_side_use([tensor])

@@ -11,6 +11,7 @@ from functools import partial
 from superneurons._backends import reserves
 from superneurons._base.log import logger
 from superneurons._base.places import current_place
+from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.packing import packing_of
 from superneurons._memory.memory import Memory
 from superneurons._memory.records import Entry, Name, Saved
@@ -38,6 +39,8 @@ _PATIENCE_SECONDS = 5.0
 
 
 class Steps:
+    __slots__ = core_slots("follower", "recording", "sees_every_save", "reclaimer", "most_replayed_ops")
+
     def __init__(self, memory: Memory, *, may_recompute: bool, may_update_early: bool) -> None:
         self._memory, self._store, self._tally = memory, memory.store, memory.tally
         self.encoder, self.reclaimer, self.executor = memory.encoder, memory.reclaimer, memory.executor
@@ -92,7 +95,7 @@ class Steps:
         store, follower, tensor = self._store, self.follower, saved.tensor
         if follower is None or follower.was_abandoned or len(follower.saves) > MAX_OPS:
             follower = self._begin_step()
-        store.clock += 1
+        store.counter[0] += 1
         follower.on_save(saved)
         if not saved.number and (reason := self.known.why_record(follower.kind, follower.scale)):
             logger.debug("Step %d is recorded, since %s", self._tally.steps + 1, reason)
@@ -129,7 +132,7 @@ class Steps:
         return self._memory.tiers.could_take(int(follower.kind.saved_bytes * follower.scale))
 
     def on_load(self, saved: Saved) -> None:
-        self._store.clock += 1
+        self._store.counter[0] += 1
         self.collect()
         if (follower := self.follower) is None:
             return

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import UntypedStorage
 
 from superneurons._base.errors import SpillError
+from superneurons._base.slots import core_slots
 from superneurons._plan.link import Link
 from superneurons._tiers.base import Spill, Tier, Transfer
 
@@ -19,6 +20,8 @@ class _Pending(NamedTuple):
 
 
 class Tiers:
+    __slots__ = core_slots("failure")
+
     def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
         self.takes_activations = takes_activations
         """It is False if the tiers are there for paging alone."""

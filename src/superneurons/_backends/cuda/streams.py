@@ -28,6 +28,7 @@ class ComputeStreams(Streams):
     """
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self.device = device
         self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._main_id: int | None = None

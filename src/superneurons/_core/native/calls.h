@@ -19,7 +19,7 @@ inline Object current_settings(c10::Device device, bool is_tuned) {
   volatile double smallest_normal = DBL_MIN;
   int64_t others[] = {int(device.type()), is_tuned, int(c10::get_default_dtype_as_scalartype()), at::get_num_threads(),
                       smallest_normal / 2 == 0, 0};
-  Object device_type = (device.is_cpu() ? "cpu"_ : "cuda"_)->text;
+  Object device_type = (device.is_cpu() ? "cpu"_ : "cuda"_)->text();
   if (is_tuned)
     for (const Object& setting : package->torch_private["SETTINGS_OUTSIDE_CONTEXT"_].get(device_type).items())
       others[5] = c10::hash_combine(others[5], PyObject_Hash(setting["get"_]().ptr()));
@@ -28,7 +28,7 @@ inline Object current_settings(c10::Device device, bool is_tuned) {
   for (const auto& [key, settings] : known)
     if (key.ends_with(rest) && key.starts_with(context)) return settings;
   std::string key = std::string(context).append(rest);
-  Object settings = package->recording["current_settings"_](device_type, is_tuned);
+  Object settings = package->recording.call("current_settings"_, device_type, is_tuned);
   if (known.size() == kMostKept) known.pop_back();
   return known.emplace_front(key, settings).second;
 }
@@ -73,7 +73,7 @@ class CallRecorder {
       recorded_->random_state = recorded_->generator.clone();
     }
     Object call = new_record(package->blank_call);
-    call.set("order"_, store_.python["clock"_]);
+    call.set("order"_, store_.clock.load());
     call.set("op"_, python_op);
     call.set("cost"_, cost);
     call.set("settings"_, current_settings(store_.where, op_.is_tuned));
@@ -212,8 +212,8 @@ inline Tensors replay(const Store& store, const Object& runner, const Object& ca
   if (needs_runner(store, runner, op, operands)) {
     PythonArguments python(op, arguments);
     return_from_python(op, runner.call("run"_, call["op"_], python.args, python.kwargs, call["cost"_]), stack);
-  } else if (Object shortage = run_kernel(runner, op, arguments, operands, [&] { op.handle.callBoxed(stack); })) {
-    raise(shortage);
+  } else if (auto failure = (py::gil_scoped_release(), run_kernel(arguments, [&] { op.handle.callBoxed(stack); }))) {
+    raise(shortage_from(failure, runner, op, arguments));
   }
   return tensors_in(stack);
 }

@@ -13,13 +13,49 @@ constexpr DispatchKey kKey = DispatchKey::Fake;
 
 // Holds those parts of Python's observer that every op looks at.
 struct Observer {
-  Object python, store = python["store"_], steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
+  Object python, steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
+  Store store{python["store"_]};
   c10::SmallVector<Object, 4> marks = python["marks"_].items();
-  bool may_recompute{python["may_recompute"_]};
-};
+  bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]};
+  Slot recording{steps, "recording"_}, is_paging{pager, "is_active"_}, is_slicing{runner, "is_slicing"_};
+  Slot expects_to_fit{store.python, "expects_to_fit"_}, tier_failure{runner["tiers"_], "failure"_};
+  std::optional<Slot> overflows = runner["encoder"_] ? std::optional(Slot(runner["encoder"_], "overflows"_)) : std::nullopt;
+  // These threads are known to have had their library readied for matrix products.
+  mutable std::atomic<std::thread::id> blas_threads[2];
 
-// The GIL guards it.
-inline auto& current_observer = *new std::shared_ptr<Observer>;
+  // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
+  bool may_replay(const Op& op) const {
+    return op.is_replayable && may_recompute && !expects_to_fit.is_set() && c10::GradMode::is_enabled() &&
+           !c10::impl::TorchDispatchModeTLS::stack_len();
+  }
+
+  // Says whether there is nothing to do for an op but run it, as for most of backward. It needs no GIL.
+  bool can_pass(const Op& op) const {
+    if (op.may_write || op.is_collective || may_replay(op) || (op.is_convolution && !is_exact)) return false;
+    if (recording.is_set() || is_paging.is_set() || is_slicing.is_set()) return false;
+    if (overflows && (overflows->is_set() || tier_failure.is_set())) return false;
+    std::thread::id thread = std::this_thread::get_id();
+    if (op.is_product && blas_threads[0].load() != thread && blas_threads[1].load() != thread) return false;
+    auto is_empty = [](const Object& dictionary) { return !PyDict_GET_SIZE(dictionary.ptr()); };
+    return std::ranges::all_of(marks, is_empty) && store.calls_back && store.is_on_default_main();
+  }
+
+  // Another thread may end the budget while a kernel runs, so each op takes a share in it.
+  static std::shared_ptr<const Observer> current() {
+    std::lock_guard lock(mutex);
+    return in_force;
+  }
+
+  static void set_current(const Object& python) {
+    auto free = [](const Observer* observer) { py::gil_scoped_acquire(), delete observer; };
+    auto observer = python ? std::shared_ptr<const Observer>(new Observer{python}, free) : nullptr;
+    std::lock_guard lock(mutex);
+    in_force.swap(observer);
+  }
+
+  static inline std::mutex mutex;
+  static inline auto& in_force = *new std::shared_ptr<const Observer>;
+};
 
 // Hashes what a call's cost depends on, which is what Python's table of costs goes by.
 inline size_t signature(size_t seed, const c10::IValue& item) {
@@ -37,37 +73,44 @@ inline size_t signature(size_t seed, const c10::IValue& item) {
 // Takes one op through the core. It holds the GIL, except while the kernel runs.
 class Observation {
  public:
-  Observation(const Op& op, DispatchKeySet keys, Stack& stack) : op_(op), keys_(keys), stack_(stack) {}
+  Observation(const Observer& observer, const Op& op, Arguments arguments, Stack& stack, size_t stack_bottom)
+      : observer_(&observer), op_(op), arguments_(arguments), stack_(stack), stack_bottom_(stack_bottom) {}
 
-  void run() {
+  void run(const auto& kernel) {
     if (needs_observer()) return hand_over();
-    store_.python.add("clock"_, 1);
+    store_.clock++;
+    if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
     if (recording_ || may_replay_ || op_.may_write) before();
-    bool is_paging = !!observer_->pager["is_active"_];
-    if ((recording_ || (is_paging && c10::GradMode::is_enabled())) && steps_["follower"_]) note_weights();
-    auto kernel = [&] { op_.handle.redispatchBoxed(keys_, &stack_); };
-    if (Object shortage = run_kernel(runner_, op_, arguments_, operands_, kernel)) {
-      stack_.resize(stack_bottom_);
-      stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
-      // A list may yet fit in parts.
-      return hand_over(op_.is_listwise && !op_.may_write ? Object() : shortage);
-    }
-    if (!recording_ && !call_ && written_.empty() && !is_paging) return;
+    bool is_in_forward = c10::GradMode::is_enabled();
+    if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_]) note_weights();
+    if (auto failure = (py::gil_scoped_release(), run_kernel(arguments_, kernel))) return recover(failure);
     Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
     after(results);
-    if (is_paging) list_for_paging(results);
+    if (observer_->is_paging.is_set()) list_for_paging(results);
+  }
+
+  void recover(std::exception_ptr failure) {
+    Object shortage = shortage_from(failure, runner_, op_, arguments_);
+    stack_.resize(stack_bottom_);
+    stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
+    // A list may yet fit in parts.
+    hand_over(op_.is_listwise && !op_.may_write ? Object() : shortage);
   }
 
  private:
+  // Remembers the two threads that ran products last. As a rule, they are those of forward and backward.
+  void note_blas_thread() const {
+    auto& [latest, earlier] = observer_->blas_threads;
+    if (latest.load() != std::this_thread::get_id()) earlier = latest.exchange(std::this_thread::get_id());
+  }
+
   // Choosing who takes the op
 
   bool needs_observer() {
     if (op_.is_collective || has_marked_operand()) return true;
-    if ((op_.is_listwise || recording_) && observer_->pager["is_active"_]) return true;
-    if (runner_["is_slicing"_] && (op_.is_listwise || might_be_sliced())) return true;
-    // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
-    may_replay_ = op_.is_replayable && c10::GradMode::is_enabled() && observer_->may_recompute &&
-                  !c10::impl::TorchDispatchModeTLS::stack_len() && !store_.python["expects_to_fit"_];
+    if ((op_.is_listwise || recording_) && observer_->is_paging.is_set()) return true;
+    if (observer_->is_slicing.is_set() && (op_.is_listwise || might_be_sliced())) return true;
+    may_replay_ = observer_->may_replay(op_);
     if (may_replay_ || recording_) cost_ = find_cost();
     may_replay_ = may_replay_ && cost_;
     if (recording_ && (!cost_ || cost_["timed_runs"_].integer() < package->timed_runs)) return true;
@@ -101,7 +144,7 @@ class Observation {
     if (cost.is_none()) {
       PythonArguments python(op_, arguments_);
       cost = store_.device.call("cost_of"_, op_.python, python.args, python.kwargs);
-      if (known.size() >= kMostKept) known.call("clear"_);
+      if (PyDict_GET_SIZE(known.ptr()) >= kMostKept) known.call("clear"_);
       known.put(key, cost ? cost : false);
     }
     return cost;
@@ -120,7 +163,7 @@ class Observation {
     auto lock = store_.lock();
     if (!steps_["recording"_]) store_.collect();
     else if (store_.dead_storages.size() || store_.dead_entries.size()) steps_.call("collect"_);
-    if (may_replay_ && !steps_["follower"_] && store_.clock() > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
+    if (may_replay_ && !steps_["follower"_] && store_.clock > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
     for (const at::Tensor& tensor : operands_) {
       // Borrowed memory may be a mapped file, which has to be read in before a kernel reads it too fast.
       if (!store_.is_plain(tensor) || !(recording_ || (may_replay_ && !tensor.storage().resizable()))) continue;
@@ -156,6 +199,7 @@ class Observation {
   // After the kernel
 
   void after(const Tensors& results) const {
+    if (!call_ && !recording_ && written_.empty()) return;
     auto lock = store_.lock();
     // An op may resize what it writes.
     for (const Object& version : written_)
@@ -193,17 +237,13 @@ class Observation {
     observer_->python.call("list_results"_, op_.python, large);
   }
 
+  const Observer* observer_;
   const Op& op_;
-  DispatchKeySet keys_;
+  Arguments arguments_;
   Stack& stack_;
-  size_t stack_bottom_ = stack_.size() - op_.handle.schema().arguments().size();
-  // The kernel takes its arguments off the stack, and a refused op needs them again.
-  Stack arguments_{stack_.begin() + stack_bottom_, stack_.end()};
+  size_t stack_bottom_;
   Tensors operands_ = tensors_in(arguments_);
-  // Another thread may end the budget while the kernel runs.
-  std::shared_ptr<const Observer> observer_ = current_observer;
-  std::shared_ptr<const Store> held_store_ = Store::of(observer_->store);
-  const Store& store_ = *held_store_;
+  const Store& store_ = observer_->store;
   const Object &steps_ = observer_->steps, &runner_ = observer_->runner;
   Object recording_ = steps_["recording"_], cost_, call_;
   c10::SmallVector<Object, 2> reads_, written_;
@@ -211,23 +251,29 @@ class Observation {
 };
 
 inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
-  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey);
-  if (const Op* op = ops->find(handle)) {
-    c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
-    py::gil_scoped_acquire gil;
-    if (current_observer) {
-      Privately privately;
-      try {
-        return Observation(*op, keys, *stack).run();
-      } catch (const py::error_already_set& error) {
-        // Ctrl-C may have struck in the middle of writing the op down.
-        if (error.matches(PyExc_KeyboardInterrupt) && current_observer) current_observer->steps.call("abandon"_);
-        throw;
-      }
-    }
+  auto kernel = [&] { handle.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), stack); };
+  std::shared_ptr<const Observer> observer = Observer::current();
+  const Op* op = observer ? ops->find(handle) : nullptr;
+  if (!op) return kernel();  // The key stays on for the ops that this one calls.
+
+  c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  size_t stack_bottom = stack->size() - op->argument_count;
+  // The kernel takes its arguments off the stack, and a refused op needs them again.
+  c10::SmallVector<c10::IValue, 8> arguments(stack->begin() + stack_bottom, stack->end());
+  std::exception_ptr failure;
+  if (observer->can_pass(*op)) {
+    observer->store.clock++;
+    if (!(failure = run_kernel(arguments, kernel))) return;
   }
-  // The key stays on for the ops that this one calls.
-  handle.redispatchBoxed(keys, stack);
+  py::gil_scoped_acquire gil;
+  try {
+    Observation observation(*observer, *op, arguments, *stack, stack_bottom);
+    failure ? observation.recover(failure) : observation.run(kernel);
+  } catch (const py::error_already_set& error) {
+    // Ctrl-C may have struck in the middle of writing the op down.
+    if (error.matches(PyExc_KeyboardInterrupt)) observer->steps.call("abandon"_);
+    throw;
+  }
 }
 
 }  // namespace superneurons

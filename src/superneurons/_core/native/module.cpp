@@ -4,26 +4,23 @@
 #include "kernel.h"
 #include "saves.h"
 
-namespace pybind11::detail {
-template <>
-struct type_caster<superneurons::Object> {
-  PYBIND11_TYPE_CASTER(superneurons::Object, const_name("object"));
-  bool load(handle source, bool) { return value = source, true; }
-  static handle cast(const superneurons::Object& source, return_value_policy, handle) { return Py_NewRef(source.ptr()); }
-};
-}  // namespace pybind11::detail
-
 namespace superneurons {
 
-void listen(Object observer) {
+void listen(const Object& observer) {
   if (!ops) {
     // Both last for as long as the process does.
     new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<Ops>(ops = new Ops)));
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
   }
-  Store::in_force = observer ? std::make_shared<Store>(Store{observer["store"_]}) : nullptr;
-  current_observer = observer ? std::make_shared<Observer>(Observer{observer}) : nullptr;
+  Observer::set_current(observer);
+}
+
+// The parts of the store that is in force have been looked up already. Graphs can outlive that.
+std::shared_ptr<const Store> store_for(const Object& python) {
+  auto observer = Observer::current();
+  if (observer && observer->store.python.is(python)) return {observer, &observer->store};
+  return std::shared_ptr<const Store>(new Store{python});
 }
 
 Object list_of(const Tensors& tensors) {
@@ -32,37 +29,49 @@ Object list_of(const Tensors& tensors) {
   return list;
 }
 
-Object running_operands() {
-  Tensors operands;
-  for (const Running& kernel : running) operands.append(kernel.operands);
-  return list_of(operands);
+// Adds a function of so many objects to the module.
+template <size_t kCount, typename Function>
+void define(py::module_& module, const char* name, Function) {
+  auto* entry = +[](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
+    try {
+      TORCH_CHECK_TYPE(count == kCount, "expected ", kCount, " arguments");
+      auto call = [&]<size_t... kAt>(std::index_sequence<kAt...>) { return Object(Function()(Object(arguments[kAt])...)); };
+      return Py_NewRef(call(std::make_index_sequence<kCount>()).ptr());
+    } catch (const std::exception&) {
+      torch::translate_exception_to_python(std::current_exception());
+      return nullptr;
+    }
+  };
+  auto* method = new PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)), METH_FASTCALL};
+  module.attr(name) = Object::own(PyCFunction_New(method, nullptr)).python();
 }
 
 PYBIND11_MODULE(superneurons_core, module) {
   package = new Package;
-  auto define = [&](const char* name, auto function) { module.def(name, torch::wrap_pybind_function(function)); };
   module.attr("NAME") = "native";
 
-  define("listen", [](Object observer) { listen(observer); });
-  define("running_operands", [] { return running_operands(); });
-  define("is_running_kernel", [] { return std::ranges::count(running, PyThread_get_thread_ident(), &Running::thread) > 0; });
+  define<1>(module, "listen", [](Object observer) { return listen(observer), Py_None; });
+  define<0>(module, "running_operands", [] { return list_of(Running::operands()); });
+  define<0>(module, "is_running_kernel", [] { return Running::is_on_this_thread(); });
 
-  define("record", [](Object store, Object python_op, Object cost, Object args, Object kwargs) {
+  define<5>(module, "record", [](Object store, Object python_op, Object cost, Object args, Object kwargs) {
     const Op& op = ops->find(python_op);
-    return CallRecorder(*Store::of(store), op).record(python_op, cost, from_python(op, args, kwargs));
+    return CallRecorder(*store_for(store), op).record(python_op, cost, from_python(op, args, kwargs));
   });
-  define("argument", [](Object call, size_t position) { return argument_of(call, position); });
-  define("replay", [](Object restorer, Object call, Object storages) {
-    return list_of(replay(*Store::of(restorer["store"_]), restorer["runner"_], call, storages));
+  define<2>(module, "argument", [](Object call, Object position) { return argument_of(call, position.integer()); });
+  define<3>(module, "replay", [](Object restorer, Object call, Object storages) {
+    return list_of(replay(*store_for(restorer["store"_]), restorer["runner"_], call, storages));
   });
 
-  define("pack", [](Object saver, Object tensor) { return Privately(), pack(*Store::of(saver["store"_]), saver, tensor); });
-  define("unpack", [](Object saver, Object saved) { return Privately(), unpack(*Store::of(saver["store"_]), saver, saved); });
-  define("hold", [](Object store, Object saved) { return hold(*Store::of(store), saved); });
-  define("view", [](Object saved, Object storage, bool is_only_read) { return view(saved, storage, is_only_read); });
-  define("drop", [](Object store, Object entry) { return drop(*Store::of(store), entry); });
-  define("rebuild", [](Object restorer, Object entry) { return Rebuild(*Store::of(restorer["store"_]), restorer, entry).run(); });
-  define("sample", [](Object storage) { return sample(storage_of(storage)); });
+  define<2>(module, "pack", [](Object saver, Object tensor) { return pack(*store_for(saver["store"_]), saver, tensor); });
+  define<2>(module, "unpack", [](Object saver, Object saved) { return unpack(*store_for(saver["store"_]), saver, saved); });
+  define<2>(module, "hold", [](Object store, Object saved) { return hold(*store_for(store), saved); });
+  define<3>(module, "view", [](Object saved, Object storage, Object is_only_read) { return view(saved, storage, !!is_only_read); });
+  define<2>(module, "drop", [](Object store, Object entry) { return drop(*store_for(store), entry); });
+  define<2>(module, "rebuild", [](Object restorer, Object entry) {
+    return Rebuild(*store_for(restorer["store"_]), restorer, entry).run();
+  });
+  define<1>(module, "sample", [](Object storage) { return sample(storage_of(storage)); });
 }
 
 }  // namespace superneurons

@@ -3,6 +3,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ArrayRef.h>
+#include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
 #include <structmember.h>
 #include <torch/csrc/utils/pythoncapi_compat.h>
@@ -13,24 +14,36 @@ namespace superneurons {
 namespace py = pybind11;
 
 // `"size_bytes"_` is the name of an attribute. It remembers where the classes that it has met keep that.
-struct Attribute {
-  PyObject* text;
-  std::vector<std::pair<PyTypeObject*, Py_ssize_t>> offsets;
+// A kernel leaves little of ours in the processor's caches, so Python's own look-up takes many times as long.
+class Attribute {
+ public:
+  constexpr Attribute(const char* literal) : literal_(literal) {}
+
+  PyObject* text() { return text_ ? text_ : text_ = PyUnicode_InternFromString(literal_); }
 
   // Returns null unless the attribute is a slot.
   PyObject** slot_of(PyObject* object) {
-    for (auto [type, offset] : offsets)
-      if (type == Py_TYPE(object)) return offset ? reinterpret_cast<PyObject**>(object) + offset : nullptr;
-    return learn(Py_TYPE(object)), slot_of(object);
+    if (types_[0] != Py_TYPE(object)) [[unlikely]] meet(Py_TYPE(object));
+    return offsets_[0] ? reinterpret_cast<PyObject**>(object) + offsets_[0] : nullptr;
   }
 
-  [[gnu::noinline]] void learn(PyTypeObject* type) {
-    PyObject* found = _PyType_Lookup(type, text);
+ private:
+  [[gnu::noinline]] void meet(PyTypeObject* type) {
+    std::swap(types_[0], types_[1]);
+    std::swap(offsets_[0], offsets_[1]);
+    if (types_[0] == type) return;
+    PyObject* found = _PyType_Lookup(type, text());
     bool is_member = found && Py_IS_TYPE(found, &PyMemberDescr_Type);
     PyMemberDef* member = is_member ? reinterpret_cast<PyMemberDescrObject*>(found)->d_member : nullptr;
-    Py_INCREF(type);
-    offsets.emplace_back(type, member && member->type == T_OBJECT_EX ? member->offset / sizeof(PyObject*) : 0);
+    offsets_[0] = member && member->type == T_OBJECT_EX ? member->offset / sizeof(PyObject*) : 0;
+    // The type is kept alive, or another could take its address.
+    Py_INCREF(types_[0] = type);
   }
+
+  PyTypeObject* types_[2] = {};
+  uint32_t offsets_[2] = {};
+  const char* literal_;
+  PyObject* text_ = nullptr;
 };
 using Name = Attribute*;
 
@@ -42,8 +55,8 @@ struct Literal {
 
 template <Literal kLiteral>
 Name operator""_() {
-  static Name name = new Attribute{PyUnicode_InternFromString(kLiteral.text)};
-  return name;
+  static constinit Attribute attribute(kLiteral.text);
+  return &attribute;
 }
 
 inline void check(bool has_succeeded) {
@@ -79,20 +92,19 @@ class Object {
 
   Object operator[](Name name) const {
     PyObject** slot = name->slot_of(ptr());
-    return slot && *slot ? *slot : own(PyObject_GetAttr(ptr(), name->text));
+    return slot && *slot ? Object(*slot) : own(PyObject_GetAttr(ptr(), name->text()));
   }
   void set(Name name, const Object& value) const {
     if (PyObject** slot = name->slot_of(ptr())) Py_XSETREF(*slot, Py_NewRef(value.ptr()));
-    else check(!PyObject_SetAttr(ptr(), name->text, value.ptr()));
+    else check(!PyObject_SetAttr(ptr(), name->text(), value.ptr()));
   }
   void add(Name name, int64_t amount) const { set(name, (*this)[name].integer() + amount); }
 
   Object operator()(const auto&... arguments) const {
     return own(PyObject_CallFunctionObjArgs(ptr(), Object(arguments).ptr()..., nullptr));
   }
-  Object call(Name method, const auto&... arguments) const {
-    return own(PyObject_CallMethodObjArgs(ptr(), method->text, Object(arguments).ptr()..., nullptr));
-  }
+  // Calls one of the package's methods or functions.
+  Object call(Name method, const auto&... arguments) const;
 
   // Returns what a weak reference refers to. It is None if that has died, or if this is None.
   Object referent() const {
@@ -100,10 +112,10 @@ class Object {
     return !is_none() && PyWeakref_GetRef(ptr(), &object) > 0 ? own(object) : Object();
   }
 
-  // Lists and tuples
+  // Lists and tuples. A deque has a size too.
 
-  int64_t size() const { return PyObject_Size(ptr()); }
-  Object at(int64_t index) const { return own(PySequence_GetItem(ptr(), index)); }
+  int64_t size() const { return Py_SIZE(ptr()); }
+  Object at(int64_t index) const { return PySequence_Fast_GET_ITEM(ptr(), index); }
   void append(const Object& item) const { check(!PyList_Append(ptr(), item.ptr())); }
 
   // Returns a copy, since another thread may change the list whenever Python runs. None has no items.
@@ -178,13 +190,13 @@ struct Package {
   Object torch_private = import("superneurons._base.torch_private");
   Object recording = import("superneurons._ops.recording");
   Object table = import("superneurons._memory.table");
-  Object describe = import("superneurons._ops.op")["describe"_];
+  Object ops = import("superneurons._ops.op");
   Object layout = import("superneurons._base.storages")["Layout"_];
   Object exposure = import("superneurons._base.storages")["Exposure"_];
   Object pages = import("superneurons._memory.paging.pages")["by_identity"_];
   Object hollow = import("superneurons._backends.hollow")["identities"_];
   Object parameter = import("torch.nn")["Parameter"_], tensor = import("torch")["Tensor"_];
-  Object set_compiler = torch_private["set_compiler"_];
+  Object shared_origin = records["shared_origin"_], set_compiler = torch_private["set_compiler"_];
 
   Object blank_version = records["Version"_](0, Py_None);
   Object blank_entry = records["Entry"_](Py_None, 0);
@@ -192,9 +204,12 @@ struct Package {
   Object blank_saved = records["Saved"_](Py_None, 0);
 
   Object on_device = records["Location"_]["DEVICE"_], nowhere = records["Location"_]["NOWHERE"_];
+  Object on_tier = records["Location"_]["TIER"_], arriving = records["Location"_]["ARRIVING"_];
   Object drop = import("superneurons._plan.plan")["Verb"_]["DROP"_];
   Object drop_each_time = import("superneurons._plan.plan")["Verb"_]["DROP_EACH_TIME"_];
 
+  uint64_t kernel_included_bits = torch_private["KERNEL_INCLUDED_BITS"_].integer();
+  uint64_t kernel_excluded_bits = torch_private["KERNEL_EXCLUDED_BITS"_].integer();
   int64_t in_place = records["IN_PLACE"_].integer();
   int64_t small_source_bytes = import("superneurons._plan.step")["SMALL_SOURCE_BYTES"_].integer();
   size_t max_recipe_ops = import("superneurons._plan.step")["MAX_RECIPE_OPS"_].integer();
@@ -232,6 +247,26 @@ class Privately {
   using Functions = at::impl::PythonTorchFunctionTLS;
   at::impl::TorchFunctionDisabledState functions_ = Functions::get_disabled_state();
   Object compiler_ = package->set_compiler(Py_None);
+};
+
+Object Object::call(Name method, const auto&... arguments) const {
+  Privately privately;
+  return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+}
+
+// Lets a slot be compared with None or True without the GIL. Its owner must be kept alive.
+class Slot {
+ public:
+  Slot(const Object& owner, Name name) : slot_(name->slot_of(owner.ptr())) {
+    TORCH_INTERNAL_ASSERT(slot_, PyUnicode_AsUTF8(name->text()), " has to be a slot");
+  }
+  bool is_set() const {
+    PyObject* value = __atomic_load_n(slot_, __ATOMIC_RELAXED);
+    return value != Py_None && value != Py_False;
+  }
+
+ private:
+  PyObject** slot_;
 };
 
 }  // namespace superneurons

@@ -17,7 +17,7 @@ using torch::jit::Stack;
 
 inline void add_tensors(const c10::IValue& item, Tensors& found) {
   if (item.isTensor() && item.toTensor().defined() && !is_number(item.toTensor())) found.push_back(item.toTensor());
-  if (item.isList() && !item.isIntList())
+  if (item.isList())
     for (const c10::IValue& each : item.toListRef()) add_tensors(each, found);
 }
 
@@ -31,6 +31,7 @@ inline Tensors tensors_in(Arguments items) {
 struct Op {
   c10::OperatorHandle handle;
   Object python, name = python["name"_];
+  size_t argument_count = handle.schema().arguments().size();
   bool is_replayable{python["is_replayable"_]}, is_tuned{python["is_tuned"_]}, is_autotuned{python["is_autotuned"_]};
   bool is_blank{python["is_blank"_]}, reads_only_shape{python["reads_only_shape"_]};
   bool may_write{python["may_write"_]}, is_in_place{python["is_in_place"_]}, overwrites{python["overwrites"_]};
@@ -66,11 +67,13 @@ class Ops : public c10::OpRegistrationListener {
  public:
   // Returns null for an op that touches no bytes. It takes the GIL only when it first meets an op.
   const Op* find(const c10::OperatorHandle& handle) {
-    if (std::lock_guard lock(mutex_); known_.contains(handle)) return known_[handle];
+    {
+      std::lock_guard lock(mutex_);
+      if (auto found = known_.find(handle); found != known_.end()) return found->second;
+    }
     py::gil_scoped_acquire gil;
-    Privately privately;
     Object full_name = py::str(c10::toString(handle.operator_name()));
-    Object python = package->describe(package->torch_private["find_op"_](full_name));
+    Object python = package->ops.call("describe"_, package->torch_private.call("find_op"_, full_name));
     // Recorded calls point at it, so it is never freed.
     const Op* op = python ? new Op{handle, python} : nullptr;
     std::lock_guard lock(mutex_);

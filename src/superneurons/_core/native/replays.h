@@ -174,7 +174,7 @@ class Rebuild {
       if (int64_t(result.storage().nbytes()) != size_bytes || !sample(result.storage()).python().equal(entry["sample"_].python()))
         restorer_.call("check_replay"_, entry, wrap(result));
       Object totals = restorer_["tally"_]["rebuilt_bytes"_];
-      Object origin = package->records["shared_origin"_](version["module"_], version["op_name"_]), total = totals.get(origin);
+      Object origin = package->shared_origin(version["module"_], version["op_name"_]), total = totals.get(origin);
       totals.put(origin, (total ? total.integer() : 0) + size_bytes);
       stays = entry.is(target_) || !entry["is_dropped_each_time"_];
     }

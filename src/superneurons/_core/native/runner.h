@@ -1,21 +1,43 @@
 // Runs the kernels that need nothing of Python's runner.
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
-#include <list>
+#include <thread>
 
 #include "ops.h"
 #include "store.h"
 
 namespace superneurons {
 
-// The allocator may ask for room in the middle of a kernel, whose operands must then stay. The GIL guards this.
-struct Running {
-  unsigned long thread;
-  const Tensors& operands;
+// Lists a kernel while it runs. The allocator may ask for room meanwhile, and its operands must then stay.
+class Running {
+ public:
+  explicit Running(Arguments arguments) : arguments_(arguments) {
+    std::lock_guard lock(mutex_);
+    all_.push_back(this);
+  }
+  ~Running() {
+    std::lock_guard lock(mutex_);
+    std::erase(all_, this);
+  }
+
+  static Tensors operands() {
+    std::lock_guard lock(mutex_);
+    Tensors found;
+    for (const Running* each : all_) found.append(tensors_in(each->arguments_));
+    return found;
+  }
+
+  static bool is_on_this_thread() {
+    std::lock_guard lock(mutex_);
+    return std::ranges::count(all_, std::this_thread::get_id(), &Running::thread_);
+  }
+
+ private:
+  Arguments arguments_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  static inline std::mutex mutex_;
+  static inline auto& all_ = *new std::vector<const Running*>;
 };
-inline std::list<Running>& running = *new std::list<Running>;
 
 // Says whether an op uses a page that has to be fetched or looked after. If not, it notes the pages' use.
 inline bool needs_pager(const Store& store, const Object& pager, const Op& op, const Tensors& operands) {
@@ -28,7 +50,7 @@ inline bool needs_pager(const Store& store, const Object& pager, const Op& op, c
     if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk || lacks_counter) return true;
     used.push_back(page);
   }
-  for (int64_t clock = store.clock(); const Object& page : used) {
+  for (int64_t clock = store.clock; const Object& page : used) {
     int64_t last_used = page["last_used"_].integer();
     page.set("next_use"_, last_used ? 2 * clock - last_used : clock);
     page.set("last_used"_, clock);
@@ -40,29 +62,31 @@ inline bool needs_pager(const Store& store, const Object& pager, const Op& op, c
 inline bool needs_runner(const Store& store, const Object& runner, const Op& op, const Tensors& operands) {
   if (op.is_convolution && !runner["is_exact"_]) return true;
   if (!store.python["is_limiting"_]) return false;
-  if (!store.device["calls_back"_] || !store.is_on_main()) return true;
+  if (!store.calls_back || !store.is_on_main()) return true;
   if (Object encoder = runner["encoder"_]; encoder && (encoder["overflows"_] || runner["tiers"_]["failure"_])) return true;
   if (op.is_product && store.is_plain(operands[0]))
-    if (!store.device["blas_threads"_].call("__contains__"_, PyThread_get_thread_ident())) return true;
+    if (PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1) return true;
   return runner["pager"_]["is_active"_] && !op.reads_only_shape && needs_pager(store, runner["pager"_], op, operands);
 }
 
-// Runs a kernel without the GIL. If the budget has refused it memory, this returns the error for that.
-inline Object run_kernel(const Object& runner, const Op& op, Arguments arguments, const Tensors& operands,
-                         const auto& kernel) {
+// Runs a kernel, and returns what it throws.
+inline std::exception_ptr run_kernel(Arguments arguments, const auto& kernel) {
   try {
-    auto listed = running.insert(running.end(), {PyThread_get_thread_ident(), operands});
-    auto unlist = c10::make_scope_exit([&] { running.erase(listed); });
-    py::gil_scoped_release no_gil;
+    Running running(arguments);
     kernel();
+    return nullptr;
   } catch (const std::exception&) {
-    torch::translate_exception_to_python(std::current_exception());
-    py::error_already_set error;
-    PythonArguments python(op, arguments);
-    if (Object shortage = runner.call("shortage_from"_, error.value(), op.python, python.args, python.kwargs)) return shortage;
-    throw error;
+    return std::current_exception();
   }
-  return {};
+}
+
+// Returns the error for a kernel that the budget has refused memory. Any other failure is raised as it is.
+inline Object shortage_from(std::exception_ptr failure, const Object& runner, const Op& op, Arguments arguments) {
+  torch::translate_exception_to_python(failure);
+  py::error_already_set error;
+  PythonArguments python(op, arguments);
+  if (Object shortage = runner.call("shortage_from"_, error.value(), op.python, python.args, python.kwargs)) return shortage;
+  throw error;
 }
 
 }  // namespace superneurons

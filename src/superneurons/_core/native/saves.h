@@ -3,8 +3,6 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include <typeindex>
-
 #include "replays.h"
 
 namespace superneurons {
@@ -13,7 +11,7 @@ inline Object hold(const Store& store, const Object& saved) {
   Object python = saved["tensor"_];
   const at::Tensor& tensor = tensor_of(python);
   Object entry = store.activation_of(store.track(tensor), wrap(tensor.storage()));
-  entry.set("last_used"_, store.python["clock"_]);
+  entry.set("last_used"_, store.clock.load());
   if (Object origin = saved["origin"_]) {
     entry["version"_].set("module"_, origin.at(0));
     entry["version"_].set("op_name"_, origin.at(1));
@@ -57,10 +55,10 @@ inline void reach(const Store& store, const Object& moves, Name ticks, const Obj
   int64_t tick = found.integer(), next = moves["next"_].integer();
   bool needs_python = !!moves["unencoded"_];
   for (Object instructions = moves["instructions"_]; !needs_python && next < instructions.size(); next++) {
-    Object instruction = instructions.at(next), verb = instruction["verb"_];
-    if (instruction["tick"_].integer() > tick) break;
+    Object instruction = instructions.at(next), verb = instruction.at(1);
+    if (instruction.at(0).integer() > tick) break;
     bool is_drop = verb.is(package->drop) || verb.is(package->drop_each_time);
-    Object entry = is_drop ? entry_of(moves, instruction["value"_]) : Object();
+    Object entry = is_drop ? entry_of(moves, instruction.at(2)) : Object();
     if ((needs_python = !entry)) break;
     entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
     drop(store, entry);
@@ -105,13 +103,13 @@ inline bool follow(const Object& follower, const Object& saved, const at::Tensor
 }
 
 // Only lists a save, for the store to take if room runs short after all.
-inline void leave_with_autograd(const Store& store, const Object& saved, const at::Tensor& tensor) {
+inline void leave_with_autograd(const Store& store, const Object& saved, const Object& reference, const at::Tensor& tensor) {
   // Holding an op's own output would tie it and its node in a cycle.
   if (!tensor.is_leaf()) {
     c10::TensorImpl* original = tensor.unsafeGetTensorImpl();
     saved.set("tensor"_, untracked(wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true)))));
   }
-  store.python["unheld"_].append(weak(saved));
+  store.python["unheld"_].append(reference);
 }
 
 inline Object pack(const Store& store, const Object& saver, const Object& python) {
@@ -123,10 +121,10 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
     auto lock = store.lock();
     Object follower = steps["follower"_], saved = new_saved(python);
     if (follower && !steps["sees_every_save"_] && follow(follower, saved, tensor)) {
-      store.python.add("clock"_, 1);
+      store.clock++;
       store.collect();
       if (Object kind = follower["kind"_]) saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
-      if (store.python["expects_to_fit"_]) leave_with_autograd(store, saved, tensor);
+      if (store.python["expects_to_fit"_]) leave_with_autograd(store, saved, follower["saved"_].at(saved["number"_].integer()), tensor);
       else hold(store, saved);
       reach(store, follower["moves"_], "save_ticks"_, saved["number"_]);
       return saved;
@@ -138,12 +136,12 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
 // Loads
 
 inline bool is_in_builtin_backward() {
-  static auto& verdicts = *new std::unordered_map<std::type_index, bool>;
+  static auto& verdicts = *new std::unordered_map<const std::type_info*, bool>;
   auto node = torch::autograd::get_current_node();
   if (!node) return false;
-  std::type_index type = typeid(*node.get());
-  if (!verdicts.contains(type)) verdicts.emplace(type, package->torch_private["is_in_builtin_backward"_]());
-  return verdicts[type];
+  const std::type_info* type = &typeid(*node.get());
+  if (auto found = verdicts.find(type); found != verdicts.end()) return found->second;
+  return verdicts.emplace(type, package->torch_private.call("is_in_builtin_backward"_)).first->second;
 }
 
 // Counts a load in the middle of a backward pass that isn't being recorded. Otherwise it returns false.
@@ -151,7 +149,7 @@ inline bool count_load(const Store& store, const Object& steps, const Object& sa
   auto lock = store.lock();
   Object follower = steps["follower"_];
   if (!follower || !follower["loads"_] || steps["recording"_]) return false;
-  store.python.add("clock"_, 1);
+  store.clock++;
   store.collect();
   if (saved["step"_].is(follower["token"_]) && !saved["was_loaded"_]) {
     saved.set("was_loaded"_, true);
@@ -170,7 +168,7 @@ inline Object unpack(const Store& store, const Object& saver, const Object& save
   // The tensor is read first, since another thread may hand it to the store at any time.
   Object entry = saved["entry"_], restorer = saver["restorer"_];
   if (!entry) return tensor;
-  entry.set("last_used"_, store.python["clock"_]);
+  entry.set("last_used"_, store.clock.load());
   if (entry["storage"_].is_none() && restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
     steps.call("check_for_thrashing"_);
   return view(saved, restore(store, restorer, entry), !c10::GradMode::is_enabled());

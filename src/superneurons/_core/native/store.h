@@ -3,6 +3,8 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
+
 #include "tensors.h"
 
 namespace superneurons {
@@ -17,33 +19,28 @@ struct Store {
   Object dead_storages = tracker["deaths"_], on_storage_death = tracker["on_death"_];
   Object table = python["table"_], activations = table["activations"_], maybe_resident = table["maybe_resident"_];
   Object dead_entries = table["deaths"_], on_entry_death = table["on_death"_];
-  c10::Device where = c10::kCPU;
-
-  // That of the budget in force is kept, since every op needs it.
-  static inline auto& in_force = *new std::shared_ptr<Store>;
-
-  static std::shared_ptr<const Store> of(const Object& python) {
-    auto store = in_force && in_force->python.is(python) ? in_force : std::make_shared<Store>(Store{python});
-    // A budget that named no GPU may have moved to another.
-    store->where = reinterpret_cast<THPDevice*>(store->device["torch_device"_].ptr())->device;
-    return store;
-  }
+  Object next_dead_storage = dead_storages["popleft"_], next_dead_entry = dead_entries["popleft"_];
+  Object counter = python["counter"_];
+  std::atomic<int64_t>& clock = *reinterpret_cast<std::atomic<int64_t>*>(PyByteArray_AS_STRING(counter["obj"_].ptr()));
+  bool calls_back{device["calls_back"_]};
+  Slot is_default_main{streams, "is_default_main"_}, has_side_streams{streams, "has_side_streams"_};
+  c10::Device where = reinterpret_cast<THPDevice*>(device["torch_device"_].ptr())->device;
 
   [[nodiscard]] Finally lock() const { return acquire(), Finally(release); }
 
-  int64_t clock() const { return python["clock"_].integer(); }
   bool is_plain(const at::Tensor& tensor) const { return superneurons::is_plain(tensor, where); }
 
   // Streams
 
-  bool is_on_main() const {
-    if (where.is_cpu()) return true;
-    bool is_default = c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id() == 0;
-    return is_default ? !!streams["is_default_main"_] : !!streams.call("is_on_main"_);
+  // It needs no GIL.
+  bool is_on_default_main() const {
+    return is_default_main.is_set() && (where.is_cpu() || !c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id());
   }
 
+  bool is_on_main() const { return is_on_default_main() || streams.call("is_on_main"_); }
+
   void share(const Object& storage) const {
-    if (streams["has_side_streams"_] || !is_on_main()) streams.call("share"_, storage);
+    if (has_side_streams.is_set() || !is_on_main()) streams.call("share"_, storage);
   }
 
   // Versions
@@ -88,14 +85,14 @@ struct Store {
   // Forgets what has died. A step that is being recorded has Python do this, to write the deaths down.
   void collect() const {
     while (dead_storages.size()) {
-      Object item = watched.pop(dead_storages.call("popleft"_));
+      Object item = watched.pop(next_dead_storage());
       if (!item) continue;
       Object identity = item.at(0), version = item.at(1), storage = live_storage(version);
       bool is_reused = !storage.is_none() && identity_of(storage_of(storage)) == identity.integer();
       if (versions.get(identity).is(version) && !is_reused) versions.pop(identity);
     }
     while (dead_entries.size()) {
-      Object reference = dead_entries.call("popleft"_);
+      Object reference = next_dead_entry();
       maybe_resident.pop(reference);
       if (!activations.pop(reference)) table["page_references"_].pop(reference);
     }
@@ -120,7 +117,8 @@ struct Store {
     // The two references are the entry's and this one.
     if (storage.is_none() || Py_REFCNT(storage.ptr()) != 2 || storage_of(storage).use_count() != 1) return false;
     Object page = package->pages.get(identity_of(storage_of(storage)));
-    return entry["version"_]["owns_memory"_] && !(page && page["is_away"_]);
+    bool is_away = page && (page["location"_].is(package->on_tier) || page["location"_].is(package->arriving));
+    return entry["version"_]["owns_memory"_] && !is_away;
   }
 
   void install(const Object& entry, const Object& storage) const {

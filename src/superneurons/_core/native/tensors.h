@@ -40,7 +40,7 @@ inline bool is_plain(const at::Tensor& tensor, c10::Device device) {
                                      DispatchKey::Conjugate,             DispatchKey::Negative};
   return (tensor.key_set().raw_repr() & ~kHarmless.raw_repr()) == DispatchKeySet(backend_of(device)).raw_repr() &&
          (device.is_cpu() || tensor.device() == device) && !is_number(tensor) &&
-         !(package->hollow && package->hollow.get(identity_of(tensor)));
+         !(PyDict_GET_SIZE(package->hollow.ptr()) && package->hollow.get(identity_of(tensor)));
 }
 
 // Returns the parameter that a tensor is, or is a view of, and otherwise None.
@@ -48,7 +48,8 @@ inline Object parameter_of(const at::Tensor& tensor) {
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
   PyObject* object = base.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   if (!object || package->tensor.is(reinterpret_cast<PyObject*>(Py_TYPE(object)))) return {};
-  return PyObject_IsInstance(object, package->parameter.ptr()) > 0 ? object : Py_None;
+  bool is_usual = package->parameter.is(reinterpret_cast<PyObject*>(Py_TYPE(object)));
+  return is_usual || PyObject_IsInstance(object, package->parameter.ptr()) > 0 ? object : Py_None;
 }
 
 // Describes how a tensor views its storage, as its namesake in Python does.
@@ -98,10 +99,8 @@ struct Layout {
 
 // Runs ops as they run below our key: with no autograd, autocast, transform or mode.
 struct OnlyKernels {
-  static DispatchKeySet keys(Name name) {
-    return {DispatchKeySet::RAW, PyLong_AsUnsignedLongLong(package->torch_private[name].ptr())};
-  }
-  c10::impl::ForceDispatchKeyGuard guard{keys("KERNEL_INCLUDED_BITS"_), keys("KERNEL_EXCLUDED_BITS"_)};
+  c10::impl::ForceDispatchKeyGuard guard{{DispatchKeySet::RAW, package->kernel_included_bits},
+                                         {DispatchKeySet::RAW, package->kernel_excluded_bits}};
 };
 
 }  // namespace superneurons

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from superneurons._backends.base import Device
+from superneurons._base.slots import core_slots
 from superneurons._base.storages import Layout, unobserved
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
@@ -29,6 +30,8 @@ _OPS_PER_PIECE = 64
 
 
 class Encoder:
+    __slots__ = core_slots("overflows")
+
     def __init__(self, device: Device, store: Store, tiers: Tiers, tolerance: float) -> None:
         self._device, self._store, self._tiers = device, store, tiers
         self._tolerance = tolerance

@@ -16,6 +16,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.heap import all_tensors
 from superneurons._base.sizes import MIB
+from superneurons._base.slots import core_slots
 from superneurons._base.storages import counter_of
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
@@ -30,6 +31,8 @@ _ADDRESS_LIFE = 64
 
 
 class Pager:
+    __slots__ = core_slots("is_active")
+
     def __init__(self, device: Device, store: Store, mover: Mover | None, tally: Tally) -> None:
         self._device, self._store, self._table, self._tally = device, store, store.table, tally
         self.is_enabled = mover is not None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
+from superneurons._base.slots import core_slots
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory.records import UNREADABLE, Entry, Location, Version
@@ -17,6 +18,8 @@ _WAY_OUT = 'Clone the tensor before editing it, or pass techniques=["offload"].'
 
 
 class Restorer:
+    __slots__ = core_slots("store", "runner", "tally")
+
     def __init__(self, device: Device, store: Store, runner: Runner, tally: Tally) -> None:
         self.device, self.store, self.runner, self.tally = device, store, runner, tally
 
