@@ -491,28 +491,24 @@ GENERAL_SETTINGS = {
     "cuda": _ON_ANY_DEVICE,
 }
 CONVOLUTION_LIBRARY = {"cpu": _flag("mkldnn_enabled"), "cuda": _flag("cudnn_enabled")}
-SETTINGS_OUTSIDE_CONTEXT = {
-    "cpu": _precisions("mkldnn"),
-    "cuda": _precisions("cuda")
-    + [
-        Setting(getattr(_C, f"_cuda_get{name}"), getattr(_C, f"_cuda_set{name}"))
-        for name in ("CublasWorkspaceSize", "CublasLtWorkspaceSize")
-        if hasattr(_C, f"_cuda_get{name}")
-    ],
-}
-"""The native core sees the libraries' other settings change by the bytes of `at::Context`."""
+BLAS_WORKSPACE_SIZES = [
+    Setting(getattr(_C, f"_cuda_get{name}"), getattr(_C, f"_cuda_set{name}"))
+    for name in ("CublasWorkspaceSize", "CublasLtWorkspaceSize")
+    if hasattr(_C, f"_cuda_get{name}")
+]
 LIBRARY_SETTINGS = {
     "cpu": (
         CONVOLUTION_LIBRARY["cpu"],
         *_flags("mkldnn_deterministic", "nnpack_enabled", "cpu_allow_fp16_reduced_precision_reduction"),
-        *SETTINGS_OUTSIDE_CONTEXT["cpu"],
+        *_precisions("mkldnn"),
     ),
     "cuda": (
         CONVOLUTION_LIBRARY["cuda"],
         *_flags("cudnn_benchmark", "cudnn_deterministic", "cudnn_depthwise_kernel", "miopen_immediate"),
         *_flags("blas_preferred_backend", "sm_carveout_experimental", "cublas_allow_fp16_accumulation"),
         *_flags(*(f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))),
-        *SETTINGS_OUTSIDE_CONTEXT["cuda"],
+        *_precisions("cuda"),
+        *BLAS_WORKSPACE_SIZES,
     ),
 }
 

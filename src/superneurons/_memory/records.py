@@ -57,6 +57,8 @@ class Version:
     call: "Call | None" = None
     result: int = IN_PLACE
     """Which of the call's results it is."""
+    is_source: bool = False
+    """Whether any recorded call reads it."""
     is_weight: bool = False
     """Whether a recipe reads it as a parameter."""
     was_replayed_from: bool = False

@@ -44,7 +44,7 @@ _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 """A plan for less room or larger tensors, by up to this factor, is good enough."""
 _WANTS_PER_PLAN = 4
 """A better plan takes about a step to make, so it waits until this many steps could have used one."""
-_HOST_CALLS = {"native": (22, 14), "Python": (70, 110)}
+_HOST_CALLS = {"native": (28, 28), "Python": (80, 130)}
 """By core, the program's op and a replayed op take the host as long as so many of the smallest calls."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, combinations
-from operator import mul
+from operator import attrgetter, mul
 from typing import Any
 
 import torch
@@ -48,10 +48,23 @@ def _parts_take_the_same_path(lists: Sequence[Sequence[Any]]) -> bool:
     """
     if all(item.is_cpu for items in lists for item in items if isinstance(item, Tensor)):
         return True
+    if _are_plainly_alike(lists):
+        return True
     if any(len(set(map(_kind_of, items))) > 1 for items in lists):
         return False
     shaped = [items for items in lists if any(isinstance(item, Tensor) and item.ndim for item in items)]
     return all(len(set(map(_line_up, *pair))) == 1 for pair in combinations(shaped, 2))
+
+
+def _are_plainly_alike(lists: Sequence[Sequence[Any]]) -> bool:
+    """Recognizes the usual case quickly, in which an optimizer's lists have contiguous tensors that match."""
+    if not all(set(map(type, items)) <= {Tensor, torch.nn.Parameter} for items in lists):
+        return False
+    if any(len(set(map(attrgetter("device", "dtype", "layout"), items))) > 1 for items in lists):
+        return False
+    shapes = {tuple(map(attrgetter("shape"), items)) for items in lists}
+    is_dense = all(items[0].layout is torch.strided and all(map(Tensor.is_contiguous, items)) for items in lists)
+    return is_dense and sum(map(any, shapes)) <= 1
 
 
 def suit_the_fused_kernel(tensors: Sequence[Tensor]) -> bool:

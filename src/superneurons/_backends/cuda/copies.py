@@ -23,7 +23,7 @@ from superneurons._tiers.ranges import Piece
 
 _GUESS_BYTES_PER_SECOND = 12e9
 _LATENCY_SECONDS = 30e-6
-_HOST_CALLS_PER_COPY = 75
+_HOST_CALLS_PER_COPY = 90
 """A copy and its bookkeeping take the host as long as so many of the smallest calls."""
 _ALWAYS_TIMED_COPIES = 32
 _TIMED_ONE_IN = 32

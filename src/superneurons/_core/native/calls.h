@@ -12,23 +12,30 @@
 
 namespace superneurons {
 
+// Covers those that aren't among the bytes of `at::Context`.
+inline size_t hash_of_library_settings(c10::Device device) {
+  auto backend = device.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA;
+  size_t hash = size_t(at::globalContext().float32Precision(at::Float32Backend::GENERIC, at::Float32Op::ALL));
+  for (auto kind : {at::Float32Op::ALL, at::Float32Op::MATMUL, at::Float32Op::CONV})
+    hash = c10::get_hash(hash, int(at::globalContext().float32Precision(backend, kind)));
+  if (device.is_cuda())
+    for (const Object& setting : package->workspace_sizes) hash = c10::get_hash(hash, setting.at(0)().integer());
+  return hash;
+}
+
 // Returns Python's record of the settings. Reading them there is slow, so it is done only once they change.
 inline Object current_settings(c10::Device device, bool is_tuned) {
   constexpr size_t kMostKept = 16;
   static auto& known = *new std::deque<std::pair<std::string, Object>>;
   volatile double smallest_normal = DBL_MIN;
   int64_t others[] = {int(device.type()), is_tuned, int(c10::get_default_dtype_as_scalartype()), at::get_num_threads(),
-                      smallest_normal / 2 == 0, 0};
-  Object device_type = (device.is_cpu() ? "cpu"_ : "cuda"_)->text();
-  if (is_tuned)
-    for (const Object& setting : package->torch_private["SETTINGS_OUTSIDE_CONTEXT"_].get(device_type).items())
-      others[5] = c10::hash_combine(others[5], PyObject_Hash(setting["get"_]().ptr()));
+                      smallest_normal / 2 == 0, is_tuned ? int64_t(hash_of_library_settings(device)) : 0};
   std::string_view context(reinterpret_cast<const char*>(&at::globalContext()), sizeof(at::Context));
   std::string_view rest(reinterpret_cast<const char*>(others), sizeof(others));
   for (const auto& [key, settings] : known)
     if (key.ends_with(rest) && key.starts_with(context)) return settings;
   std::string key = std::string(context).append(rest);
-  Object settings = package->recording.call("current_settings"_, device_type, is_tuned);
+  Object settings = package->recording.call("current_settings"_, (device.is_cpu() ? "cpu"_ : "cuda"_)->text(), is_tuned);
   if (known.size() == kMostKept) known.pop_back();
   return known.emplace_front(key, settings).second;
 }
@@ -142,6 +149,7 @@ class CallRecorder {
     }
     Object keep_alive = is_small && !maker ? wrap(tensor.storage()) : Object();
     recorded_->operands.push_back({position, index_in_list, Layout::of(tensor), version, keep_alive, tensor.requires_grad()});
+    version.set("is_source"_, true);
     inputs_.append(version);
     return true;
   }

@@ -186,6 +186,8 @@ class Observation {
   Object prepare_write(const Object& old) const {
     Object storage = live_storage(old);
     if (live_entry(old)) return observer_->python["writes"_].call("prepare"_, old, storage, op_.name);
+    // Nothing refers to these bytes, as with most of what an optimizer writes.
+    if (!recording_ && !old["is_source"_] && !old["call"_]) return old;
     if (old["was_replayed_from"_]) store_.share(storage);
     return store_.succeed(old, storage, op_.name);
   }
@@ -200,7 +202,6 @@ class Observation {
 
   void after(const Tensors& results) const {
     if (!call_ && !recording_ && written_.empty()) return;
-    auto lock = store_.lock();
     // An op may resize what it writes.
     for (const Object& version : written_)
       if (Object storage = live_storage(version); !storage.is_none()) version.set("size_bytes"_, storage_of(storage).nbytes());
@@ -218,6 +219,7 @@ class Observation {
       attach(version);
     }
     if (!recording_ || !recording_.is(steps_["recording"_])) return;
+    auto lock = store_.lock();
     made.append(written_);
     observer_->python.call("write_down"_, op_.python, call_, new_list(reads_), new_list(made), cost_, writes_weight_);
   }

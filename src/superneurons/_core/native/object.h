@@ -196,6 +196,7 @@ struct Package {
   Object pages = import("superneurons._memory.paging.pages")["by_identity"_];
   Object hollow = import("superneurons._backends.hollow")["identities"_];
   Object parameter = import("torch.nn")["Parameter"_], tensor = import("torch")["Tensor"_];
+  c10::SmallVector<Object, 4> workspace_sizes = torch_private["BLAS_WORKSPACE_SIZES"_].items();
   Object shared_origin = records["shared_origin"_], set_compiler = torch_private["set_compiler"_];
 
   Object blank_version = records["Version"_](0, Py_None);

@@ -96,6 +96,7 @@ def _freeze(store: Store, call: Call, item: Any, position: int) -> Any:
         return operand.layout.over(storage.clone())
     if is_small and not version.call:
         operand.keep_alive = storage
+    version.is_source = True
     call.inputs.append(version)
     return operand
 
