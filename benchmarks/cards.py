@@ -97,6 +97,7 @@ def compare(loop: str, card: str, columns: list[str]) -> list[dict]:
             row |= {
                 "seconds": settled_seconds(ours),
                 "peer_seconds": settled_seconds(theirs),
+                "each_step_seconds": ours["seconds"],
                 "ratio": settled_seconds(ours) / settled_seconds(theirs),
                 "added_seconds": sum(ours["seconds"][:_FIRST_STEPS]) - sum(theirs["seconds"][:_FIRST_STEPS]),
                 "pinned_gib": ours["pinned_bytes"][-1] / GIB,

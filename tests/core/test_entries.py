@@ -1,7 +1,6 @@
 """The native core enters Python only for decisions and copies. These count entries, and time nothing."""
 
 import contextlib
-import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -63,7 +62,7 @@ def _callers(frame):
         yield frame
 
 
-def last_step(backend, run, forward=lambda model, step: model(batch(ROWS)), steps=5, watch=None):
+def last_step(backend, run, forward=lambda model, step: model(batch(ROWS)), steps=5):
     """Trains, and returns the last step's entries. Backward stays on this thread, where they are counted."""
     entries = Counter()
     with torch.device(device_of(backend)):
@@ -74,8 +73,6 @@ def last_step(backend, run, forward=lambda model, step: model(batch(ROWS)), step
             for step in range(steps):
                 with counting(entries) if step == steps - 1 else contextlib.nullcontext():
                     loss = forward(model, step).square().mean()
-                    if watch:
-                        watch(step)
                     loss.backward()
                     optimizer.step()
                     optimizer.zero_grad()
@@ -159,26 +156,6 @@ def test_paging_and_the_update_in_backward_leave_forward_s_other_ops_alone(backe
     entries = last_step(backend, run, forward)
     assert run.report().page_written_bytes
     assert 0 < entries["dispatch"] < OPS / 2
-
-
-@pools
-def test_a_step_s_records_are_hidden_from_the_collector(backend):
-    """Whatever it could see would reach its oldest generation, and set off a full collection."""
-    counts = []
-
-    def forward(model, step):
-        gc.collect(1)
-        gc.disable()
-        return without_dropout(model, step)
-
-    def count(step):
-        counts.append(len(gc.get_objects(0)))
-        gc.enable()
-
-    run = squeezed_run(backend, RECOMPUTE, DEPTH * LAYER_BYTES * 5 // 4)
-    last_step(backend, run, forward, watch=count)
-    assert run.last_step()["recomputed_bytes"]
-    assert counts[-2] < 2 * DEPTH < OPS < counts[0]
 
 
 def _other_value(value):

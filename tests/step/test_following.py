@@ -1,5 +1,6 @@
 """Known steps follow their plans without being recorded, and one that differs still keeps the promises."""
 
+import gc
 import logging
 import re
 
@@ -17,6 +18,7 @@ from harness import (
     device_of,
     fixed_speeds,
     needs_pool,
+    observe,
     settled_at_once,
     squeezed_run,
 )
@@ -182,6 +184,28 @@ def test_replays_start_from_a_stream_that_autograd_never_saved(backend):
     assert assert_same_bits(program, run, device_of(backend)).planned_steps == 3
     saved_bytes = depth * 6 * 128 * WIDTH * 4
     assert saved_bytes / 2 < run.last_step()["recomputed_bytes"] <= saved_bytes
+
+
+@planned_backends
+def test_settled_steps_set_off_no_collection(backend):
+    """Whatever lived through two would count toward a collection of the whole heap."""
+    collections, usual = [], gc.get_threshold()
+
+    def output_of(model, step):
+        if step == 4:
+            gc.collect()
+            collections.append(gc.get_stats())
+        return model(model(model(model(batch(ROWS // 4)))))
+
+    def program():
+        _training(10, output_of)()
+        collections.append(gc.get_stats())
+
+    run = squeezed_run(backend, BOTH, ROOM_BYTES)
+    observe(program, run, device_of(backend))
+    assert_evicted(run.report(), BOTH)
+    assert collections[1][1:] == collections[0][1:]
+    assert gc.get_threshold() == usual
 
 
 def test_editing_a_saved_tensor_raises_in_a_step_that_fits():

@@ -201,6 +201,7 @@ class Engine:
         self._is_forked_copy = True
         self.memory.store.is_limiting = False
         self.memory.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.steps.rare_collections.close()
         self._observation.close()
 
 

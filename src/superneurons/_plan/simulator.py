@@ -14,6 +14,8 @@ from superneurons._plan.step import Step
 MAX_REPLAYS_PER_OP = 32
 """A step that replays more than this for each of its ops is thrashing."""
 
+_COPIES_PER_HANDOVER = 2
+"""An op on paged state goes through Python, which takes the host as long as starting so many copies."""
 _ENCODING_SHARE = 0.6
 """Encoding takes this share of the time to encode a value and decode it again."""
 _BARE_LAUNCH_SHARE = 0.4
@@ -86,6 +88,7 @@ class _Simulation:
         self.link_of: dict[int, Link] = {}
         self.copied = self._copied_before() if plan.pages else set()
         """This is the state whose copy is current."""
+        self.handed_over = step.uses_of_state if plan.pages else frozenset()
         self.away: set[int] = set()
         self.packed: set[int] = set()
         self.dropped: set[int] = set()
@@ -167,6 +170,8 @@ class _Simulation:
     def _compute(self, position: int, kind: str) -> None:
         op = self.step.trace.ops[position]
         self._allocate(self.step.output_bytes[position] + op.workspace_bytes)
+        if position in self.handed_over:
+            self._spend(_COPIES_PER_HANDOVER * self.link.compute_seconds_per_copy)
         if self.spans is not None:
             self._log(kind, position, self.now, op.seconds)
         self.now += op.seconds

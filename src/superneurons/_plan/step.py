@@ -151,6 +151,10 @@ class Step:
         return _last_at_each_position((*self.ticks, *uses))
 
     @cached_property
+    def uses_of_state(self) -> frozenset[int]:
+        return frozenset(tick.position for tick in self.paging_ticks if tick.event is Event.USE)
+
+    @cached_property
     def lasting_bytes(self) -> int:
         """Adds up what forward and backward leave behind, such as new gradients, less what they free."""
         end = self.trace.backward_end

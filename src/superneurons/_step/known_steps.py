@@ -114,6 +114,7 @@ class StepKind:
         """What was in use, or paged out, when the latest such step began."""
         self.hole_bytes = 0
         """What its plans leave unused, so that requests find holes."""
+        self.affords_holes = True
         self.unpageable_bytes: int | None = None
         self.followed: Planned | None = None
         """The plan by which the latest such step evicted, unless that step was recorded afresh."""
@@ -292,7 +293,14 @@ class KnownSteps:
                 if kind.wants % _WANTS_PER_PLAN == 0:
                     self._put_off = kind, reserves.planned_bytes(room_bytes, memory_bytes), scale
                 return best
-        return self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
+        planned, earlier = (
+            self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale),
+            kind.followed,
+        )
+        if kind.hole_bytes and earlier and earlier.scale == planned.scale and _is_far_worse(planned, earlier):
+            room_bytes, kind.hole_bytes, kind.affords_holes = room_bytes + kind.hole_bytes, 0, False
+            return self.plan(kind, room_bytes, scale)
+        return planned
 
     def plan_what_was_put_off(self) -> None:
         """Makes a plan that could wait. At the end of backward a GPU has work queued, and so stays busy."""
@@ -328,6 +336,14 @@ class KnownSteps:
         kind.plans = [*kind.plans[1 - _MAX_PLANS :], planned]
         _log(planned, step)
         return planned
+
+
+def _is_far_worse(planned: Planned, other: Planned) -> bool:
+    """Says whether a plan loses more against another than finding holes for requests could cost."""
+    return (
+        planned.outcome.peak_bytes > planned.room_bytes
+        or planned.outcome.seconds > 1.15 * other.outcome.seconds
+    )
 
 
 def _is_pageable(name: Name) -> bool:

@@ -6,9 +6,11 @@ Any other follows the plan of the known step that it resembles.
 """
 
 import weakref
+from contextlib import ExitStack
 from functools import partial
 
 from superneurons._backends import reserves
+from superneurons._base.collector import collect_rarely
 from superneurons._base.log import logger
 from superneurons._base.places import current_place
 from superneurons._base.slots import core_slots
@@ -67,6 +69,7 @@ class Steps:
         self.most_replayed_ops = 0
         """The run's total beyond which the step may be thrashing."""
         self._update_moves: Moves | None = None
+        self.rare_collections = ExitStack()
         self._most_rows = MAX_OPS
         self._waits_for_update = 0
         self._replays_before = (0, 0.0)
@@ -163,6 +166,7 @@ class Steps:
     def _begin_step(self) -> Follower:
         self.collect()
         self.close()
+        self.rare_collections = collect_rarely()
         memory, known = self._memory, self.known
         memory.reclaimer.begin_step()
         if self.encoder:
@@ -203,8 +207,9 @@ class Steps:
     def on_backward_end(self) -> None:
         self.collect()
         if (follower := self.follower) and follower.is_mostly_read:
-            self._end_step(follower)
-            self._begin_update(follower)
+            with self.rare_collections.pop_all():
+                self._end_step(follower)
+                self._begin_update(follower)
 
     def _end_step(self, follower: Follower) -> None:
         recording, known, saves = self.recording, self.known, tuple(follower.saves)
@@ -223,7 +228,7 @@ class Steps:
             return
         device, unplanned = self._memory.device, self.reclaimer.unplanned
         kind.held_bytes = device.room_bytes() - follower.room_bytes
-        if follower.planned:
+        if follower.planned and kind.affords_holes:
             # Earlier steps are still moving the optimizer's new state into place.
             displaced_bytes = unplanned.displaced_bytes if kind.sightings > _SETTLING_SIGHTINGS else 0
             kind.hole_bytes = reserves.hole_bytes(
@@ -267,6 +272,7 @@ class Steps:
             self._store.end_step()
             self.cut_recipes()
             self._memory.device.finish_step()
+        self.rare_collections.close()
 
 
 def _make_moves(

@@ -63,7 +63,9 @@ def _are_plainly_alike(lists: Sequence[Sequence[Any]]) -> bool:
     if any(len(set(map(attrgetter("device", "dtype", "layout"), items))) > 1 for items in lists):
         return False
     shapes = {tuple(map(attrgetter("shape"), items)) for items in lists}
-    is_dense = all(items[0].layout is torch.strided and all(map(Tensor.is_contiguous, items)) for items in lists)
+    is_dense = all(
+        items[0].layout is torch.strided and all(map(Tensor.is_contiguous, items)) for items in lists
+    )
     return is_dense and sum(map(any, shapes)) <= 1
 
 

@@ -19,7 +19,8 @@ inline size_t hash_of_library_settings(c10::Device device) {
   for (auto kind : {at::Float32Op::ALL, at::Float32Op::MATMUL, at::Float32Op::CONV})
     hash = c10::get_hash(hash, int(at::globalContext().float32Precision(backend, kind)));
   if (device.is_cuda())
-    for (const Object& setting : package->workspace_sizes) hash = c10::get_hash(hash, setting.at(0)().integer());
+    for (const Object& setting : package->workspace_sizes)
+      hash = c10::get_hash(hash, setting.at(0)().integer());
   return hash;
 }
 
@@ -28,14 +29,19 @@ inline Object current_settings(c10::Device device, bool is_tuned) {
   constexpr size_t kMostKept = 16;
   static auto& known = *new std::deque<std::pair<std::string, Object>>;
   volatile double smallest_normal = DBL_MIN;
-  int64_t others[] = {int(device.type()), is_tuned, int(c10::get_default_dtype_as_scalartype()), at::get_num_threads(),
-                      smallest_normal / 2 == 0, is_tuned ? int64_t(hash_of_library_settings(device)) : 0};
+  int64_t others[] = {int(device.type()),
+                      is_tuned,
+                      int(c10::get_default_dtype_as_scalartype()),
+                      at::get_num_threads(),
+                      smallest_normal / 2 == 0,
+                      is_tuned ? int64_t(hash_of_library_settings(device)) : 0};
   std::string_view context(reinterpret_cast<const char*>(&at::globalContext()), sizeof(at::Context));
   std::string_view rest(reinterpret_cast<const char*>(others), sizeof(others));
   for (const auto& [key, settings] : known)
     if (key.ends_with(rest) && key.starts_with(context)) return settings;
   std::string key = std::string(context).append(rest);
-  Object settings = package->recording.call("current_settings"_, (device.is_cpu() ? "cpu"_ : "cuda"_)->text(), is_tuned);
+  Object settings =
+      package->recording.call("current_settings"_, (device.is_cpu() ? "cpu"_ : "cuda"_)->text(), is_tuned);
   if (known.size() == kMostKept) known.pop_back();
   return known.emplace_front(key, settings).second;
 }
@@ -72,11 +78,12 @@ class CallRecorder {
     if (op_.is_autotuned && store_.where.is_cuda() && at::globalContext().benchmarkCuDNN()) return {};
     if (!op_.is_blank && !freeze_all(arguments)) return {};
     // The bytes that it starts from are about to be lost.
-    if (op_.is_in_place && !(inputs_ && !recorded_->operands[0].position && inputs_.at(0)["call"_])) return {};
+    if (op_.is_in_place && !(inputs_ && !recorded_->operands[0].position && inputs_.at(0)["call"_]))
+      return {};
     if (op_.is_random && (!op_.is_attention || arguments[*op_.dropout].toDouble())) {
       bool is_given = op_.generator && arguments[*op_.generator].isGenerator();
-      recorded_->generator =
-          is_given ? arguments[*op_.generator].toGenerator() : at::globalContext().defaultGenerator(store_.where);
+      recorded_->generator = is_given ? arguments[*op_.generator].toGenerator()
+                                      : at::globalContext().defaultGenerator(store_.where);
       recorded_->random_state = recorded_->generator.clone();
     }
     Object call = new_record(package->blank_call);
@@ -86,7 +93,9 @@ class CallRecorder {
     call.set("settings"_, current_settings(store_.where, op_.is_tuned));
     call.set("inputs"_, inputs_);
     call.set("outputs"_, new_list());
-    auto free = [](PyObject* capsule) { delete static_cast<Recorded*>(PyCapsule_GetPointer(capsule, nullptr)); };
+    auto free = [](PyObject* capsule) {
+      delete static_cast<Recorded*>(PyCapsule_GetPointer(capsule, nullptr));
+    };
     call.set("arguments"_, Object::own(PyCapsule_New(recorded_.release(), nullptr, free)));
     return call;
   }
@@ -119,7 +128,8 @@ class CallRecorder {
     at::Tensor tensor = std::exchange(item, at::Tensor()).toTensor();
     if (!store_.is_plain(tensor)) return false;
     bool needs_only_type = op_.handle.operator_name().name.starts_with("aten::new_");
-    recorded_->operands.push_back({position, {}, needs_only_type ? Layout{tensor.scalar_type()} : Layout::of(tensor)});
+    recorded_->operands.push_back(
+        {position, {}, needs_only_type ? Layout{tensor.scalar_type()} : Layout::of(tensor)});
     return true;
   }
 
@@ -141,14 +151,16 @@ class CallRecorder {
       if (version["exposure"_].is(package->exposure["RESIZED"_])) return false;
       version.set("is_weight"_, true);
     } else if (maker) {
-      bool fills_it = !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
+      bool fills_it =
+          !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
       if (maker["op"_]["is_blank"_] && !fills_it) return false;  // Something unseen may have filled it.
     } else if (version["exposure"_]) {
       if (is_small) item = Layout::of(tensor).over(storage_of(wrap(tensor.storage()).call("clone"_)));
       return is_small;
     }
     Object keep_alive = is_small && !maker ? wrap(tensor.storage()) : Object();
-    recorded_->operands.push_back({position, index_in_list, Layout::of(tensor), version, keep_alive, tensor.requires_grad()});
+    recorded_->operands.push_back(
+        {position, index_in_list, Layout::of(tensor), version, keep_alive, tensor.requires_grad()});
     version.set("is_source"_, true);
     inputs_.append(version);
     return true;
@@ -192,14 +204,18 @@ inline Stack arguments_for(const Store& store, const Recorded& recorded, const O
   for (const Operand& operand : recorded.operands) {
     const Layout& layout = operand.layout;
     at::Tensor tensor = operand.version ? layout.over(storage_of(storages.get(operand.version)))
-                                        : at::empty_strided(layout.shape, layout.strides, at::dtype(layout.dtype).device(store.where));
+                                        : at::empty_strided(layout.shape, layout.strides,
+                                                            at::dtype(layout.dtype).device(store.where));
     // Some kernels choose their algorithm by whether a gradient will be needed.
     if (operand.requires_grad) tensor.set_requires_grad(true);
-    if (operand.index_in_list) stack[operand.position].toList().set(*operand.index_in_list, tensor);
-    else stack[operand.position] = tensor;
+    if (operand.index_in_list)
+      stack[operand.position].toList().set(*operand.index_in_list, tensor);
+    else
+      stack[operand.position] = tensor;
   }
   // A replay then leaves the real generator alone.
-  if (recorded.generator.defined() && recorded.op.generator) stack[*recorded.op.generator] = recorded.random_state.clone();
+  if (recorded.generator.defined() && recorded.op.generator)
+    stack[*recorded.op.generator] = recorded.random_state.clone();
   return stack;
 }
 
@@ -214,13 +230,16 @@ inline Tensors replay(const Store& store, const Object& runner, const Object& ca
   if (!call["settings"_].is(current_settings(store.where, op.is_tuned)))
     settings.emplace(call["settings"_].call("restore"_)["close"_]);
   std::optional<Rewind> random_state;
-  if (recorded.generator.defined() && !op.generator) random_state.emplace(recorded.generator, recorded.random_state);
+  if (recorded.generator.defined() && !op.generator)
+    random_state.emplace(recorded.generator, recorded.random_state);
 
   Tensors operands = tensors_in(arguments);
   if (needs_runner(store, runner, op, operands)) {
     PythonArguments python(op, arguments);
-    return_from_python(op, runner.call("run"_, call["op"_], python.args, python.kwargs, call["cost"_]), stack);
-  } else if (auto failure = (py::gil_scoped_release(), run_kernel(arguments, [&] { op.handle.callBoxed(stack); }))) {
+    return_from_python(op, runner.call("run"_, call["op"_], python.args, python.kwargs, call["cost"_]),
+                       stack);
+  } else if (auto failure =
+                 (py::gil_scoped_release(), run_kernel(arguments, [&] { op.handle.callBoxed(stack); }))) {
     raise(shortage_from(failure, runner, op, arguments));
   }
   return tensors_in(stack);

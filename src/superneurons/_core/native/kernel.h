@@ -19,7 +19,8 @@ struct Observer {
   bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]};
   Slot recording{steps, "recording"_}, is_paging{pager, "is_active"_}, is_slicing{runner, "is_slicing"_};
   Slot expects_to_fit{store.python, "expects_to_fit"_}, tier_failure{runner["tiers"_], "failure"_};
-  std::optional<Slot> overflows = runner["encoder"_] ? std::optional(Slot(runner["encoder"_], "overflows"_)) : std::nullopt;
+  std::optional<Slot> overflows =
+      runner["encoder"_] ? std::optional(Slot(runner["encoder"_], "overflows"_)) : std::nullopt;
   // These threads are known to have had their library readied for matrix products.
   mutable std::atomic<std::thread::id> blas_threads[2];
 
@@ -82,7 +83,8 @@ class Observation {
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
     if (recording_ || may_replay_ || op_.may_write) before();
     bool is_in_forward = c10::GradMode::is_enabled();
-    if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_]) note_weights();
+    if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_])
+      note_weights();
     if (auto failure = (py::gil_scoped_release(), run_kernel(arguments_, kernel))) return recover(failure);
     Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
     after(results);
@@ -114,20 +116,23 @@ class Observation {
     if (may_replay_ || recording_) cost_ = find_cost();
     may_replay_ = may_replay_ && cost_;
     if (recording_ && (!cost_ || cost_["timed_runs"_].integer() < package->timed_runs)) return true;
-    if (may_replay_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, true))) return true;
+    if (may_replay_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, true)))
+      return true;
     return needs_runner(store_, runner_, op_, operands_);
   }
 
   bool has_marked_operand() const {
     for (const Object& marks : observer_->marks)
-      if (marks && std::ranges::any_of(operands_, [&](const at::Tensor& each) { return !!marks.get(identity_of(each)); }))
+      if (marks && std::ranges::any_of(
+                       operands_, [&](const at::Tensor& each) { return !!marks.get(identity_of(each)); }))
         return true;
     return false;
   }
 
   bool might_be_sliced() const {
     Object tiling = observer_->python["tiling"_], cost = find_cost();
-    if (!cost || tiling["least_failed_bytes"_].get(op_.name) || std::ranges::any_of(arguments_, &c10::IValue::isStorage))
+    if (!cost || tiling["least_failed_bytes"_].get(op_.name) ||
+        std::ranges::any_of(arguments_, &c10::IValue::isStorage))
       return true;
     return cost["output_bytes"_].real() >= tiling["least_deferred_bytes"_].real();
   }
@@ -135,8 +140,11 @@ class Observation {
   // Returns None for an op that runs elsewhere, on unusual tensors, or in a compiler's trace.
   Object find_cost() const {
     constexpr int64_t kMostKept = 8192;
-    auto is_usual = [&](const at::Tensor& each) { return store_.is_plain(each) || is_plain(each, c10::kCPU); };
-    bool is_tracing = c10::impl::tls_local_dispatch_key_set().included_.has_backend(c10::BackendComponent::MetaBit);
+    auto is_usual = [&](const at::Tensor& each) {
+      return store_.is_plain(each) || is_plain(each, c10::kCPU);
+    };
+    bool is_tracing =
+        c10::impl::tls_local_dispatch_key_set().included_.has_backend(c10::BackendComponent::MetaBit);
     if (is_tracing || !std::ranges::all_of(operands_, is_usual)) return {};
     size_t hash = std::hash<const Op*>()(&op_);
     for (const c10::IValue& item : arguments_) hash = signature(hash, item);
@@ -154,19 +162,25 @@ class Observation {
     PythonArguments python(op_, arguments_);
     PyFrameObject* frame = PyEval_GetFrame();
     Object caller = frame ? reinterpret_cast<PyObject*>(frame) : Py_None;
-    return_from_python(op_, observer_->python.call("dispatch"_, op_.python, python.args, python.kwargs, caller, shortage), stack_);
+    return_from_python(
+        op_, observer_->python.call("dispatch"_, op_.python, python.args, python.kwargs, caller, shortage),
+        stack_);
   }
 
   // Before the kernel
 
   void before() {
     auto lock = store_.lock();
-    if (!steps_["recording"_]) store_.collect();
-    else if (store_.dead_storages.size() || store_.dead_entries.size()) steps_.call("collect"_);
-    if (may_replay_ && !steps_["follower"_] && store_.clock > steps_["next_cut"_].integer()) steps_.call("cut_recipes"_);
+    if (!steps_["recording"_])
+      store_.collect();
+    else if (store_.dead_storages.size() || store_.dead_entries.size())
+      steps_.call("collect"_);
+    if (may_replay_ && !steps_["follower"_] && store_.clock > steps_["next_cut"_].integer())
+      steps_.call("cut_recipes"_);
     for (const at::Tensor& tensor : operands_) {
       // Borrowed memory may be a mapped file, which has to be read in before a kernel reads it too fast.
-      if (!store_.is_plain(tensor) || !(recording_ || (may_replay_ && !tensor.storage().resizable()))) continue;
+      if (!store_.is_plain(tensor) || !(recording_ || (may_replay_ && !tensor.storage().resizable())))
+        continue;
       Object version = store_.find(tensor);
       reads_.push_back(version ? version : observer_->python.call("version_of"_, wrap(tensor)));
     }
@@ -194,7 +208,8 @@ class Observation {
 
   void note_weights() const {
     for (const at::Tensor& tensor : operands_)
-      if (Object weight = tensor.requires_grad() && store_.is_plain(tensor) ? parameter_of(tensor) : Object(); !weight.is_none())
+      if (Object weight = tensor.requires_grad() && store_.is_plain(tensor) ? parameter_of(tensor) : Object();
+          !weight.is_none())
         steps_["weights"_]["of_this_step"_].put(identity_of(tensor), weight);
   }
 
@@ -204,7 +219,8 @@ class Observation {
     if (!call_ && !recording_ && written_.empty()) return;
     // An op may resize what it writes.
     for (const Object& version : written_)
-      if (Object storage = live_storage(version); !storage.is_none()) version.set("size_bytes"_, storage_of(storage).nbytes());
+      if (Object storage = live_storage(version); !storage.is_none())
+        version.set("size_bytes"_, storage_of(storage).nbytes());
     if (!call_ && !recording_) return;
     if (call_ && op_.is_in_place) attach(written_[0]);
     c10::SmallVector<Object, 2> made;
@@ -221,7 +237,8 @@ class Observation {
     if (!recording_ || !recording_.is(steps_["recording"_])) return;
     auto lock = store_.lock();
     made.append(written_);
-    observer_->python.call("write_down"_, op_.python, call_, new_list(reads_), new_list(made), cost_, writes_weight_);
+    observer_->python.call("write_down"_, op_.python, call_, new_list(reads_), new_list(made), cost_,
+                           writes_weight_);
   }
 
   void attach(const Object& version) const {
@@ -233,7 +250,8 @@ class Observation {
     if (Object follower = steps_["follower"_]; follower && follower["moves"_]) return;
     Object large = new_list();
     for (const at::Tensor& tensor : results)
-      if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real()) large.append(wrap(tensor));
+      if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real())
+        large.append(wrap(tensor));
     if (!large) return;
     auto lock = store_.lock();
     observer_->python.call("list_results"_, op_.python, large);
@@ -253,7 +271,9 @@ class Observation {
 };
 
 inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
-  auto kernel = [&] { handle.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), stack); };
+  auto kernel = [&] {
+    handle.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), stack);
+  };
   std::shared_ptr<const Observer> observer = Observer::current();
   const Op* op = observer ? ops->find(handle) : nullptr;
   if (!op) return kernel();  // The key stays on for the ops that this one calls.

@@ -9,7 +9,8 @@ namespace superneurons {
 void listen(const Object& observer) {
   if (!ops) {
     // Both last for as long as the process does.
-    new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<Ops>(ops = new Ops)));
+    new c10::RegistrationHandleRAII(
+        c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<Ops>(ops = new Ops)));
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
   }
@@ -35,14 +36,17 @@ void define(py::module_& module, const char* name, Function) {
   auto* entry = +[](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
     try {
       TORCH_CHECK_TYPE(count == kCount, "expected ", kCount, " arguments");
-      auto call = [&]<size_t... kAt>(std::index_sequence<kAt...>) { return Object(Function()(Object(arguments[kAt])...)); };
+      auto call = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+        return Object(Function()(Object(arguments[kAt])...));
+      };
       return Py_NewRef(call(std::make_index_sequence<kCount>()).ptr());
     } catch (const std::exception&) {
       torch::translate_exception_to_python(std::current_exception());
       return nullptr;
     }
   };
-  auto* method = new PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)), METH_FASTCALL};
+  auto* method =
+      new PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)), METH_FASTCALL};
   module.attr(name) = Object::own(PyCFunction_New(method, nullptr)).python();
 }
 
@@ -58,15 +62,20 @@ PYBIND11_MODULE(superneurons_core, module) {
     const Op& op = ops->find(python_op);
     return CallRecorder(*store_for(store), op).record(python_op, cost, from_python(op, args, kwargs));
   });
-  define<2>(module, "argument", [](Object call, Object position) { return argument_of(call, position.integer()); });
+  define<2>(module, "argument",
+            [](Object call, Object position) { return argument_of(call, position.integer()); });
   define<3>(module, "replay", [](Object restorer, Object call, Object storages) {
     return list_of(replay(*store_for(restorer["store"_]), restorer["runner"_], call, storages));
   });
 
-  define<2>(module, "pack", [](Object saver, Object tensor) { return pack(*store_for(saver["store"_]), saver, tensor); });
-  define<2>(module, "unpack", [](Object saver, Object saved) { return unpack(*store_for(saver["store"_]), saver, saved); });
+  define<2>(module, "pack",
+            [](Object saver, Object tensor) { return pack(*store_for(saver["store"_]), saver, tensor); });
+  define<2>(module, "unpack",
+            [](Object saver, Object saved) { return unpack(*store_for(saver["store"_]), saver, saved); });
   define<2>(module, "hold", [](Object store, Object saved) { return hold(*store_for(store), saved); });
-  define<3>(module, "view", [](Object saved, Object storage, Object is_only_read) { return view(saved, storage, !!is_only_read); });
+  define<3>(module, "view", [](Object saved, Object storage, Object is_only_read) {
+    return view(saved, storage, !!is_only_read);
+  });
   define<2>(module, "drop", [](Object store, Object entry) { return drop(*store_for(store), entry); });
   define<2>(module, "rebuild", [](Object restorer, Object entry) {
     return Rebuild(*store_for(restorer["store"_]), restorer, entry).run();

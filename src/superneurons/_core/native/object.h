@@ -23,7 +23,8 @@ class Attribute {
 
   // Returns null unless the attribute is a slot.
   PyObject** slot_of(PyObject* object) {
-    if (types_[0] != Py_TYPE(object)) [[unlikely]] meet(Py_TYPE(object));
+    if (types_[0] != Py_TYPE(object)) [[unlikely]]
+      meet(Py_TYPE(object));
     return offsets_[0] ? reinterpret_cast<PyObject**>(object) + offsets_[0] : nullptr;
   }
 
@@ -71,7 +72,8 @@ class Object {
   Object(PyObject* borrowed) : Object(py::handle(borrowed)) {}
   Object(double value) : Object(own(PyFloat_FromDouble(value))) {}
   template <std::integral Number>
-  Object(Number value) : Object(own(std::same_as<Number, bool> ? PyBool_FromLong(value) : PyLong_FromLongLong(value))) {}
+  Object(Number value)
+      : Object(own(std::same_as<Number, bool> ? PyBool_FromLong(value) : PyLong_FromLongLong(value))) {}
 
   static Object own(PyObject* result) {
     check(result);
@@ -95,8 +97,10 @@ class Object {
     return slot && *slot ? Object(*slot) : own(PyObject_GetAttr(ptr(), name->text()));
   }
   void set(Name name, const Object& value) const {
-    if (PyObject** slot = name->slot_of(ptr())) Py_XSETREF(*slot, Py_NewRef(value.ptr()));
-    else check(!PyObject_SetAttr(ptr(), name->text(), value.ptr()));
+    if (PyObject** slot = name->slot_of(ptr()))
+      Py_XSETREF(*slot, Py_NewRef(value.ptr()));
+    else
+      check(!PyObject_SetAttr(ptr(), name->text(), value.ptr()));
   }
   void add(Name name, int64_t amount) const { set(name, (*this)[name].integer() + amount); }
 
@@ -127,7 +131,9 @@ class Object {
     PyObject* value = PyDict_GetItem(ptr(), key.ptr());
     return value ? value : Py_None;
   }
-  void put(const Object& key, const Object& value) const { check(!PyDict_SetItem(ptr(), key.ptr(), value.ptr())); }
+  void put(const Object& key, const Object& value) const {
+    check(!PyDict_SetItem(ptr(), key.ptr(), value.ptr()));
+  }
   Object pop(const Object& key) const {
     Object value = get(key);
     if (PyDict_DelItem(ptr(), key.ptr())) PyErr_Clear();
@@ -151,25 +157,18 @@ inline Object import(const char* module) { return Object::own(PyImport_ImportMod
   throw py::error_already_set();
 }
 
-// A step's records form no cycles, and live long enough to reach the collector's oldest generation. There
-// they would set off a collection of the whole heap every few steps, so they are hidden from it.
-inline Object untracked(Object object) {
-  if (PyObject_GC_IsTracked(object.ptr())) PyObject_GC_UnTrack(object.ptr());
-  return object;
-}
-
 inline Object new_list(c10::ArrayRef<Object> items = {}) {
-  Object list = untracked(Object::own(PyList_New(0)));
+  Object list = Object::own(PyList_New(0));
   for (const Object& item : items) list.append(item);
   return list;
 }
 
 inline Object new_tuple(const auto&... items) {
-  return untracked(Object::own(PyTuple_Pack(sizeof...(items), Object(items).ptr()...)));
+  return Object::own(PyTuple_Pack(sizeof...(items), Object(items).ptr()...));
 }
 
 inline Object weak(const Object& target, const Object& on_death = {}) {
-  return untracked(Object::own(PyWeakref_NewRef(target.ptr(), on_death.ptr())));
+  return Object::own(PyWeakref_NewRef(target.ptr(), on_death.ptr()));
 }
 
 // Copies an instance of a class with slots, which is quicker than running its constructor.
@@ -181,7 +180,7 @@ inline Object new_record(const Object& blank) {
   };
   for (PyMemberDef* member = type->tp_members; member->name; member++)
     slot(record, member) = Py_XNewRef(slot(blank, member));
-  return untracked(record);
+  return record;
 }
 
 // Holds what the core takes from the package's modules.

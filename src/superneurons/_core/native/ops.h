@@ -16,7 +16,8 @@ using Tensors = c10::SmallVector<at::Tensor, 6>;
 using torch::jit::Stack;
 
 inline void add_tensors(const c10::IValue& item, Tensors& found) {
-  if (item.isTensor() && item.toTensor().defined() && !is_number(item.toTensor())) found.push_back(item.toTensor());
+  if (item.isTensor() && item.toTensor().defined() && !is_number(item.toTensor()))
+    found.push_back(item.toTensor());
   if (item.isList())
     for (const c10::IValue& each : item.toListRef()) add_tensors(each, found);
 }
@@ -32,26 +33,33 @@ struct Op {
   c10::OperatorHandle handle;
   Object python, name = python["name"_];
   size_t argument_count = handle.schema().arguments().size();
-  bool is_replayable{python["is_replayable"_]}, is_tuned{python["is_tuned"_]}, is_autotuned{python["is_autotuned"_]};
+  bool is_replayable{python["is_replayable"_]}, is_tuned{python["is_tuned"_]},
+      is_autotuned{python["is_autotuned"_]};
   bool is_blank{python["is_blank"_]}, reads_only_shape{python["reads_only_shape"_]};
-  bool may_write{python["may_write"_]}, is_in_place{python["is_in_place"_]}, overwrites{python["overwrites"_]};
-  bool is_random{python["is_random"_]}, is_attention{python["is_attention"_]}, is_product{python["is_product"_]};
+  bool may_write{python["may_write"_]}, is_in_place{python["is_in_place"_]},
+      overwrites{python["overwrites"_]};
+  bool is_random{python["is_random"_]}, is_attention{python["is_attention"_]},
+      is_product{python["is_product"_]};
   bool is_convolution{python["is_convolution"_]}, is_listwise{python["is_listwise"_]};
   bool is_collective{python["is_collective"_]};
   std::vector<size_t> written = positions_of("written"_), statistics = positions_of("statistics"_);
   std::optional<int> training = position_of("training"), generator = position_of("generator");
   std::optional<int> dropout = position_of("dropout_p");
 
-  std::optional<int> position_of(const char* argument) const { return handle.schema().argumentIndexWithName(argument); }
+  std::optional<int> position_of(const char* argument) const {
+    return handle.schema().argumentIndexWithName(argument);
+  }
 
   std::vector<size_t> positions_of(Name arguments) const {
     std::vector<size_t> found;
-    for (const Object& each : python[arguments].items()) found.push_back(python["positions"_].get(each).integer());
+    for (const Object& each : python[arguments].items())
+      found.push_back(python["positions"_].get(each).integer());
     return found;
   }
 
   c10::ArrayRef<size_t> updated_statistics(Arguments arguments) const {
-    return statistics.empty() || (training && !arguments[*training].toBool()) ? c10::ArrayRef<size_t>() : statistics;
+    return statistics.empty() || (training && !arguments[*training].toBool()) ? c10::ArrayRef<size_t>()
+                                                                              : statistics;
   }
 
   Tensors written_tensors(Arguments arguments) const {
@@ -84,7 +92,8 @@ class Ops : public c10::OpRegistrationListener {
     auto full_name = python["full_name"_].python().cast<std::string>();
     size_t dot = full_name.find('.');
     std::string overload = dot == std::string::npos ? "" : full_name.substr(dot + 1);
-    return *find(c10::Dispatcher::singleton().findSchemaOrThrow(full_name.substr(0, dot).c_str(), overload.c_str()));
+    return *find(
+        c10::Dispatcher::singleton().findSchemaOrThrow(full_name.substr(0, dot).c_str(), overload.c_str()));
   }
 
   void onOperatorRegistered(const c10::OperatorHandle&) override {}
@@ -121,11 +130,14 @@ struct PythonArguments {
     const auto& arguments = op.handle.schema().arguments();
     auto is_default = [&](size_t at) { return arguments[at].default_value() == values[at]; };
     size_t count = arguments.size();
-    for (; count && (arguments[count - 1].kwarg_only() || is_default(count - 1)); count--) {}
+    for (; count && (arguments[count - 1].kwarg_only() || is_default(count - 1)); count--) {
+    }
     py::tuple positional(count);
     for (size_t at = 0; at < arguments.size(); at++) {
-      if (at < count) positional[at] = to_python(arguments[at], values[at]).python();
-      else if (!is_default(at)) kwargs.put(py::str(arguments[at].name()), to_python(arguments[at], values[at]));
+      if (at < count)
+        positional[at] = to_python(arguments[at], values[at]).python();
+      else if (!is_default(at))
+        kwargs.put(py::str(arguments[at].name()), to_python(arguments[at], values[at]));
     }
     args = positional;
   }
@@ -135,9 +147,11 @@ inline Stack from_python(const Op& op, const Object& args, const Object& kwargs)
   torch::jit::ToIValueAllowNumbersAsTensors numbers(true);
   Stack stack;
   for (const c10::Argument& argument : op.handle.schema().arguments()) {
-    PyObject* value = int64_t(stack.size()) < args.size() ? PyTuple_GET_ITEM(args.ptr(), stack.size())
-                                                          : PyDict_GetItemString(kwargs.ptr(), argument.name().c_str());
-    stack.push_back(value ? torch::jit::toIValue(value, argument.real_type(), argument.N()) : argument.default_value().value());
+    PyObject* value = int64_t(stack.size()) < args.size()
+                          ? PyTuple_GET_ITEM(args.ptr(), stack.size())
+                          : PyDict_GetItemString(kwargs.ptr(), argument.name().c_str());
+    stack.push_back(value ? torch::jit::toIValue(value, argument.real_type(), argument.N())
+                          : argument.default_value().value());
   }
   return stack;
 }
@@ -147,7 +161,8 @@ inline void return_from_python(const Op& op, const Object& result, Stack& stack)
   const auto& returns = op.handle.schema().returns();
   torch::jit::drop(stack, op.handle.schema().arguments().size());
   for (size_t at = 0; at < returns.size(); at++)
-    stack.push_back(torch::jit::toIValue((returns.size() > 1 ? result.at(at) : result).ptr(), returns[at].real_type()));
+    stack.push_back(
+        torch::jit::toIValue((returns.size() > 1 ? result.at(at) : result).ptr(), returns[at].real_type()));
 }
 
 }  // namespace superneurons

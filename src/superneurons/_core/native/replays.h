@@ -12,7 +12,8 @@ inline Object sample(const c10::Storage& storage) {
   // An odd stride doesn't fall into step with rows whose length is a power of two.
   size_t stride = words / std::clamp<size_t>(words / 64, 16, 256) | 1;
   std::string found;
-  for (size_t word = 0; word < words; word += stride) found.append(static_cast<const char*>(storage.data()) + 8 * word, 8);
+  for (size_t word = 0; word < words; word += stride)
+    found.append(static_cast<const char*>(storage.data()) + 8 * word, 8);
   return py::bytes(found);
 }
 
@@ -29,9 +30,12 @@ inline std::optional<double> find_sources(const Object& target, std::vector<Obje
     for (const Object& version : calls[index]["inputs"_].items()) {
       Object maker = version["call"_];
       bool lasts = !maker || version["is_weight"_];
-      if (live_entry(version) || (lasts && !live_storage(version).is_none())) add(sources, version);
-      else if (!maker || calls.size() >= package->max_recipe_ops) return {};
-      else add(calls, maker);
+      if (live_entry(version) || (lasts && !live_storage(version).is_none()))
+        add(sources, version);
+      else if (!maker || calls.size() >= package->max_recipe_ops)
+        return {};
+      else
+        add(calls, maker);
     }
   }
   return seconds;
@@ -109,7 +113,8 @@ class Rebuild {
         need.source = entry;
         continue;
       }
-      TORCH_CHECK(call, "A tensor needed to recompute ", target["op_name"_].python().cast<std::string>(), " is gone.");
+      TORCH_CHECK(call, "A tensor needed to recompute ", target["op_name"_].python().cast<std::string>(),
+                  " is gone.");
       if (!seen.insert(call.ptr()).second) continue;
       calls.push_back(call);
       for (const Object& input : call["inputs"_].items()) pending.push_back(input);
@@ -171,10 +176,12 @@ class Rebuild {
     bool stays = false;
     if (entry && entry["location"_].is(package->nowhere)) {
       int64_t size_bytes = version["size_bytes"_].integer();
-      if (int64_t(result.storage().nbytes()) != size_bytes || !sample(result.storage()).python().equal(entry["sample"_].python()))
+      if (int64_t(result.storage().nbytes()) != size_bytes ||
+          !sample(result.storage()).python().equal(entry["sample"_].python()))
         restorer_.call("check_replay"_, entry, wrap(result));
       Object totals = restorer_["tally"_]["rebuilt_bytes"_];
-      Object origin = package->shared_origin(version["module"_], version["op_name"_]), total = totals.get(origin);
+      Object origin = package->shared_origin(version["module"_], version["op_name"_]),
+             total = totals.get(origin);
       totals.put(origin, (total ? total.integer() : 0) + size_bytes);
       stays = entry.is(target_) || !entry["is_dropped_each_time"_];
     }

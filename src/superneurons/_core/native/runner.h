@@ -47,7 +47,8 @@ inline bool needs_pager(const Store& store, const Object& pager, const Op& op, c
     if (!page) continue;
     bool has_copy_at_risk = !page["spill"_].is_none() && (op.may_write || !pager["trusts_copies"_]);
     bool lacks_counter = pager["must_see_uses"_] && page["counter"_].is_none();
-    if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk || lacks_counter) return true;
+    if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk || lacks_counter)
+      return true;
     used.push_back(page);
   }
   for (int64_t clock = store.clock; const Object& page : used) {
@@ -63,10 +64,13 @@ inline bool needs_runner(const Store& store, const Object& runner, const Op& op,
   if (op.is_convolution && !runner["is_exact"_]) return true;
   if (!store.python["is_limiting"_]) return false;
   if (!store.calls_back || !store.is_on_main()) return true;
-  if (Object encoder = runner["encoder"_]; encoder && (encoder["overflows"_] || runner["tiers"_]["failure"_])) return true;
+  if (Object encoder = runner["encoder"_]; encoder && (encoder["overflows"_] || runner["tiers"_]["failure"_]))
+    return true;
   if (op.is_product && store.is_plain(operands[0]))
-    if (PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1) return true;
-  return runner["pager"_]["is_active"_] && !op.reads_only_shape && needs_pager(store, runner["pager"_], op, operands);
+    if (PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1)
+      return true;
+  return runner["pager"_]["is_active"_] && !op.reads_only_shape &&
+         needs_pager(store, runner["pager"_], op, operands);
 }
 
 // Runs a kernel, and returns what it throws.
@@ -81,11 +85,13 @@ inline std::exception_ptr run_kernel(Arguments arguments, const auto& kernel) {
 }
 
 // Returns the error for a kernel that the budget has refused memory. Any other failure is raised as it is.
-inline Object shortage_from(std::exception_ptr failure, const Object& runner, const Op& op, Arguments arguments) {
+inline Object shortage_from(std::exception_ptr failure, const Object& runner, const Op& op,
+                            Arguments arguments) {
   torch::translate_exception_to_python(failure);
   py::error_already_set error;
   PythonArguments python(op, arguments);
-  if (Object shortage = runner.call("shortage_from"_, error.value(), op.python, python.args, python.kwargs)) return shortage;
+  if (Object shortage = runner.call("shortage_from"_, error.value(), op.python, python.args, python.kwargs))
+    return shortage;
   throw error;
 }
 

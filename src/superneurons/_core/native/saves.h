@@ -19,12 +19,13 @@ inline Object hold(const Store& store, const Object& saved) {
   saved.set("layout"_, Layout::of(tensor).python());
   if (!tensor.requires_grad()) saved.set("leaf"_, weak(python));
 
-  static auto& nothing = *new c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU));
+  static auto& nothing =
+      *new c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU));
   c10::InferenceMode with_versions(false);
   at::Tensor counter = Layout().over(nothing);
   counter.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
   saved.set("entry"_, entry);
-  saved.set("tensor"_, untracked(wrap(counter)));
+  saved.set("tensor"_, wrap(counter));
   return entry;
 }
 
@@ -33,7 +34,8 @@ inline Object view(const Object& saved, const Object& storage, bool is_only_read
   at::Tensor tensor = Layout::of(saved["layout"_]).over(storage_of(storage));
   // Sharing the counter matters if backward edits this, or is itself differentiated and saves it again.
   if (!is_only_read && !tensor.is_inference())
-    tensor.unsafeGetTensorImpl()->set_version_counter(tensor_of(saved["tensor"_]).unsafeGetTensorImpl()->version_counter());
+    tensor.unsafeGetTensorImpl()->set_version_counter(
+        tensor_of(saved["tensor"_]).unsafeGetTensorImpl()->version_counter());
   return wrap(tensor);
 }
 
@@ -64,8 +66,10 @@ inline void reach(const Store& store, const Object& moves, Name ticks, const Obj
     drop(store, entry);
   }
   moves.set("next"_, next);
-  if (needs_python || moves["fetches"_]) moves.call("reach"_, found);
-  else moves.set("tick"_, std::max(tick, moves["tick"_].integer()));
+  if (needs_python || moves["fetches"_])
+    moves.call("reach"_, found);
+  else
+    moves.set("tick"_, std::max(tick, moves["tick"_].integer()));
 }
 
 // Saves
@@ -80,15 +84,18 @@ inline Object new_saved(const Object& tensor) {
 // Adds a save to a step that goes on as it has, with the same plan. Otherwise it returns false.
 inline bool follow(const Object& follower, const Object& saved, const at::Tensor& tensor) {
   Object saves = follower["saves"_], kind = follower["kind"_];
-  Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(), requires_grad = tensor.requires_grad(), save;
+  Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(),
+         requires_grad = tensor.requires_grad(), save;
   int64_t number = saves.size(), size_bytes = tensor.nbytes();
   bool was_abandoned = 2 * (follower["deaths"_].size() - follower["loads"_].integer()) > number;
   if (was_abandoned || number > package->max_saves) return false;
   if (kind) {
     if (number >= kind["saves"_].size()) return false;
     save = kind["saves"_].at(number);
-    if (!save.at(0).is(dtype) || save.at(1).integer() != tensor.dim() || !save.at(2).is(requires_grad)) return false;
-    int64_t scaling_bytes = follower["scaling_bytes"_].integer() + (kind["scales"_].at(number) ? size_bytes : 0);
+    if (!save.at(0).is(dtype) || save.at(1).integer() != tensor.dim() || !save.at(2).is(requires_grad))
+      return false;
+    int64_t scaling_bytes =
+        follower["scaling_bytes"_].integer() + (kind["scales"_].at(number) ? size_bytes : 0);
     double traced_bytes = kind["scaling_bytes_so_far"_].at(number).real();
     double scale = traced_bytes ? std::max<int64_t>(scaling_bytes, 1) / traced_bytes : 1;
     if (std::abs(follower["scale"_].real() / scale - 1) >= package->scale_drift) return false;
@@ -103,18 +110,21 @@ inline bool follow(const Object& follower, const Object& saved, const at::Tensor
 }
 
 // Only lists a save, for the store to take if room runs short after all.
-inline void leave_with_autograd(const Store& store, const Object& saved, const Object& reference, const at::Tensor& tensor) {
+inline void leave_with_autograd(const Store& store, const Object& saved, const Object& reference,
+                                const at::Tensor& tensor) {
   // Holding an op's own output would tie it and its node in a cycle.
   if (!tensor.is_leaf()) {
     c10::TensorImpl* original = tensor.unsafeGetTensorImpl();
-    saved.set("tensor"_, untracked(wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true)))));
+    saved.set("tensor"_,
+              wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true))));
   }
   store.python["unheld"_].append(reference);
 }
 
 inline Object pack(const Store& store, const Object& saver, const Object& python) {
   const at::Tensor& tensor = tensor_of(python);
-  if ((tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none()) return new_saved(python);
+  if ((tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none())
+    return new_saved(python);
   if (Object steps = saver["steps"_]; steps["follower"_] && store.is_on_main()) {
     // Holding an op's own output would tie it and its node in a cycle.
     if (!store.is_plain(tensor)) return new_saved(tensor.is_leaf() ? python : wrap(tensor.detach()));
@@ -123,9 +133,12 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
     if (follower && !steps["sees_every_save"_] && follow(follower, saved, tensor)) {
       store.clock++;
       store.collect();
-      if (Object kind = follower["kind"_]) saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
-      if (store.python["expects_to_fit"_]) leave_with_autograd(store, saved, follower["saved"_].at(saved["number"_].integer()), tensor);
-      else hold(store, saved);
+      if (Object kind = follower["kind"_])
+        saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
+      if (store.python["expects_to_fit"_])
+        leave_with_autograd(store, saved, follower["saved"_].at(saved["number"_].integer()), tensor);
+      else
+        hold(store, saved);
       reach(store, follower["moves"_], "save_ticks"_, saved["number"_]);
       return saved;
     }
@@ -164,12 +177,14 @@ inline Object unpack(const Store& store, const Object& saver, const Object& save
   Object tensor = saved["tensor"_], steps = saver["steps"_];
   bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
   if (is_unchanged && saved["step"_].is_none()) return tensor;
-  if (!is_unchanged || !is_in_builtin_backward() || !count_load(store, steps, saved)) return saver.call("unpack"_, saved);
+  if (!is_unchanged || !is_in_builtin_backward() || !count_load(store, steps, saved))
+    return saver.call("unpack"_, saved);
   // The tensor is read first, since another thread may hand it to the store at any time.
   Object entry = saved["entry"_], restorer = saver["restorer"_];
   if (!entry) return tensor;
   entry.set("last_used"_, store.clock.load());
-  if (entry["storage"_].is_none() && restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
+  if (entry["storage"_].is_none() &&
+      restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
     steps.call("check_for_thrashing"_);
   return view(saved, restore(store, restorer, entry), !c10::GradMode::is_enabled());
 }

@@ -17,11 +17,13 @@ struct Store {
   Object acquire = python["lock"_]["acquire"_], release = python["lock"_]["release"_];
   Object tracker = python["tracker"_], versions = tracker["by_identity"_], watched = tracker["watched"_];
   Object dead_storages = tracker["deaths"_], on_storage_death = tracker["on_death"_];
-  Object table = python["table"_], activations = table["activations"_], maybe_resident = table["maybe_resident"_];
+  Object table = python["table"_], activations = table["activations"_],
+         maybe_resident = table["maybe_resident"_];
   Object dead_entries = table["deaths"_], on_entry_death = table["on_death"_];
   Object next_dead_storage = dead_storages["popleft"_], next_dead_entry = dead_entries["popleft"_];
   Object counter = python["counter"_];
-  std::atomic<int64_t>& clock = *reinterpret_cast<std::atomic<int64_t>*>(PyByteArray_AS_STRING(counter["obj"_].ptr()));
+  std::atomic<int64_t>& clock =
+      *reinterpret_cast<std::atomic<int64_t>*>(PyByteArray_AS_STRING(counter["obj"_].ptr()));
   bool calls_back{device["calls_back"_]};
   Slot is_default_main{streams, "is_default_main"_}, has_side_streams{streams, "has_side_streams"_};
   c10::Device where = reinterpret_cast<THPDevice*>(device["torch_device"_].ptr())->device;
@@ -34,7 +36,8 @@ struct Store {
 
   // It needs no GIL.
   bool is_on_default_main() const {
-    return is_default_main.is_set() && (where.is_cpu() || !c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id());
+    return is_default_main.is_set() &&
+           (where.is_cpu() || !c10::impl::getDeviceGuardImpl(where.type())->getStream(where).id());
   }
 
   bool is_on_main() const { return is_on_default_main() || streams.call("is_on_main"_); }
@@ -115,9 +118,11 @@ struct Store {
   bool is_idle(const Object& entry) const {
     Object storage = entry["storage"_];
     // The two references are the entry's and this one.
-    if (storage.is_none() || Py_REFCNT(storage.ptr()) != 2 || storage_of(storage).use_count() != 1) return false;
+    if (storage.is_none() || Py_REFCNT(storage.ptr()) != 2 || storage_of(storage).use_count() != 1)
+      return false;
     Object page = package->pages.get(identity_of(storage_of(storage)));
-    bool is_away = page && (page["location"_].is(package->on_tier) || page["location"_].is(package->arriving));
+    bool is_away =
+        page && (page["location"_].is(package->on_tier) || page["location"_].is(package->arriving));
     return entry["version"_]["owns_memory"_] && !is_away;
   }
 

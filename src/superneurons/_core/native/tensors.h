@@ -15,7 +15,7 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 
 inline Object wrap(const at::Tensor& tensor) { return Object::own(THPVariable_Wrap(tensor)); }
-inline Object wrap(const c10::Storage& storage) { return untracked(Object::own(THPStorage_Wrap(storage))); }
+inline Object wrap(const c10::Storage& storage) { return Object::own(THPStorage_Wrap(storage)); }
 inline Object wrap(c10::ScalarType dtype) { return reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)); }
 inline const at::Tensor& tensor_of(const Object& tensor) { return THPVariable_Unpack(tensor.ptr()); }
 inline const c10::Storage& storage_of(const Object& storage) { return THPStorage_Unpack(storage.ptr()); }
@@ -31,14 +31,17 @@ inline intptr_t identity_of(const at::Tensor& tensor) {
 // Python sees such a tensor as the number that it wraps.
 inline bool is_number(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
 
-inline DispatchKey backend_of(c10::Device device) { return device.is_cpu() ? DispatchKey::CPU : DispatchKey::CUDA; }
+inline DispatchKey backend_of(c10::Device device) {
+  return device.is_cpu() ? DispatchKey::CPU : DispatchKey::CUDA;
+}
 
 // Says whether a tensor is dense and on this device, and its bytes are its own storage's, and exist.
 inline bool is_plain(const at::Tensor& tensor, c10::Device device) {
-  constexpr DispatchKeySet kHarmless{DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView,
-                                     DispatchKey::AutocastCPU,           DispatchKey::AutocastCUDA,
-                                     DispatchKey::Conjugate,             DispatchKey::Negative};
-  return (tensor.key_set().raw_repr() & ~kHarmless.raw_repr()) == DispatchKeySet(backend_of(device)).raw_repr() &&
+  constexpr DispatchKeySet kHarmless{
+      DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU,
+      DispatchKey::AutocastCUDA,          DispatchKey::Conjugate,       DispatchKey::Negative};
+  return (tensor.key_set().raw_repr() & ~kHarmless.raw_repr()) ==
+             DispatchKeySet(backend_of(device)).raw_repr() &&
          (device.is_cpu() || tensor.device() == device) && !is_number(tensor) &&
          !(PyDict_GET_SIZE(package->hollow.ptr()) && package->hollow.get(identity_of(tensor)));
 }
@@ -61,8 +64,12 @@ struct Layout {
 
   static Layout of(const at::Tensor& tensor) {
     auto shape = tensor.sizes(), strides = tensor.strides();
-    return {tensor.scalar_type(),    {shape.begin(), shape.end()}, {strides.begin(), strides.end()},
-            tensor.storage_offset(), tensor.is_conj(),             tensor.is_neg()};
+    return {tensor.scalar_type(),
+            {shape.begin(), shape.end()},
+            {strides.begin(), strides.end()},
+            tensor.storage_offset(),
+            tensor.is_conj(),
+            tensor.is_neg()};
   }
 
   static Layout of(const Object& layout) {
@@ -72,7 +79,8 @@ struct Layout {
       return found;
     };
     auto dtype = reinterpret_cast<THPDtype*>(layout.at(0).ptr())->scalar_type;
-    return {dtype, numbers(layout.at(1)), numbers(layout.at(2)), layout.at(3).integer(), !!layout.at(4), !!layout.at(5)};
+    return {dtype,          numbers(layout.at(1)), numbers(layout.at(2)), layout.at(3).integer(),
+            !!layout.at(4), !!layout.at(5)};
   }
 
   Object python() const {
@@ -80,16 +88,18 @@ struct Layout {
       Object tuple = Object::own(PyTuple_New(values.size()));
       for (size_t index = 0; index < values.size(); index++)
         PyTuple_SET_ITEM(tuple.ptr(), index, Py_NewRef(Object(values[index]).ptr()));
-      return untracked(tuple);
+      return tuple;
     };
-    Object fields = new_tuple(new_tuple(wrap(dtype), numbers(shape), numbers(strides), offset, conjugate, negative));
+    Object fields =
+        new_tuple(new_tuple(wrap(dtype), numbers(shape), numbers(strides), offset, conjugate, negative));
     auto* type = reinterpret_cast<PyTypeObject*>(package->layout.ptr());
-    return untracked(Object::own(PyTuple_Type.tp_new(type, fields.ptr(), nullptr)));
+    return Object::own(PyTuple_Type.tp_new(type, fields.ptr(), nullptr));
   }
 
   at::Tensor over(c10::Storage storage) const {
     DispatchKeySet keys(backend_of(storage.device()));
-    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+    auto tensor =
+        at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
     tensor._set_conj(conjugate);
     tensor._set_neg(negative);
