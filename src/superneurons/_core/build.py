@@ -66,8 +66,18 @@ def _find_or_build() -> Path:
 def _digest() -> str:
     """Identifies what a build depends on. The core shares layouts with one exact build of torch."""
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
-    facts = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), sources
+    facts = (
+        torch.__version__,
+        torch.version.git_version,
+        sysconfig.get_config_var("SOABI"),
+        _options(),
+        sources,
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _options() -> list[str]:
+    return shlex.split(os.environ.get("CXXFLAGS", ""))
 
 
 def _can_write(folder: Path) -> bool:
@@ -93,7 +103,7 @@ def _compile(target: Path) -> None:
     headers = sysconfig.get_path("include")
     remedy = "It needs a C++20 compiler, which CXX can name, and Python's headers"
     command: list[str | Path] = [
-        *(*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *(*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", *_options()),
         f"-D_GLIBCXX_USE_CXX11_ABI={private.USES_CXX11_ABI:d}",
         *("-isystem", _TORCH / "include", "-isystem", headers, SOURCES / "module.cpp", "-o", target),
         *("-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),

@@ -31,7 +31,7 @@ class Occupants:
     def compact(self, move_down: Move) -> None:
         """Moves what the program holds to lower addresses. Nothing that is being copied is waited for."""
         if self._pager.may_relocate and not self._pager.is_active:
-            self._pager.find_all()
+            self._pager.search()
         costs = self._survey()
         for address in sorted(costs, reverse=True):
             if costs[address] != _BUSY_COST:

@@ -245,9 +245,10 @@ class CudaDevice(Device):
         start = record(stream, timed=True) if is_timed else None
         started = time.perf_counter()
         result = kernel(*args, **kwargs)
+        returned = time.perf_counter()
         end = record(stream, timed=True) if is_timed else None
         # A GPU with nothing queued passes the first event at once, and then waits for the launch.
-        launch_seconds = time.perf_counter() - started if start and start.query() else 0
+        launch_seconds = returned - started if start and start.query() else 0
         cost.peak_bytes, has_paused = meter()
         if start and end and not has_paused:
             cost.timed_runs += 1

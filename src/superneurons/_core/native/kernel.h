@@ -110,7 +110,7 @@ class Observation {
 
   bool needs_observer() {
     if (op_.is_collective || has_marked_operand()) return true;
-    if ((op_.is_listwise || recording_) && observer_->is_paging.is_set()) return true;
+    if (recording_ && observer_->is_paging.is_set()) return true;
     if (observer_->is_slicing.is_set() && (op_.is_listwise || might_be_sliced())) return true;
     may_replay_ = observer_->may_replay(op_);
     if (may_replay_ || recording_) cost_ = find_cost();
@@ -200,8 +200,9 @@ class Observation {
   Object prepare_write(const Object& old) const {
     Object storage = live_storage(old);
     if (live_entry(old)) return observer_->python["writes"_].call("prepare"_, old, storage, op_.name);
-    // Nothing refers to these bytes, as with most of what an optimizer writes.
-    if (!recording_ && !old["is_source"_] && !old["call"_]) return old;
+    // No recipe refers to most of what an optimizer writes. Paging goes by versions to see that it wrote.
+    bool is_needless = !recording_ && !old["is_source"_] && !old["call"_];
+    if (is_needless && observer_->pager["trusts_copies"_]) return old;
     if (old["was_replayed_from"_]) store_.share(storage);
     return store_.succeed(old, storage, op_.name);
   }

@@ -46,9 +46,11 @@ inline bool needs_pager(const Store& store, const Object& pager, const Op& op, c
     Object page = package->pages.get(identity_of(tensor));
     if (!page) continue;
     bool has_copy_at_risk = !page["spill"_].is_none() && (op.may_write || !pager["trusts_copies"_]);
-    bool lacks_counter = pager["must_see_uses"_] && page["counter"_].is_none();
-    if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk || lacks_counter)
-      return true;
+    if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk) return true;
+    if (pager["must_see_uses"_] && page["counter"_].is_none() && !tensor.is_inference()) {
+      page.set("counter"_, counter_of(tensor));
+      page.set("copied_writes"_, tensor._version());
+    }
     used.push_back(page);
   }
   for (int64_t clock = store.clock; const Object& page : used) {

@@ -18,14 +18,8 @@ inline Object hold(const Store& store, const Object& saved) {
   }
   saved.set("layout"_, Layout::of(tensor).python());
   if (!tensor.requires_grad()) saved.set("leaf"_, weak(python));
-
-  static auto& nothing =
-      *new c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU));
-  c10::InferenceMode with_versions(false);
-  at::Tensor counter = Layout().over(nothing);
-  counter.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
   saved.set("entry"_, entry);
-  saved.set("tensor"_, wrap(counter));
+  saved.set("tensor"_, counter_of(tensor));
   return entry;
 }
 

@@ -107,6 +107,16 @@ struct Layout {
   }
 };
 
+// Returns an empty tensor that shares this one's version counter, and not its memory.
+inline Object counter_of(const at::Tensor& tensor) {
+  static auto& nothing =
+      *new c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU));
+  c10::InferenceMode with_versions(false);
+  at::Tensor counter = Layout().over(nothing);
+  counter.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
+  return wrap(counter);
+}
+
 // Runs ops as they run below our key: with no autograd, autocast, transform or mode.
 struct OnlyKernels {
   c10::impl::ForceDispatchKeyGuard guard{{DispatchKeySet::RAW, package->kernel_included_bits},

@@ -31,7 +31,7 @@ _ADDRESS_LIFE = 64
 
 
 class Pager:
-    __slots__ = core_slots("is_active")
+    __slots__ = core_slots("is_active", "trusts_copies", "must_see_uses")
 
     def __init__(self, device: Device, store: Store, mover: Mover | None, tally: Tally) -> None:
         self._device, self._store, self._table, self._tally = device, store, store.table, tally
