@@ -37,7 +37,7 @@ SAY_ALLOCATOR = """
 import sys, superneurons
 report = superneurons.budget(device="cuda:0").report()
 print(f"Allocator: {report.allocator}.", *report.notes)
-sys.exit(report.allocator != "native pool")
+sys.exit(report.allocator != "native pool" or any("core is off" in note for note in report.notes))
 """
 
 
