@@ -6,6 +6,7 @@ test_memory.py checks real budgets against the kernel's and the allocator's own 
 
 import contextlib
 import functools
+import itertools
 import random
 import sys
 from dataclasses import replace
@@ -262,10 +263,20 @@ def assert_same_bits(program, run, device="cpu"):
 
 
 def assert_evicted(report, techniques):
-    assert report.offloaded_bytes or report.recomputed_ops or report.page_written_bytes
-    assert "page" in techniques or not report.page_written_bytes
-    assert "offload" in techniques or not report.offloaded_bytes
-    assert "recompute" in techniques or not report.recomputed_ops
+    """Checks that exactly these techniques did something."""
+    done = {
+        "offload": report.offloaded_bytes,
+        "recompute": report.recomputed_ops,
+        "page": report.page_written_bytes,
+    }
+    assert {name for name, amount in done.items() if amount} == set(techniques)
+
+
+def assert_evicted_by_some(report, techniques):
+    """Is for runs whose choice among several techniques rests on timings."""
+    used = report.offloaded_bytes, report.recomputed_ops
+    assert any(used)
+    assert_evicted(report, techniques if len(techniques) == 1 else itertools.compress(BOTH, used))
 
 
 @contextlib.contextmanager

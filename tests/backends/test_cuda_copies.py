@@ -13,6 +13,7 @@ from harness import (
     BOTH,
     OFFLOAD,
     assert_evicted,
+    assert_evicted_by_some,
     assert_same_bits,
     differences,
     every_technique,
@@ -144,7 +145,9 @@ def test_training_on_a_side_stream_with_freed_memory_poisoned(techniques):
         torch.cuda.synchronize()
         return result
 
-    assert_evicted(assert_same_bits(program, squeezed_run("cuda", techniques, 20_000), "cuda"), techniques)
+    assert_evicted_by_some(
+        assert_same_bits(program, squeezed_run("cuda", techniques, 20_000), "cuda"), techniques
+    )
 
 
 @every_technique
@@ -165,7 +168,7 @@ def test_a_branch_on_another_stream(techniques, room_bytes):
         return aside * filler
 
     run = squeezed_run("cuda", techniques, room_bytes)
-    assert_evicted(assert_same_bits(lambda: around(branch), run, "cuda"), techniques)
+    assert_evicted_by_some(assert_same_bits(lambda: around(branch), run, "cuda"), techniques)
 
 
 def test_a_stream_that_shares_no_saved_tensor_is_never_waited_for(monkeypatch):
@@ -203,7 +206,9 @@ class SavesBoth(torch.autograd.Function):
 
 
 def test_a_function_that_saves_a_cpu_tensor_beside_a_device_one():
-    assert_evicted(assert_same_bits(lambda: around(SavesBoth.apply), squeezed_run("cuda"), "cuda"), BOTH)
+    assert_evicted_by_some(
+        assert_same_bits(lambda: around(SavesBoth.apply), squeezed_run("cuda"), "cuda"), BOTH
+    )
 
 
 @pytest.mark.parametrize("is_early", [True, False], ids=["before backward", "during backward"])

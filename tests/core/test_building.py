@@ -4,6 +4,7 @@ A real build takes a minute, so a stand-in for the compiler copies the library t
 """
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -98,6 +99,13 @@ def test_the_twin_runs_and_the_report_says_why(train, shell, variables, reason):
     (result,) = train(shell, **variables)
     assert result.stdout.startswith("1 The native core is off: ")
     assert reason in result.stdout
+
+
+def test_a_build_that_fails_late_is_not_repeated_until_asked(train, tmp_path):
+    first, second = (*train("sleep 6; exit 1"), *train())
+    assert "failed with status 1" in first.stdout
+    Path(re.search(r"Delete (.*) to try again", second.stdout)[1]).unlink()
+    assert (train()[0].stdout, builds(tmp_path)) == ("1\n", 2)
 
 
 def test_a_damaged_library_is_named_with_the_way_out(train, tmp_path):

@@ -129,5 +129,7 @@ def test_without_a_plan_only_what_is_much_smaller_than_its_sources_is_held(sourc
     entry = Entry(source, source.size_bytes)
     source.entry = weakref.ref(entry)
     stream = made_from(made_from(source), storage=storage)
-    (step := checkpoints()).guess(made_from(stream))
-    assert [each.version for each in step.held] == [stream] * is_held
+    (step := checkpoints()).guess(saved := Saved(torch.empty(0), 0), made_from(stream).call)
+    assert [each.version for each in saved.checkpoints] == [stream] * is_held
+    step.release()
+    assert not saved.checkpoints

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,7 @@ from harness import (
     CUDA,
     OFFLOAD,
     assert_evicted,
+    assert_evicted_by_some,
     device_of,
     differences,
     every_backend,
@@ -83,7 +86,7 @@ def _with_a_full_disk(techniques, folder):
 def test_a_write_cut_short_falls_back_or_raises(techniques, expected):
     outcome, recovered, report = in_fresh_process(_with_a_full_disk, techniques, None)
     assert (outcome, recovered) == (expected, True)
-    assert_evicted(report, techniques)
+    assert_evicted_by_some(report, techniques)
 
 
 @pytest.fixture
@@ -112,6 +115,23 @@ def test_a_full_disk_raises_and_then_recovers(small_file_system):
     outcome, recovered, report = in_fresh_process(_with_a_disk_that_fills_up, small_file_system)
     assert (outcome, recovered) == (errno.ENOSPC, True)
     assert "is in RAM" in str(report)
+
+
+def _survivors_of_a_refusal():
+    gc.disable()
+    references = []
+    with superneurons.budget(host_memory.resident_bytes() + 100 * MIB, device="cpu", techniques=[]):
+        try:
+            (lambda tensor: references.append(weakref.ref(tensor)) or tensor.repeat(1 << 20))(
+                torch.ones(1024)
+            )
+        except superneurons.BudgetError:
+            references.append(lambda: None)
+        return [reference() for reference in references]
+
+
+def test_a_refusal_that_is_caught_holds_none_of_its_tensors():
+    assert in_fresh_process(_survivors_of_a_refusal) == [None, None]
 
 
 def test_a_read_only_folder_is_refused_at_once(small_file_system):
@@ -352,7 +372,7 @@ def test_other_threads_allocate_train_and_run_our_backward(backend, techniques):
     finally:
         stop.set()
         neighbor.join()
-    assert_evicted(run.report(), techniques)
+    assert_evicted_by_some(run.report(), techniques)
 
 
 @needs_pool

@@ -16,7 +16,7 @@ from harness import (
     BOTH,
     OFFLOAD,
     RECOMPUTE,
-    assert_evicted,
+    assert_evicted_by_some,
     assert_same_bits,
     device_of,
     differences,
@@ -61,7 +61,7 @@ def test_leaving_restores_everything(backend, error):
     with pytest.raises(error) if error else torch.enable_grad():
         observe(program, run, device_of(backend))
     assert global_state() == before
-    assert_evicted(run.report(), BOTH)
+    assert_evicted_by_some(run.report(), BOTH)
 
 
 def test_the_limit_ends_with_the_block():
@@ -85,7 +85,7 @@ def test_a_graph_built_inside_runs_backward_outside_after_its_inputs_change(back
     run, device = squeezed_run(backend, techniques), device_of(backend)
     expected = observe(lambda: program(torch.enable_grad()), device=device)
     assert differences(expected, observe(lambda: program(run), device=device)) == []
-    assert_evicted(run.report(), techniques)
+    assert_evicted_by_some(run.report(), techniques)
 
 
 def test_a_write_that_nothing_announces_is_an_error_rather_than_a_wrong_gradient():
@@ -224,7 +224,7 @@ def test_a_partly_compiled_model(backend):
 
         return around(lambda x: compiled((x + counter).sin()), block)
 
-    assert_evicted(assert_same_bits(program, squeezed_run()), BOTH)
+    assert_evicted_by_some(assert_same_bits(program, squeezed_run()), BOTH)
     assert len(graphs) == 4  # two with us and two without
 
 
@@ -237,7 +237,7 @@ def test_higher_order_operators():
         x = x * flex_attention(heads, heads, heads).reshape(32, WIDTH)
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
-    assert_evicted(assert_same_bits(lambda: around(attend), squeezed_run()), BOTH)
+    assert_evicted_by_some(assert_same_bits(lambda: around(attend), squeezed_run()), BOTH)
 
 
 def spill_file_bytes():

@@ -15,7 +15,7 @@ from harness import (
     HAS_POOL,
     OFFLOAD,
     RECOMPUTE,
-    assert_evicted,
+    assert_evicted_by_some,
     needs_cuda,
     needs_paging,
     needs_pool,
@@ -47,7 +47,7 @@ def check(build, backend, share, techniques=BOTH, steps=3):
     assert actual.peak_bytes <= actual.report.budget_bytes < expected.peak_bytes
     assert actual.report.peak_bytes == pytest.approx(actual.peak_bytes, abs=4 * MIB)
     assert actual.digest == expected.digest
-    assert_evicted(actual.report, techniques)
+    assert_evicted_by_some(actual.report, techniques)
     return actual.report
 
 

@@ -24,6 +24,7 @@ from harness import (
 )
 from programs import WIDTH, batch, mlp, state_of
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import superneurons
 from superneurons._base.streak import Streak
@@ -217,6 +218,22 @@ def test_editing_a_saved_tensor_raises_in_a_step_that_fits():
         hidden.add_(1)
         with pytest.raises(RuntimeError, match=r"modified by an inplace operation.*\[32, 64\]"):
             hidden.sum().backward()
+
+
+def test_a_dispatch_mode_sees_the_same_ops_in_every_step():
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            counts[-1] += 1
+            return op(*args, **kwargs or {})
+
+    model, counts = mlp(), []
+    with superneurons.budget(device="cpu"):
+        for _ in range(4):
+            counts.append(0)
+            with Counting():
+                loss = model(batch()).exp().sum()
+            loss.backward()
+    assert counts == [counts[0]] * 4
 
 
 def _suddenly_larger():

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -104,6 +104,7 @@ def touches_bytes(full_name: str) -> bool:
     return "Tensor" in str(schema)
 
 
+@cache
 def claim_key() -> None:
     """Readies our key for its fallback kernel."""
     if _C._dispatch_has_backend_fallback(_KEY):

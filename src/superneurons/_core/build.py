@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 from typing import cast
 
@@ -21,6 +22,7 @@ from superneurons._memory.core import Core
 SOURCES = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
 _MODULE = "superneurons_core"
+_QUICK_FAILURE_SECONDS = 5
 
 
 class BuildError(Exception):
@@ -58,7 +60,7 @@ def _find_or_build() -> Path:
             for stale in folder.glob(f"{name}.*.part"):
                 stale.unlink()
             draft = folder / f"{name}.{os.getpid()}.part"
-            _compile(draft)
+            _compile_unless_it_has_failed(draft, folder / f"{name}.failed")
             draft.replace(folder / name)
     return folder / name
 
@@ -96,6 +98,19 @@ def _temporary_folder() -> Path:
     if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
         raise BuildError(f"others can write to {folder}. Set XDG_CACHE_HOME to a folder of your own")
     return folder
+
+
+def _compile_unless_it_has_failed(target: Path, marker: Path) -> None:
+    """Spares every later rank and run the wait for a build that fails late."""
+    if marker.exists():
+        raise BuildError(f"{marker.read_text('utf-8')}. Delete {marker} to try again")
+    started = time.monotonic()
+    try:
+        _compile(target)
+    except BuildError as error:
+        if time.monotonic() - started > _QUICK_FAILURE_SECONDS:
+            marker.write_text(str(error), "utf-8")
+        raise
 
 
 def _compile(target: Path) -> None:

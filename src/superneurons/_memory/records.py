@@ -200,6 +200,8 @@ class Saved:
     """Among that step's saves."""
     was_loaded: bool = False
     place: Place | None = None
+    checkpoints: tuple[Entry, ...] = ()
+    """Ancestors that it holds until backward begins."""
     origin: Origin | None = None
     """From the trace, in a step that isn't being recorded."""
 

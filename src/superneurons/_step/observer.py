@@ -73,7 +73,16 @@ class Observer:
     ) -> Any:
         """Runs an op for the program. With an `error`, the core has tried, and was refused memory."""
         try:
-            return self.tiling.rescue(op, args, kwargs, error) if error else self.on_op(op, args, kwargs)
+            if error is None:
+                return self.on_op(op, args, kwargs)
+            result = (
+                self.tiling.rescue(op, args, kwargs, error)
+                if isinstance(error, BudgetError)
+                else NotImplemented
+            )
+            if result is NotImplemented:
+                raise error
+            return result
         except KeyboardInterrupt:
             self.steps.abandon()
             raise
@@ -82,6 +91,8 @@ class Observer:
                 return op.kernel([0], **kwargs)
             refusals.announce(shortage)
             raise
+        finally:
+            del error  # Its traceback has this frame, and the cycle would keep the failed step's tensors.
 
     def on_op(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         device = self._device
@@ -125,7 +136,9 @@ class Observer:
         try:
             return self._observe(op, args, kwargs)
         except BudgetError as error:
-            return self.tiling.rescue(op, args, kwargs, error)
+            if (result := self.tiling.rescue(op, args, kwargs, error)) is NotImplemented:
+                raise
+            return result
 
     def _is_plain_call(self, args: Arguments, kwargs: Keywords) -> bool:
         tensors = tensors_in(args)

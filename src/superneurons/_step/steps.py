@@ -122,8 +122,9 @@ class Steps:
         if recording:
             recording.add_save(entry, saved.number, packing_of(store.core, entry.version))
             saved.place = current_place()
-        if must_guess := not follower.moves and self._may_recompute and not self._memory.tiers.could_take(1):
-            self._checkpoints.guess(entry.version)
+        is_unplanned = not follower.moves and not follower.loads
+        if must_guess := is_unplanned and self._may_recompute and not self._memory.tiers.could_take(1):
+            self._checkpoints.guess(saved, entry.version.call)
         self.sees_every_save = bool(recording or self.encoder or must_guess)
         if (moves := follower.moves) and (tick := moves.save_ticks.get(saved.number)) is not None:
             moves.reach(tick)
@@ -189,7 +190,7 @@ class Steps:
             self._memory.device.costs.time_again()
 
     def _begin_backward(self, follower: Follower) -> None:
-        self._checkpoints.held.clear()
+        self._checkpoints.release()
         if self.recording and self.known.kind_that_covers(tuple(follower.saves), sum(follower.sizes)):
             self.recording = None
 
@@ -263,7 +264,7 @@ class Steps:
         recording, was_in_step = self.recording, self.follower is not None
         self.recording = self.follower = self._update_moves = None
         self._checkpoints.recording = None
-        self._checkpoints.held.clear()
+        self._checkpoints.release()
         self.weights.forget()
         if recording and recording.is_update:
             self.known.learn_update(recording)

@@ -238,10 +238,11 @@ inline Tensors replay(const Store& store, const Object& runner, const Object& ca
     PythonArguments python(op, arguments);
     return_from_python(op, runner.call("run"_, call["op"_], python.args, python.kwargs, call["cost"_]),
                        stack);
-  } else if (auto failure =
-                 (py::gil_scoped_release(), run_kernel(arguments, [&] { op.handle.callBoxed(stack); }))) {
+  } else if (auto failure = (py::gil_scoped_release(), Running(arguments),
+                             attempt([&] { op.handle.callBoxed(stack); }))) {
     raise(shortage_from(failure, runner, op, arguments));
   }
+  if (settings) settings->now();
   return tensors_in(stack);
 }
 

@@ -43,18 +43,17 @@ struct Observer {
 
   // Another thread may end the budget while a kernel runs, so each op takes a share in it.
   static std::shared_ptr<const Observer> current() {
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(lists_mutex);
     return in_force;
   }
 
   static void set_current(const Object& python) {
     auto free = [](const Observer* observer) { py::gil_scoped_acquire(), delete observer; };
     auto observer = python ? std::shared_ptr<const Observer>(new Observer{python}, free) : nullptr;
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(lists_mutex);
     in_force.swap(observer);
   }
 
-  static inline std::mutex mutex;
   static inline auto& in_force = *new std::shared_ptr<const Observer>;
 };
 
@@ -79,16 +78,24 @@ class Observation {
 
   void run(const auto& kernel) {
     if (needs_observer()) return hand_over();
+    std::exception_ptr failure = start(kernel);
+    failure ? recover(failure) : finish();
+  }
+
+  std::exception_ptr start(const auto& kernel) {
     store_.clock++;
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
+    Running running(arguments_);  // Preparing for a write may evict, too.
     if (recording_ || may_replay_ || op_.may_write) before();
     bool is_in_forward = c10::GradMode::is_enabled();
     if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_])
       note_weights();
-    if (auto failure = (py::gil_scoped_release(), run_kernel(arguments_, kernel))) return recover(failure);
-    Tensors results = tensors_in(Arguments(stack_).slice(stack_bottom_));
-    after(results);
-    if (observer_->is_paging.is_set()) list_for_paging(results);
+    return (py::gil_scoped_release(), attempt(kernel));
+  }
+
+  void finish() {
+    after(results());
+    if (observer_->is_paging.is_set()) list_for_paging();
   }
 
   void recover(std::exception_ptr failure) {
@@ -99,7 +106,20 @@ class Observation {
     hand_over(op_.is_listwise && !op_.may_write ? Object() : shortage);
   }
 
+  void list_for_paging() const {
+    if (Object follower = steps_["follower"_]; follower && follower["moves"_]) return;
+    Object large = new_list();
+    for (const at::Tensor& tensor : results())
+      if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real())
+        large.append(wrap(tensor));
+    if (!large) return;
+    auto lock = store_.lock();
+    observer_->python.call("list_results"_, op_.python, large);
+  }
+
  private:
+  Tensors results() const { return tensors_in(Arguments(stack_).slice(stack_bottom_)); }
+
   // Remembers the two threads that ran products last. As a rule, they are those of forward and backward.
   void note_blas_thread() const {
     auto& [latest, earlier] = observer_->blas_threads;
@@ -175,6 +195,8 @@ class Observation {
       store_.collect();
     else if (store_.dead_storages.size() || store_.dead_entries.size())
       steps_.call("collect"_);
+    // That may have ended a recording which has grown too long.
+    if (!recording_.is(steps_["recording"_])) recording_ = {};
     if (may_replay_ && !steps_["follower"_] && store_.clock > steps_["next_cut"_].integer())
       steps_.call("cut_recipes"_);
     for (const at::Tensor& tensor : operands_) {
@@ -247,17 +269,6 @@ class Observation {
     version.set("call"_, call_);
   }
 
-  void list_for_paging(const Tensors& results) const {
-    if (Object follower = steps_["follower"_]; follower && follower["moves"_]) return;
-    Object large = new_list();
-    for (const at::Tensor& tensor : results)
-      if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real())
-        large.append(wrap(tensor));
-    if (!large) return;
-    auto lock = store_.lock();
-    observer_->python.call("list_results"_, op_.python, large);
-  }
-
   const Observer* observer_;
   const Op& op_;
   Arguments arguments_;
@@ -284,14 +295,18 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   // The kernel takes its arguments off the stack, and a refused op needs them again.
   c10::SmallVector<c10::IValue, 8> arguments(stack->begin() + stack_bottom, stack->end());
   std::exception_ptr failure;
-  if (observer->can_pass(*op)) {
+  bool is_passed = observer->can_pass(*op);
+  if (is_passed) {
     observer->store.clock++;
-    if (!(failure = run_kernel(arguments, kernel))) return;
+    failure = (Running(arguments), attempt(kernel));
+    // A request for memory may have turned paging on, which has to hear of the results.
+    if (!failure && !observer->is_paging.is_set()) return;
   }
   py::gil_scoped_acquire gil;
   try {
     Observation observation(*observer, *op, arguments, *stack, stack_bottom);
-    failure ? observation.recover(failure) : observation.run(kernel);
+    if (!is_passed) return observation.run(kernel);
+    failure ? observation.recover(failure) : observation.list_for_paging();
   } catch (const py::error_already_set& error) {
     // Ctrl-C may have struck in the middle of writing the op down.
     if (error.matches(PyExc_KeyboardInterrupt)) observer->steps.call("abandon"_);

@@ -1,4 +1,5 @@
 // Gives Python the native core. `_memory/core.py` says what each function does.
+#include <pthread.h>
 #include <torch/library.h>
 
 #include "kernel.h"
@@ -8,10 +9,12 @@ namespace superneurons {
 
 void listen(const Object& observer) {
   if (!ops) {
-    // Both last for as long as the process does.
+    // These last for as long as the process does.
     new c10::RegistrationHandleRAII(
         c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<Ops>(ops = new Ops)));
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+    pthread_atfork([] { lists_mutex.lock(); }, [] { lists_mutex.unlock(); },
+                   [] { Running::forget_other_threads(), lists_mutex.unlock(); });
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
   }
   Observer::set_current(observer);

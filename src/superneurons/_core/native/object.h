@@ -225,7 +225,10 @@ inline const Package* package;
 class Finally {
  public:
   explicit Finally(Object function) : function_(function) {}
+  // Calls it at once, where it may raise.
+  void now() { std::exchange(function_, {})(); }
   ~Finally() {
+    if (function_.is_none()) return;
     PyObject* result = PyObject_CallNoArgs(function_.ptr());
     result ? Py_DECREF(result) : PyErr_WriteUnraisable(function_.ptr());
   }

@@ -15,6 +15,9 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 using torch::jit::Stack;
 
+// Guards the few lists that are used without the GIL. Nothing that can wait is done under it.
+inline std::mutex lists_mutex;
+
 inline void add_tensors(const c10::IValue& item, Tensors& found) {
   if (item.isTensor() && item.toTensor().defined() && !is_number(item.toTensor()))
     found.push_back(item.toTensor());
@@ -76,7 +79,7 @@ class Ops : public c10::OpRegistrationListener {
   // Returns null for an op that touches no bytes. It takes the GIL only when it first meets an op.
   const Op* find(const c10::OperatorHandle& handle) {
     {
-      std::lock_guard lock(mutex_);
+      std::lock_guard lock(lists_mutex);
       if (auto found = known_.find(handle); found != known_.end()) return found->second;
     }
     py::gil_scoped_acquire gil;
@@ -84,7 +87,7 @@ class Ops : public c10::OpRegistrationListener {
     Object python = package->ops.call("describe"_, package->torch_private.call("find_op"_, full_name));
     // Recorded calls point at it, so it is never freed.
     const Op* op = python ? new Op{handle, python} : nullptr;
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     return known_[handle] = op;
   }
 
@@ -98,12 +101,11 @@ class Ops : public c10::OpRegistrationListener {
 
   void onOperatorRegistered(const c10::OperatorHandle&) override {}
   void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     known_.erase(handle);
   }
 
  private:
-  std::mutex mutex_;
   std::unordered_map<c10::OperatorHandle, const Op*> known_;
 };
 

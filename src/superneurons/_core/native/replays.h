@@ -88,7 +88,7 @@ class Rebuild {
       replay_and_accept(call);
       for (const Object& input : call["inputs"_].items()) finish_use(needs_[input.ptr()]);
     }
-    return needs_[version.ptr()].storage;
+    return storage_for(version);  // Another thread may have rebuilt it first.
   }
 
  private:

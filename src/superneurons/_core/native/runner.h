@@ -12,30 +12,33 @@ namespace superneurons {
 class Running {
  public:
   explicit Running(Arguments arguments) : arguments_(arguments) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     all_.push_back(this);
   }
   ~Running() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     std::erase(all_, this);
   }
 
   static Tensors operands() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     Tensors found;
     for (const Running* each : all_) found.append(tensors_in(each->arguments_));
     return found;
   }
 
+  static void forget_other_threads() {
+    std::erase_if(all_, [](const Running* each) { return each->thread_ != std::this_thread::get_id(); });
+  }
+
   static bool is_on_this_thread() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(lists_mutex);
     return std::ranges::count(all_, std::this_thread::get_id(), &Running::thread_);
   }
 
  private:
   Arguments arguments_;
   std::thread::id thread_ = std::this_thread::get_id();
-  static inline std::mutex mutex_;
   static inline auto& all_ = *new std::vector<const Running*>;
 };
 
@@ -76,9 +79,8 @@ inline bool needs_runner(const Store& store, const Object& runner, const Op& op,
 }
 
 // Runs a kernel, and returns what it throws.
-inline std::exception_ptr run_kernel(Arguments arguments, const auto& kernel) {
+inline std::exception_ptr attempt(const auto& kernel) {
   try {
-    Running running(arguments);
     kernel();
     return nullptr;
   } catch (const std::exception&) {

@@ -108,6 +108,7 @@ inline void leave_with_autograd(const Store& store, const Object& saved, const O
                                 const at::Tensor& tensor) {
   // Holding an op's own output would tie it and its node in a cycle.
   if (!tensor.is_leaf()) {
+    OnlyKernels hidden_from_modes;
     c10::TensorImpl* original = tensor.unsafeGetTensorImpl();
     saved.set("tensor"_,
               wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true))));

@@ -107,22 +107,21 @@ class Tiling:
             return frozenset()
         return _SURE_OPS if self._runner.is_exact else _SURE_OPS | _PRODUCTS
 
-    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: Exception) -> Any:
-        """Slices an op that didn't fit and has changed nothing, or else raises `error`."""
+    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
+        """Slices an op that didn't fit and has changed nothing, or else returns `NotImplemented`."""
         tensors = operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         buffer = products.buffer_of(op, args, kwargs)
         if (
-            not isinstance(error, BudgetError)
-            or not self._is_wanted
+            not self._is_wanted
             or (buffer is None and not rules.may_cover(op))
             or not hollow.is_possible()
             or not self._are_ours(tensors)
         ):
-            raise error
+            return NotImplemented
         largest_bytes = _largest_bytes(result_bytes, tensors)
         if largest_bytes < _LEAST_SLICES * slice_bytes(self._device):
-            raise error
+            return NotImplemented
         if buffer is not None:
             if self._runner.is_exact:
                 raise with_remedy(error, _INEXACT_REMEDY) from None
@@ -132,7 +131,7 @@ class Tiling:
             recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
         if not recipe or (op.may_write and not self._pager.is_enabled):
-            raise error
+            return NotImplemented
         if not self._is_allowed(recipe):
             raise with_remedy(error, _INEXACT_REMEDY) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
