@@ -167,7 +167,9 @@ def _other_value(value):
         return {"auto": "cudnn"}.get(value, "ieee")
     if isinstance(value, torch.dtype):
         return torch.float64
-    return 1 + (value or 0) if value is None or type(value) is int else type(value).Cublaslt
+    if value is None or type(value) is int:
+        return value // 2 if value and value > 1024 else 1 + (value or 0)  # A workspace may be at its most.
+    return type(value).Cublaslt
 
 
 @pools
