@@ -42,8 +42,8 @@ _SCALE_STEP = 1.12
 """Plans for other shapes are made at powers of this."""
 _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 """A plan for less room or larger tensors, by up to this factor, is good enough."""
-_WANTS_PER_PLAN = 4
-"""A better plan takes about a step to make, so it waits until this many steps could have used one."""
+_PLANNING_CALLS_PER_OP = 50
+"""A better plan waits until steps have lost twice what it takes to make, as it may win back only half."""
 _HOST_CALLS = {"native": (28, 28), "Python": (80, 130)}
 """By core, the program's op and a replayed op take the host as long as so many of the smallest calls."""
 
@@ -59,6 +59,8 @@ class Planned:
 
     plan: Plan
     outcome: Outcome
+    kernel_seconds: float
+    """What the program's own kernels take."""
     settings: DraftSettings | None
     room_bytes: int
     scale: float
@@ -119,7 +121,8 @@ class StepKind:
         self.followed: Planned | None = None
         """The plan by which the latest such step evicted, unless that step was recorded afresh."""
         self.is_stale = self.varies = False
-        self.wants = 0
+        self.lost_seconds = 0.0
+        """What plans for larger tensors have added to its steps, since the last better one was made."""
 
     @property
     def is_due_for_recording(self) -> bool:
@@ -289,8 +292,10 @@ class KnownSteps:
             if waste(best) <= (_SAME_SHAPES_WASTE if scale == best.scale else _OTHER_SHAPES_WASTE):
                 return best
             if scale != best.scale and kind.peak_bytes * scale > room_bytes:
-                kind.wants += 1
-                if kind.wants % _WANTS_PER_PLAN == 0:
+                kind.lost_seconds += best.outcome.seconds - best.kernel_seconds
+                planning_calls = _PLANNING_CALLS_PER_OP * len(kind.recording.rows)
+                if kind.lost_seconds > planning_calls * host_speed.seconds_per_call():
+                    kind.lost_seconds = 0
                     self._put_off = kind, reserves.planned_bytes(room_bytes, memory_bytes), scale
                 return best
         planned, earlier = (
@@ -326,6 +331,7 @@ class KnownSteps:
         planned = Planned(
             plan,
             outcome,
+            step.seconds,
             settings,
             room_bytes if plan.instructions else min(room_bytes, step.peak_bytes),
             scale,

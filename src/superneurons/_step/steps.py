@@ -229,7 +229,8 @@ class Steps:
             return
         device, unplanned = self._memory.device, self.reclaimer.unplanned
         kind.held_bytes = device.room_bytes() - follower.room_bytes
-        if follower.planned and kind.affords_holes:
+        # More room for holes takes a new plan, so it is looked into ever more rarely.
+        if follower.planned and kind.affords_holes and kind.sightings.bit_count() == 1:
             # Earlier steps are still moving the optimizer's new state into place.
             displaced_bytes = unplanned.displaced_bytes if kind.sightings > _SETTLING_SIGHTINGS else 0
             kind.hole_bytes = reserves.hole_bytes(
