@@ -89,6 +89,7 @@ def test_no_write_from_another_thread_is_lost():
             while not stop.wait(0.002 * (len(counts) % 3)):
                 counts.append(np.add(array, 1, out=array) is array)
 
+        page_out(run, tensor)  # The writer may make every later copy outdated.
         writer = threading.Thread(target=write)
         writer.start()
         for _ in range(300):

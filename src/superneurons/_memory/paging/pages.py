@@ -46,7 +46,7 @@ def everything() -> list[Entry]:
 def add(storage: UntypedStorage, origin: Origin) -> Entry:
     # The finalizer may run at exit, when this module's names have been cleared.
     identity, pages, orphans, where = private.identity_of(storage), by_identity, _new_orphans, Location
-    if orphans and not storage.resizable():
+    if (orphans or _orphans) and not storage.resizable():
         release_unused_copies()  # A checkpoint that is loaded again can use the space of the last one.
 
     def on_death(_: object) -> None:
