@@ -17,7 +17,7 @@ from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
 from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
-from superneurons._step.saver import Saver
+from superneurons._step.saver import Saver, tensor_unless_modified
 from superneurons._step.updates import Updates
 
 _EXPOSING = {
@@ -46,7 +46,14 @@ class BackwardWrapper(Protocol):
 
 
 for _method in (
-    *(Observer.dispatch, Saver.pack, Saver.unpack, Observer.on_unseen_write, Observer.on_custom_function),
+    *(
+        Observer.dispatch,
+        Saver.pack,
+        Saver.unpack,
+        tensor_unless_modified,
+        Observer.on_unseen_write,
+        Observer.on_custom_function,
+    ),
     *(Observer.on_custom_backward, inspect.unwrap(Observer.running), Updates.before_step, Updates.after_step),
 ):
     private.never_compile(_method)
@@ -190,7 +197,7 @@ class _Hooks:
     """Holds our saved-tensor hooks. They step aside for `torch.func.grad`, which refuses to run under any."""
 
     def __init__(self, saver: Saver) -> None:
-        self._pack, self._unpack = (
+        self.pack, self._unpack = (
             functools.partial(hook, saver) for hook in (saver.core.pack, saver.core.unpack)
         )
         self._thread = threading.local()
@@ -198,10 +205,10 @@ class _Hooks:
         self._allow = getattr(*private.ALLOW_HOOKS)
 
     def push(self) -> None:
-        private.push_saved_tensor_hooks(self._pack, self._unpack)
+        private.push_saved_tensor_hooks(self.pack, self._unpack)
 
     def pop(self) -> bool:
-        if are_ours := private.current_pack_hook() is self._pack:
+        if are_ours := private.current_pack_hook() is self.pack:
             private.pop_saved_tensor_hooks()
         return are_ours
 
@@ -220,10 +227,10 @@ private.never_compile(_Hooks.forbid)
 private.never_compile(_Hooks.allow)
 
 
-def _set_observer(core: Core, observer: Observer | None) -> None:
+def _set_observer(core: Core, observer: Observer | None, pack_hook: object = None) -> None:
     global _observer
     _observer = observer
-    core.listen(observer)
+    core.listen(observer, pack_hook)
 
 
 @contextmanager
@@ -259,7 +266,7 @@ def observing(
 
     with ExitStack() as stack:
         stack.callback(_set_observer, saver.core, None)
-        _set_observer(saver.core, observer)
+        _set_observer(saver.core, observer, hooks.pack)
         for attribute, replacement in replacements.items():
             stack.enter_context(_replaced(attribute, replacement))
         stack.enter_context(register_optimizer_step_pre_hook(_as_optimizer_hook(updates.before_step)))

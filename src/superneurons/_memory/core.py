@@ -2,7 +2,7 @@
 
 There are two, and each is a module of these functions. Both work on the records of `records.py`. The twin
 hands every op to the observer and every saved tensor to the saver. The native core does the same only for
-those that call for a decision or a copy, and deals with the rest by itself.
+those that call for a decision or a copy, and deals with the rest by itself. It also folds small ops.
 """
 
 from typing import TYPE_CHECKING, Any, Protocol
@@ -23,8 +23,14 @@ class Core(Protocol):
 
     # Ops
 
-    def listen(self, observer: Any) -> None:
-        """Sees ops for an `Observer` from now on, wherever our dispatch key is on. None ends that."""
+    def listen(self, observer: Any, pack_hook: Any) -> None:
+        """Sees ops for an `Observer` from now on, wherever our dispatch key is on. None ends that.
+
+        The hook is `pack` with its saver. While it is autograd's innermost, a core may stand in for it.
+        """
+
+    def before_unseen_write(self, steps: Any, storage: UntypedStorage, /) -> None:
+        """Tells the segment that is being recorded for `Steps`, if any, of a write that no op makes."""
 
     def running_operands(self) -> list[Tensor]:
         """Returns the operands of the kernels that the core is running by itself, on any thread."""

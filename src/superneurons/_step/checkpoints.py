@@ -26,10 +26,10 @@ class Checkpoints:
             if saved := self._holders.pop()():
                 saved.checkpoints = ()
 
-    def follow(self, path: Sequence[int], saves: Sequence[weakref.ref[Saved]]) -> Version | None:
+    def follow(self, path: Sequence[int], saves: dict[int, weakref.ref[Saved]]) -> Version | None:
         """Holds the version at the end of one of `Plan.paths`, if this step has one there."""
         number, *turns = path
-        if number >= len(saves) or not (saved := saves[number]()) or not saved.entry:
+        if number not in saves or not (saved := saves[number]()) or not saved.entry:
             return None
         version = saved.entry.version
         for turn in turns:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 from superneurons._base.slots import core_slots
 from superneurons._memory.records import Saved
+from superneurons._plan.trace import Event
+from superneurons._step import bundles
 from superneurons._step.known_steps import KnownSteps, Planned, Save, StepKind
 from superneurons._step.moves import Moves
 
 SCALE_DRIFT = 0.075
 """A step keeps its plan while the size of its tensors stays within this share of the last estimate."""
 
-MakeMoves = Callable[[Planned, StepKind, list[weakref.ref[Saved]]], Moves]
+MakeMoves = Callable[[Planned, StepKind, dict[int, weakref.ref[Saved]]], Moves]
 
 
 class Follower:
@@ -30,6 +32,8 @@ class Follower:
         "moves",
         "scaling_bytes",
         "scale",
+        "folding",
+        "bundle_bytes",
     )
 
     def __init__(self, known: KnownSteps, make_moves: MakeMoves, room_bytes: int) -> None:
@@ -41,7 +45,8 @@ class Follower:
         """Saved tensors outlive their step, and mustn't keep all of this alive."""
         self.saves: list[Save] = []
         self.sizes: list[int] = []
-        self.saved: list[weakref.ref[Saved]] = []
+        self.saved: dict[int, weakref.ref[Saved]] = {}
+        """They go by number. Bundles count down from -1 and are off the tape, so a loop may be any length."""
         self.deaths: deque[weakref.ref[Saved]] = deque()
         self.on_death = self.deaths.append
         self.loads = 0
@@ -51,6 +56,14 @@ class Follower:
         self.scaling_bytes = 0
         self.scale = 0.0
         """Of this step's tensors against the trace's."""
+        self.folding: object = None
+        """The native core keeps its open segment here."""
+        self.bundled_bytes = self.bundled_saves = 0
+        self.bundle_bytes = bundles.bundle_bytes(0, 0)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(self.sizes) + self.bundled_bytes
 
     @property
     def planned(self) -> Planned | None:
@@ -60,17 +73,17 @@ class Follower:
     @property
     def was_abandoned(self) -> bool:
         """Says whether most saves have died unread, as after a forward pass whose loss was thrown away."""
-        return 2 * (len(self.deaths) - self.loads) > len(self.saves)
+        return 2 * (len(self.deaths) - self.loads) > len(self.saved)
 
     @property
     def is_mostly_read(self) -> bool:
-        return 2 * max(len(self.deaths), self.loads) > len(self.saves)
+        return 2 * max(len(self.deaths), self.loads) > len(self.saved)
 
     def on_save(self, saved: Saved) -> None:
         tensor, number, kind = saved.tensor, len(self.saves), self.kind
         save = tensor.dtype, tensor.dim(), tensor.requires_grad
         saved.step, saved.number = self.token, number
-        self.saved.append(weakref.ref(saved, self.on_death))
+        self.saved[number] = weakref.ref(saved, self.on_death)
         self.sizes.append(tensor.nbytes)
         is_expected = kind and number < len(kind.saves) and kind.saves[number] == save
         self.saves.append(kind.saves[number] if kind and is_expected else save)
@@ -82,6 +95,18 @@ class Follower:
             scale = (self.scaling_bytes or 1) / traced_bytes if traced_bytes else 1
             if abs(self.scale / scale - 1) >= SCALE_DRIFT:
                 self._follow_scale(kind, scale)
+
+    def on_bundle(self, saved: Saved, saves: int, largest_bytes: int) -> None:
+        saved.step, saved.number = self.token, len(self.saves) - len(self.saved) - 1
+        self.saved[saved.number] = weakref.ref(saved, self.on_death)
+        self.bundled_saves += saves
+        self.bundled_bytes += saved.tensor.nbytes
+        self.bundle_bytes = bundles.bundle_bytes(self.bundled_bytes, largest_bytes)
+
+    def reach(self, saved: Saved, event: Event) -> None:
+        """Carries out the plan up to this save or load, if the plan has a tick for it."""
+        if (moves := self.moves) and (tick := moves.planned.ticks[event].get(saved.number)) is not None:
+            moves.reach(tick)
 
     def _find_another_kind(self) -> StepKind | None:
         """Looks for a kind that begins as this step has, once only, since each guess may cost a plan."""

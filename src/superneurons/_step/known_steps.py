@@ -91,24 +91,25 @@ class StepKind:
     __slots__ = core_slots("saves", "scales", "scaling_bytes_so_far", "origins")
 
     def __init__(
-        self, recording: Recording, saves: Saves, sizes: list[int], sightings: int, *, is_on_cpu: bool
+        self, recording: Recording, saves: Saves, sizes: list[int], saved_bytes: int, *, is_on_cpu: bool
     ) -> None:
         self._is_on_cpu = is_on_cpu
         self.recording = recording
         self.saves = saves
-        self.saved_bytes = sum(sizes)
-        self.sightings = sightings
+        self.saved_bytes = saved_bytes
+        self.sightings = 0
         trace = make_trace(recording, None, bool, Host()).trace
         step = Step(trace)
         self.peak_bytes, self.lasting_bytes = step.peak_bytes, step.lasting_bytes
-        values = [tick.value for tick in trace.ticks if tick.event is Event.SAVE]
+        saving = [tick for tick in trace.ticks if tick.event is Event.SAVE]
+        values = [tick.value for tick in saving if tick.save >= 0]
         self.origins = [recording.origins[index] for index in values]
         """This list and the next two go by save."""
         self.scales = [index not in trace.fixed_values for index in values]
         self.scaling_bytes_so_far = list(accumulate(map(int.__mul__, sizes, self.scales)))
         self.saves_of: dict[int, list[int]] = {}
-        for number, index in enumerate(values):
-            self.saves_of.setdefault(index, []).append(number)
+        for tick in saving:
+            self.saves_of.setdefault(tick.value, []).append(tick.save)
         gradients = (versions[0] for name, versions in recording.state().items() if name.weight)
         self.accumulates = any(step.lifetimes[index].born < 0 for index in gradients)
         self.plans: list[Planned] = []
@@ -193,12 +194,11 @@ class KnownSteps:
             self._recordings_due = _RECORDINGS_PER_MISS
         self._misses.append(hash(saves))
 
-    def learn(self, recording: Recording, saves: Saves, sizes: list[int]) -> StepKind:
+    def learn(self, recording: Recording, saves: Saves, sizes: list[int], saved_bytes: int) -> StepKind:
         earlier, self._recordings_due = self._kinds.get(saves), 0
-        kind = StepKind(
-            recording, saves, sizes, earlier.sightings if earlier else 0, is_on_cpu=self._device.runs_on_host
-        )
-        kind.hole_bytes = earlier.hole_bytes if earlier else 0
+        kind = StepKind(recording, saves, sizes, saved_bytes, is_on_cpu=self._device.runs_on_host)
+        if earlier:
+            kind.sightings, kind.hole_bytes = earlier.sightings, earlier.hole_bytes
         # A step that adds to gradients needs them back, and so its plan also serves one that makes them.
         is_lesser = earlier and earlier.accumulates and not kind.accumulates and not earlier.is_stale
         if earlier and is_lesser and kind.saved_bytes <= earlier.saved_bytes:

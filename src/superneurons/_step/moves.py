@@ -34,7 +34,7 @@ class Moves:
         executor: Executor,
         planned: Planned,
         kind: StepKind,
-        saves: list[weakref.ref[Saved]],
+        saves: dict[int, weakref.ref[Saved]],
         checkpoints: Checkpoints,
         find_state: Callable[[Name], Entry | None],
     ) -> None:
@@ -84,7 +84,7 @@ class Moves:
             return self._find_page(name)
         if version := self._held.get(value):
             return version.live_entry()
-        saves = (self.saves[number]() for number in self.saves_of.get(value, ()) if number < len(self.saves))
+        saves = (self.saves[number]() for number in self.saves_of.get(value, ()) if number in self.saves)
         return next((saved.entry for saved in saves if saved), None)
 
     def _evict(self, verb: Verb, value: int) -> None:

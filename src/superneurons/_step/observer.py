@@ -314,6 +314,7 @@ class Observer:
             storage = target.untyped_storage() if isinstance(target, Tensor) else target
             self.steps.early_update.check_unseen_use(storage)
             self.steps.collect()
+            self.store.core.before_unseen_write(self.steps, storage)
             if tensor is not None and exposure is Exposure.POINTER:
                 self._device.lend_address(storage)
             is_kept = self._ready_page(storage, tensor, exposure)

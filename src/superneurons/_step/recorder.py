@@ -12,6 +12,7 @@ from superneurons._memory.records import Entry, Name, Version
 from superneurons._ops.costs import OpCost
 from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._plan.trace import Encodable, Event, Tick, Value
+from superneurons._step.bundles import SEGMENT
 
 _numbers = itertools.count()
 
@@ -76,6 +77,11 @@ class Recording:
         """Notes a storage that hasn't been met before. In an update, that is the optimizer's own."""
         if not self.is_update:
             self.add_op("unseen code", [], [version], None, False)
+
+    def add_small_ops(self, seconds: float) -> None:
+        """Notes the time of folded ops that no replay runs."""
+        if seconds > 0:
+            self.add_op(SEGMENT.name, [], [], OpCost(seconds, 0, 0), False)
 
     def add_overwrite(self, old: Version, new: Version) -> None:
         before, after = self._index(old), self._index(new)

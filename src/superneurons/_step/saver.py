@@ -1,12 +1,15 @@
 """Puts what autograd saves into the store, and brings it back when backward reads it."""
 
+import weakref
+
 import torch
 from torch import Tensor
 
 from superneurons._base import torch_private as private
 from superneurons._base.slots import core_slots
 from superneurons._memory.memory import Memory
-from superneurons._memory.records import Entry, Saved
+from superneurons._memory.records import Call, Entry, Saved
+from superneurons._step.bundles import SEGMENT
 from superneurons._step.observer import Observer
 from superneurons._step.steps import Steps
 
@@ -41,6 +44,26 @@ class Saver:
                     raise
             return saved
 
+    def pack_bundle(
+        self, tensor: Tensor, call: Call | None, saves: int, largest_bytes: int, other_seconds: float
+    ) -> Saved:
+        """Takes a bundle that stands for so many saves. Small ops outside its call took `other_seconds`."""
+        saved = Saved(tensor, 0)
+        with self.store.lock:
+            version = self.store.tracker.track(tensor)
+            version.op_name, version.call, version.result = SEGMENT.name, call, 0
+            if call:
+                call.outputs.append(weakref.ref(version))
+            self.steps.on_bundle(saved, saves, largest_bytes, other_seconds)
+        return saved
+
+    def on_bundle_load(self, saved: Saved, folded_seconds: float) -> None:
+        with self.store.lock:
+            if recording := self.steps.recording:
+                recording.add_small_ops(folded_seconds)
+            self.steps.on_load(saved)
+            saved.was_loaded = True
+
     def _is_managed(self, tensor: Tensor) -> bool:
         device = self._device
         if not self.store.is_limiting or device.streams.is_capturing():
@@ -48,7 +71,8 @@ class Saver:
         before = device.torch_device
         device.move_to_gpu_of(tensor)
         if device.torch_device is not before:
-            self.core.listen(self._observer)  # It has to look the device up again.
+            # It has to look the device up again.
+            self.core.listen(self._observer, private.current_pack_hook())
             self._pager.enter()
         if (is_plain := device.is_plain(tensor)) and not device.streams.is_on_main():
             device.streams.note_side_use([tensor])
@@ -57,8 +81,7 @@ class Saver:
     def unpack(self, saved: Saved) -> Tensor:
         with private.no_torch_function():
             # The tensor is read first, since another thread may hand it to the store at any time.
-            if private.version_of(tensor := saved.tensor) != saved.version:
-                raise _modified_error(saved)
+            tensor = tensor_unless_modified(saved)
             if saved.step is not None:
                 with self.store.lock:
                     self.steps.on_load(saved)
@@ -80,7 +103,13 @@ class Saver:
                 self._writes.prepare(entry.version, entry.storage)
 
 
-def _modified_error(saved: Saved) -> RuntimeError:
+def tensor_unless_modified(saved: Saved) -> Tensor:
+    if private.version_of(tensor := saved.tensor) != saved.version:
+        raise modified_error(saved)
+    return tensor
+
+
+def modified_error(saved: Saved) -> RuntimeError:
     """Builds autograd's error for an in-place edit, since any saved-tensor hook turns its check off."""
     tensor = saved.tensor
     shape = "nested" if tensor.is_nested else list(saved.layout.shape if saved.entry else tensor.shape)

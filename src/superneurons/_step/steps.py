@@ -19,6 +19,8 @@ from superneurons._memory.memory import Memory
 from superneurons._memory.records import Entry, Name, Saved
 from superneurons._memory.shortage import explain_thrashing
 from superneurons._plan.simulator import MAX_REPLAYS_PER_OP
+from superneurons._plan.trace import Event
+from superneurons._step import bundles
 from superneurons._step.checkpoints import Checkpoints
 from superneurons._step.follower import Follower
 from superneurons._step.known_steps import KnownSteps, Planned, StepKind
@@ -41,7 +43,9 @@ _PATIENCE_SECONDS = 5.0
 
 
 class Steps:
-    __slots__ = core_slots("follower", "recording", "sees_every_save", "reclaimer", "most_replayed_ops")
+    __slots__ = core_slots(
+        "follower", "recording", "sees_every_save", "reclaimer", "most_replayed_ops", "streak_saves"
+    )
 
     def __init__(self, memory: Memory, *, may_recompute: bool, may_update_early: bool) -> None:
         self._memory, self._store, self._tally = memory, memory.store, memory.tally
@@ -61,6 +65,8 @@ class Steps:
         self._checkpoints = Checkpoints(memory.store)
         self.sees_every_save = False
         """Whether the core has to hand over even those that go as the tape says."""
+        self.streak_saves = bundles.STREAK_SAVES * (memory.device.calls_back and not self.encoder)
+        """With zero, nothing is folded, because Python has to see each op or each save."""
         self.follower: Follower | None = None
         self.recording: Recording | None = None
         """The recording of the step or of its update, if ops are being written down."""
@@ -126,8 +132,25 @@ class Steps:
         if must_guess := is_unplanned and self._may_recompute and not self._memory.tiers.could_take(1):
             self._checkpoints.guess(saved, entry.version.call)
         self.sees_every_save = bool(recording or self.encoder or must_guess)
-        if (moves := follower.moves) and (tick := moves.save_ticks.get(saved.number)) is not None:
-            moves.reach(tick)
+        follower.reach(saved, Event.SAVE)
+
+    def on_bundle(self, saved: Saved, saves: int, largest_bytes: int, other_seconds: float) -> None:
+        store = self._store
+        store.counter[0] += 1
+        self.collect()
+        if follower := self.follower:
+            follower.on_bundle(saved, saves, largest_bytes)
+        entry = store.core.hold(store, saved)
+        if recording := self.recording:
+            recording.poll_releases(store.is_idle)
+            saved.place = recording.place = current_place()
+            call = entry.version.call
+            recording.add_small_ops(other_seconds)
+            reads, cost = (call.inputs, call.cost) if call else ([], None)
+            recording.add_op(entry.version.op_name, reads, [entry.version], cost, call is not None)
+            recording.add_save(entry, saved.number, None)
+        if follower:
+            follower.reach(saved, Event.SAVE)
 
     def _expects_to_fit(self, follower: Follower) -> bool:
         """Says whether a step's plan has nothing to do, and offloading could rescue it if that is wrong."""
@@ -151,9 +174,8 @@ class Steps:
             if self.encoder:
                 recording.add_encodable(entry, self.encoder.describe)
             recording.add_load(entry.version, saved.number if is_first else None)
-        moves = follower.moves
-        if is_first and moves and (tick := moves.load_ticks.get(saved.number)) is not None:
-            moves.reach(tick)
+        if is_first:
+            follower.reach(saved, Event.LOAD)
         if self.reclaimer.unplanned.offloads:
             self.executor.prefetch_unplanned()
 
@@ -191,17 +213,19 @@ class Steps:
 
     def _begin_backward(self, follower: Follower) -> None:
         self._checkpoints.release()
-        if self.recording and self.known.kind_that_covers(tuple(follower.saves), sum(follower.sizes)):
+        if self.recording and self.known.kind_that_covers(tuple(follower.saves), follower.saved_bytes):
             self.recording = None
 
     def check_for_thrashing(self) -> None:
         if (follower := self.follower) is None:
             return
         ops, seconds = self._replays_before
-        self.most_replayed_ops = ops + MAX_REPLAYS_PER_OP * _OPS_PER_SAVE * len(follower.saves)
+        self.most_replayed_ops = ops + MAX_REPLAYS_PER_OP * _OPS_PER_SAVE * (
+            len(follower.saves) + follower.bundled_saves
+        )
         tally = self._tally
         if tally.replayed_ops > self.most_replayed_ops and tally.replay_seconds - seconds > _PATIENCE_SECONDS:
-            raise explain_thrashing(self._memory.device, tally.replayed_ops - ops, sum(follower.sizes))
+            raise explain_thrashing(self._memory.device, tally.replayed_ops - ops, follower.saved_bytes)
 
     # Ending
 
@@ -218,11 +242,11 @@ class Steps:
         self.close()  # first, so that after a Ctrl-C nothing is added to a recording that was learned
         self._tally.steps += 1
         self._tally.planned_steps += follower.planned is not None
-        if kind := known.kind_that_covers(saves, sum(follower.sizes)):
+        if kind := known.kind_that_covers(saves, follower.saved_bytes):
             known.add_sighting(kind)
             kind.followed = follower.planned
         elif recording:
-            kind = known.learn(recording, saves, follower.sizes)
+            kind = known.learn(recording, saves, follower.sizes, follower.saved_bytes)
             self._waits_for_update = _MAX_WAITS_FOR_UPDATE
         else:
             known.add_miss(saves)
@@ -283,7 +307,7 @@ def _make_moves(
     checkpoints: Checkpoints,
     planned: Planned,
     kind: StepKind,
-    saves: list[weakref.ref[Saved]],
+    saves: dict[int, weakref.ref[Saved]],
 ) -> Moves:
     def find_state(name: Name) -> Entry | None:
         storage = weights.storage_of(name)

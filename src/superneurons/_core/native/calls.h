@@ -67,6 +67,19 @@ struct Recorded {
   }
 };
 
+// Says whether a replay would hear of any change in an operand. One that `is_filled` has no bytes to rely on.
+inline bool is_reliable_source(const Object& version, const at::Tensor& tensor, bool is_filled = false) {
+  if (!parameter_of(tensor).is_none()) {
+    // Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
+    if (version["exposure"_].is(package->exposure["RESIZED"_])) return false;
+    version.set("is_weight"_, true);
+    return true;
+  }
+  // Something unseen may have filled a blank one.
+  Object maker = version["call"_];
+  return maker ? is_filled || !maker["op"_]["is_blank"_] : !version["exposure"_];
+}
+
 // Makes one `Call`.
 class CallRecorder {
  public:
@@ -74,9 +87,7 @@ class CallRecorder {
 
   // Returns None if the call can't be replayed. `python_op` may be a variant of the op.
   Object record(const Object& python_op, const Object& cost, Arguments arguments) {
-    // Autotuned plans are cached per thread, and backward runs on another one.
-    if (op_.is_autotuned && store_.where.is_cuda() && at::globalContext().benchmarkCuDNN()) return {};
-    if (!op_.is_blank && !freeze_all(arguments)) return {};
+    if (op_.varies_on(store_.where) || (!op_.is_blank && !freeze_all(arguments))) return {};
     // The bytes that it starts from are about to be lost.
     if (op_.is_in_place && !(inputs_ && !recorded_->operands[0].position && inputs_.at(0)["call"_]))
       return {};
@@ -93,10 +104,7 @@ class CallRecorder {
     call.set("settings"_, current_settings(store_.where, op_.is_tuned));
     call.set("inputs"_, inputs_);
     call.set("outputs"_, new_list());
-    auto free = [](PyObject* capsule) {
-      delete static_cast<Recorded*>(PyCapsule_GetPointer(capsule, nullptr));
-    };
-    call.set("arguments"_, Object::own(PyCapsule_New(recorded_.release(), nullptr, free)));
+    call.set("arguments"_, capsule_for(std::move(recorded_)));
     return call;
   }
 
@@ -146,17 +154,11 @@ class CallRecorder {
     Object version = store_.track(tensor), maker = version["call"_];
     int64_t size_bytes = version["size_bytes"_].integer();
     bool is_small = size_bytes <= package->small_source_bytes;
-    if (!parameter_of(tensor).is_none()) {
-      // Loaders and checkpoint writers take pointers to weights, but don't write through them mid-step.
-      if (version["exposure"_].is(package->exposure["RESIZED"_])) return false;
-      version.set("is_weight"_, true);
-    } else if (maker) {
-      bool fills_it =
-          !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
-      if (maker["op"_]["is_blank"_] && !fills_it) return false;  // Something unseen may have filled it.
-    } else if (version["exposure"_]) {
-      if (is_small) item = Layout::of(tensor).over(storage_of(wrap(tensor.storage()).call("clone"_)));
-      return is_small;
+    bool fills_it = !position && op_.is_in_place && op_.overwrites && int64_t(tensor.nbytes()) == size_bytes;
+    if (!is_reliable_source(version, tensor, fills_it)) {
+      if (!is_small || maker || !parameter_of(tensor).is_none()) return false;
+      item = Layout::of(tensor).over(storage_of(wrap(tensor.storage()).call("clone"_)));
+      return true;
     }
     Object keep_alive = is_small && !maker ? wrap(tensor.storage()) : Object();
     recorded_->operands.push_back(
@@ -219,31 +221,28 @@ inline Stack arguments_for(const Store& store, const Recorded& recorded, const O
   return stack;
 }
 
-inline Tensors replay(const Store& store, const Object& runner, const Object& call, const Object& storages) {
-  OnlyKernels only_kernels;
-  c10::AutoGradMode as_in_forward(true);
-  const Recorded& recorded = Recorded::of(call);
-  const Op& op = recorded.op;
-  Stack arguments = arguments_for(store, recorded, storages), stack = arguments;
-
-  std::optional<Finally> settings;
-  if (!call["settings"_].is(current_settings(store.where, op.is_tuned)))
-    settings.emplace(call["settings"_].call("restore"_)["close"_]);
-  std::optional<Rewind> random_state;
-  if (recorded.generator.defined() && !op.generator)
-    random_state.emplace(recorded.generator, recorded.random_state);
-
-  Tensors operands = tensors_in(arguments);
-  if (needs_runner(store, runner, op, operands)) {
+// Runs a recorded op on its rebuilt arguments. `python_op` may be a variant of it.
+inline Tensors run_again(const Store& store, const Object& runner, const Op& op, const Object& python_op,
+                         const Object& cost, const Stack& arguments) {
+  Stack stack = arguments;
+  if (needs_runner(store, runner, op, tensors_in(arguments))) {
     PythonArguments python(op, arguments);
-    return_from_python(op, runner.call("run"_, call["op"_], python.args, python.kwargs, call["cost"_]),
-                       stack);
+    return_from_python(op, runner.call("run"_, python_op, python.args, python.kwargs, cost), stack);
   } else if (auto failure = (py::gil_scoped_release(), Running(arguments),
                              attempt([&] { op.handle.callBoxed(stack); }))) {
     raise(shortage_from(failure, runner, op, arguments));
   }
-  if (settings) settings->now();
   return tensors_in(stack);
+}
+
+inline Tensors replay_op(const Store& store, const Object& runner, const Object& call,
+                         const Object& storages) {
+  const Recorded& recorded = Recorded::of(call);
+  Stack arguments = arguments_for(store, recorded, storages);
+  std::optional<Rewind> random_state;
+  if (recorded.generator.defined() && !recorded.op.generator)
+    random_state.emplace(recorded.generator, recorded.random_state);
+  return run_again(store, runner, recorded.op, call["op"_], call["cost"_], arguments);
 }
 
 }  // namespace superneurons

@@ -3,9 +3,10 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include <chrono>
 #include <unordered_set>
 
-#include "calls.h"
+#include "folding.h"
 
 namespace superneurons {
 
@@ -13,7 +14,8 @@ constexpr DispatchKey kKey = DispatchKey::Fake;
 
 // Holds those parts of Python's observer that every op looks at.
 struct Observer {
-  Object python, steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
+  Object python, pack_hook, saver = pack_hook["args"_].at(0);
+  Object steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
   Store store{python["store"_]};
   c10::SmallVector<Object, 4> marks = python["marks"_].items();
   bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]};
@@ -47,9 +49,9 @@ struct Observer {
     return in_force;
   }
 
-  static void set_current(const Object& python) {
+  static void set_current(const Object& python, const Object& pack_hook) {
     auto free = [](const Observer* observer) { py::gil_scoped_acquire(), delete observer; };
-    auto observer = python ? std::shared_ptr<const Observer>(new Observer{python}, free) : nullptr;
+    auto observer = python ? std::shared_ptr<const Observer>(new Observer{python, pack_hook}, free) : nullptr;
     std::lock_guard lock(lists_mutex);
     in_force.swap(observer);
   }
@@ -77,20 +79,31 @@ class Observation {
       : observer_(&observer), op_(op), arguments_(arguments), stack_(stack), stack_bottom_(stack_bottom) {}
 
   void run(const auto& kernel) {
+    int rewritten = Segment::kNoSlot;
+    for (const at::Tensor& tensor : folding_&& op_.may_write ? op_.written_tensors(arguments_) : Tensors())
+      if (store_.is_plain(tensor)) rewritten = folding_->before_write(tensor.storage());
+    if ((is_folded_ = can_fold())) recording_ = {};
     if (needs_observer()) return hand_over();
     std::exception_ptr failure = start(kernel);
-    failure ? recover(failure) : finish();
+    if (failure) return recover(failure);
+    finish();
+    if (is_folded_) fold(rewritten);
   }
 
   std::exception_ptr start(const auto& kernel) {
-    store_.clock++;
+    store_.clock += !is_folded_ || observer_->is_paging.is_set();
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
     Running running(arguments_);  // Preparing for a write may evict, too.
     if (recording_ || may_replay_ || op_.may_write) before();
     bool is_in_forward = c10::GradMode::is_enabled();
     if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_])
       note_weights();
-    return (py::gil_scoped_release(), attempt(kernel));
+    py::gil_scoped_release without_gil;
+    if (!is_folded_) return attempt(kernel);
+    auto started = std::chrono::steady_clock::now();
+    std::exception_ptr failure = attempt(kernel);
+    seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    return failure;
   }
 
   void finish() {
@@ -128,11 +141,26 @@ class Observation {
 
   // Choosing who takes the op
 
+  // With grad off nothing is replayed, so an op of any size can do without a record.
+  bool can_fold() const {
+    if (!folding_ || !folding_->is_on) return false;
+    auto is_small_part = [](const at::Tensor& each) { return is_small(each.numel() * each.itemsize()); };
+    auto is_small_whole = [&](const at::Tensor& each) {
+      return store_.is_plain(each) && is_small(each.storage().nbytes());
+    };
+    auto is_foldable = [&](const at::Tensor& each) {
+      return is_small_part(each) || !parameter_of(each).is_none();
+    };
+    return !c10::GradMode::is_enabled() ||
+           (std::ranges::all_of(operands_, is_foldable) &&
+            (!op_.may_write || std::ranges::all_of(op_.written_tensors(arguments_), is_small_whole)));
+  }
+
   bool needs_observer() {
     if (op_.is_collective || has_marked_operand()) return true;
     if (recording_ && observer_->is_paging.is_set()) return true;
     if (observer_->is_slicing.is_set() && (op_.is_listwise || might_be_sliced())) return true;
-    may_replay_ = observer_->may_replay(op_);
+    may_replay_ = !is_folded_ && observer_->may_replay(op_);
     if (may_replay_ || recording_) cost_ = find_cost();
     may_replay_ = may_replay_ && cost_;
     if (recording_ && (!cost_ || cost_["timed_runs"_].integer() < package->timed_runs)) return true;
@@ -264,6 +292,23 @@ class Observation {
                            writes_weight_);
   }
 
+  void fold(int rewritten) {
+    Tensors made = results();
+    auto is_large = [&](const at::Tensor& each) { return store_.is_plain(each) && !is_small(each.nbytes()); };
+    bool may_replay = observer_->may_replay(op_) && !op_.is_random;
+    if (!op_.may_write && c10::GradMode::is_enabled() && std::ranges::any_of(made, is_large)) {
+      // Its operands are as they were, so it can still be given a record of its own.
+      if (!(cost_ = find_cost())) return;
+      recording_ = steps_["recording"_], may_replay_ = may_replay && !op_.is_attention;
+      return before(), after(made);
+    }
+    folding_->seconds += seconds_;
+    // A generator's state would take about as much as a small result, so that is kept instead.
+    if (may_replay && !op_.is_blank && !op_.is_attention && !op_.varies_on(store_.where))
+      folding_->add_op(store_, op_, arguments_, made, op_.is_in_place ? rewritten : Segment::kNoSlot,
+                       seconds_);
+  }
+
   void attach(const Object& version) const {
     call_["outputs"_].append(weak(version));
     version.set("call"_, call_);
@@ -279,7 +324,10 @@ class Observation {
   const Object &steps_ = observer_->steps, &runner_ = observer_->runner;
   Object recording_ = steps_["recording"_], cost_, call_;
   c10::SmallVector<Object, 2> reads_, written_;
-  bool may_replay_ = false, writes_weight_ = false;
+  Object folding_capsule_ = Folding::capsule_of(steps_);
+  Folding* folding_ = Folding::in(folding_capsule_);
+  double seconds_ = 0;
+  bool is_folded_ = false, may_replay_ = false, writes_weight_ = false;
 };
 
 inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {

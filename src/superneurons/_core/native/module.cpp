@@ -2,12 +2,11 @@
 #include <pthread.h>
 #include <torch/library.h>
 
-#include "kernel.h"
-#include "saves.h"
+#include "hooks.h"
 
 namespace superneurons {
 
-void listen(const Object& observer) {
+void listen(const Object& observer, const Object& pack_hook) {
   if (!ops) {
     // These last for as long as the process does.
     new c10::RegistrationHandleRAII(
@@ -16,15 +15,9 @@ void listen(const Object& observer) {
     pthread_atfork([] { lists_mutex.lock(); }, [] { lists_mutex.unlock(); },
                    [] { Running::forget_other_threads(), lists_mutex.unlock(); });
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
+    take_over_hooks();
   }
-  Observer::set_current(observer);
-}
-
-// The parts of the store that is in force have been looked up already. Graphs can outlive that.
-std::shared_ptr<const Store> store_for(const Object& python) {
-  auto observer = Observer::current();
-  if (observer && observer->store.python.is(python)) return {observer, &observer->store};
-  return std::shared_ptr<const Store>(new Store{python});
+  Observer::set_current(observer, pack_hook);
 }
 
 Object list_of(const Tensors& tensors) {
@@ -57,7 +50,12 @@ PYBIND11_MODULE(superneurons_core, module) {
   package = new Package;
   module.attr("NAME") = "native";
 
-  define<1>(module, "listen", [](Object observer) { return listen(observer), Py_None; });
+  define<2>(module, "listen", [](Object observer, Object hook) { return listen(observer, hook), Py_None; });
+  define<2>(module, "before_unseen_write", [](Object steps, Object storage) {
+    if (Object capsule = Folding::capsule_of(steps); !capsule.is_none())
+      Folding::in(capsule)->before_write(storage_of(storage));
+    return Py_None;
+  });
   define<0>(module, "running_operands", [] { return list_of(Running::operands()); });
   define<0>(module, "is_running_kernel", [] { return Running::is_on_this_thread(); });
 

@@ -171,6 +171,25 @@ inline Object weak(const Object& target, const Object& on_death = {}) {
   return Object::own(PyWeakref_NewRef(target.ptr(), on_death.ptr()));
 }
 
+// Can be copied and let go of without the GIL.
+using SharedObject = std::shared_ptr<const Object>;
+
+inline SharedObject share(const Object& object) {
+  auto free = [](const Object* shared) {
+    if (Py_IsInitialized()) py::gil_scoped_acquire(), delete shared;
+  };
+  return {new Object(object), free};
+}
+
+// Returns a Python object that owns one of C++.
+template <typename Item>
+Object capsule_for(std::unique_ptr<Item> item, const char* name = nullptr) {
+  auto free = [](PyObject* capsule) {
+    delete static_cast<Item*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
+  };
+  return Object::own(PyCapsule_New(item.release(), name, free));
+}
+
 // Copies an instance of a class with slots, which is quicker than running its constructor.
 inline Object new_record(const Object& blank) {
   PyTypeObject* type = Py_TYPE(blank.ptr());
@@ -190,6 +209,9 @@ struct Package {
   Object recording = import("superneurons._ops.recording");
   Object table = import("superneurons._memory.table");
   Object ops = import("superneurons._ops.op");
+  Object saver = import("superneurons._step.saver"), bundles = import("superneurons._step.bundles");
+  Object budget_error = import("superneurons._base.errors")["BudgetError"_];
+  Object partial = import("functools")["partial"_];
   Object layout = import("superneurons._base.storages")["Layout"_];
   Object exposure = import("superneurons._base.storages")["Exposure"_];
   Object pages = import("superneurons._memory.paging.pages")["by_identity"_];
@@ -212,6 +234,9 @@ struct Package {
   uint64_t kernel_excluded_bits = torch_private["KERNEL_EXCLUDED_BITS"_].integer();
   int64_t in_place = records["IN_PLACE"_].integer();
   int64_t small_source_bytes = import("superneurons._plan.step")["SMALL_SOURCE_BYTES"_].integer();
+  size_t min_page_bytes = import("superneurons._plan.step")["MIN_PAGE_BYTES"_].integer();
+  size_t small_bytes = bundles["SMALL_BYTES"_].integer();
+  int64_t large_save_worth = bundles["LARGE_SAVE_WORTH"_].integer();
   size_t max_recipe_ops = import("superneurons._plan.step")["MAX_RECIPE_OPS"_].integer();
   int64_t max_saves = import("superneurons._step.steps")["MAX_OPS"_].integer();
   int64_t timed_runs = import("superneurons._ops.costs")["TIMED_RUNS"_].integer();
@@ -220,6 +245,8 @@ struct Package {
 
 // It is never freed, since static objects are destroyed after Python has ended.
 inline const Package* package;
+
+inline bool is_small(size_t size_bytes) { return size_bytes <= package->small_bytes; }
 
 // Calls a function when it goes out of scope, as the end of a `with` does.
 class Finally {

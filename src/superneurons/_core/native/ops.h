@@ -1,6 +1,7 @@
 // Knows what Python says of each op, and passes an op's arguments to and from Python.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
@@ -48,6 +49,19 @@ struct Op {
   std::vector<size_t> written = positions_of("written"_), statistics = positions_of("statistics"_);
   std::optional<int> training = position_of("training"), generator = position_of("generator");
   std::optional<int> dropout = position_of("dropout_p");
+  std::vector<bool> takes_tensor = positions_of_tensors();
+
+  std::vector<bool> positions_of_tensors() const {
+    std::vector<bool> found;
+    for (const c10::Argument& argument : handle.schema().arguments())
+      found.push_back(argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor()));
+    return found;
+  }
+
+  // Autotuned plans are cached per thread, and backward runs on another one.
+  bool varies_on(c10::Device device) const {
+    return is_autotuned && device.is_cuda() && at::globalContext().benchmarkCuDNN();
+  }
 
   std::optional<int> position_of(const char* argument) const {
     return handle.schema().argumentIndexWithName(argument);

@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "calls.h"
+#include "segments.h"
 
 namespace superneurons {
 
@@ -66,6 +66,19 @@ inline int64_t drop(const Store& store, const Object& entry) {
   entry.set("location"_, package->nowhere);
   entry.set("storage"_, {});
   return entry["size_bytes"_].integer();
+}
+
+inline Tensors replay(const Store& store, const Object& runner, const Object& call, const Object& storages) {
+  OnlyKernels only_kernels;
+  c10::AutoGradMode as_in_forward(true);
+  const Segment* segment = Segment::of(call);
+  std::optional<Finally> settings;
+  if (!call["settings"_].is(current_settings(store.where, segment || Recorded::of(call).op.is_tuned)))
+    settings.emplace(call["settings"_].call("restore"_)["close"_]);
+  Tensors results =
+      segment ? Tensors{segment->replay(store, runner, storages)} : replay_op(store, runner, call, storages);
+  if (settings) settings->now();
+  return results;
 }
 
 inline Object restore(const Store& store, const Object& restorer, const Object& entry);
@@ -139,26 +152,27 @@ class Rebuild {
   }
 
   void replay_and_accept(const Object& call) {
-    const Op& op = Recorded::of(call).op;
+    const Segment* segment = Segment::of(call);
+    bool is_blank{call["op"_]["is_blank"_]};
     auto inputs = call["inputs"_].items();
     Object runner = restorer_["runner"_], tally = restorer_["tally"_], storages = py::dict();
     Tensors results;
-    if (!op.is_blank) {
+    if (!is_blank) {
       for (const Object& version : inputs) storages.put(version, storage_for(version));
-      if (op.is_in_place) {
+      if (call["op"_]["is_in_place"_]) {
         const Need& need = needs_[inputs[0].ptr()];
         int own_uses = std::ranges::count(inputs, inputs[0].ptr(), &Object::ptr);
         if (!need.is_scratch || need.uses > own_uses)
           storages.put(inputs[0], restorer_.call("copy_of"_, storages.get(inputs[0])));
       }
       results = replay(store_, runner, call, storages);
-      tally.add("replayed_ops"_, 1);
+      tally.add("replayed_ops"_, segment ? segment->op_count() : 1);
       tally.set("replay_seconds"_, tally["replay_seconds"_].real() + call["cost"_]["seconds"_].real());
     }
     for (const Object& reference : call["outputs"_].items()) {
       Object version = reference.referent();
       if (!version) continue;
-      if (op.is_blank) {
+      if (is_blank) {
         accept(version, runner.call("allocate"_, version["size_bytes"_]), {});
         continue;
       }

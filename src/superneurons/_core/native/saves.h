@@ -39,8 +39,7 @@ inline Object view(const Object& saved, const Object& storage, bool is_only_read
 inline Object entry_of(const Object& moves, const Object& value) {
   Object saves = moves["saves"_];
   for (const Object& number : moves["saves_of"_].get(value).items())
-    if (Object saved = number.integer() < saves.size() ? saves.at(number.integer()).referent() : Object())
-      return saved["entry"_];
+    if (Object saved = saves.get(number).referent()) return saved["entry"_];
   return {};
 }
 
@@ -75,14 +74,18 @@ inline Object new_saved(const Object& tensor) {
   return saved;
 }
 
+inline bool was_abandoned(const Object& follower) {
+  int64_t unread = follower["deaths"_].size() - follower["loads"_].integer();
+  return 2 * unread > PyDict_GET_SIZE(follower["saved"_].ptr());
+}
+
 // Adds a save to a step that goes on as it has, with the same plan. Otherwise it returns false.
 inline bool follow(const Object& follower, const Object& saved, const at::Tensor& tensor) {
   Object saves = follower["saves"_], kind = follower["kind"_];
   Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(),
          requires_grad = tensor.requires_grad(), save;
   int64_t number = saves.size(), size_bytes = tensor.nbytes();
-  bool was_abandoned = 2 * (follower["deaths"_].size() - follower["loads"_].integer()) > number;
-  if (was_abandoned || number > package->max_saves) return false;
+  if (was_abandoned(follower) || number > package->max_saves) return false;
   if (kind) {
     if (number >= kind["saves"_].size()) return false;
     save = kind["saves"_].at(number);
@@ -99,7 +102,7 @@ inline bool follow(const Object& follower, const Object& saved, const at::Tensor
   saved.set("number"_, number);
   saves.append(save ? save : new_tuple(dtype, dimensions, requires_grad));
   follower["sizes"_].append(size_bytes);
-  follower["saved"_].append(weak(saved, follower["on_death"_]));
+  follower["saved"_].put(number, weak(saved, follower["on_death"_]));
   return true;
 }
 
@@ -131,7 +134,7 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
       if (Object kind = follower["kind"_])
         saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
       if (store.python["expects_to_fit"_])
-        leave_with_autograd(store, saved, follower["saved"_].at(saved["number"_].integer()), tensor);
+        leave_with_autograd(store, saved, follower["saved"_].get(saved["number"_]), tensor);
       else
         hold(store, saved);
       reach(store, follower["moves"_], "save_ticks"_, saved["number"_]);
@@ -168,20 +171,26 @@ inline bool count_load(const Store& store, const Object& steps, const Object& sa
   return true;
 }
 
-inline Object unpack(const Store& store, const Object& saver, const Object& saved) {
-  Object tensor = saved["tensor"_], steps = saver["steps"_];
-  bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
-  if (is_unchanged && saved["step"_].is_none()) return tensor;
-  if (!is_unchanged || !is_in_builtin_backward() || !count_load(store, steps, saved))
-    return saver.call("unpack"_, saved);
-  // The tensor is read first, since another thread may hand it to the store at any time.
-  Object entry = saved["entry"_], restorer = saver["restorer"_];
-  if (!entry) return tensor;
+inline Object restore_saved(const Store& store, const Object& saver, const Object& entry) {
+  Object steps = saver["steps"_], restorer = saver["restorer"_];
   entry.set("last_used"_, store.clock.load());
   if (entry["storage"_].is_none() &&
       restorer["tally"_]["replayed_ops"_].integer() > steps["most_replayed_ops"_].integer())
     steps.call("check_for_thrashing"_);
-  return view(saved, restore(store, restorer, entry), !c10::GradMode::is_enabled());
+  return restore(store, restorer, entry);
+}
+
+inline Object unpack(const Store& store, const Object& saver, const Object& saved) {
+  // The tensor is read first, since another thread may hand it to the store at any time.
+  Object tensor = saved["tensor"_];
+  bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
+  bool is_on_tape = !saved["step"_].is_none();
+  if (is_unchanged && !is_on_tape && !saved["entry"_]) return tensor;
+  if (!is_unchanged || !is_in_builtin_backward() ||
+      (is_on_tape && !count_load(store, saver["steps"_], saved)))
+    return saver.call("unpack"_, saved);
+  Object entry = saved["entry"_];
+  return entry ? view(saved, restore_saved(store, saver, entry), !c10::GradMode::is_enabled()) : tensor;
 }
 
 }  // namespace superneurons

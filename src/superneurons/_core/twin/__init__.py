@@ -1,7 +1,7 @@
 """Implements the core plainly in Python, for machines on which the native one can't be built."""
 
 from superneurons._core.twin.calls import argument, record, replay
-from superneurons._core.twin.kernel import is_running_kernel, listen, running_operands
+from superneurons._core.twin.kernel import before_unseen_write, is_running_kernel, listen, running_operands
 from superneurons._core.twin.replays import drop, rebuild, sample
 from superneurons._core.twin.saves import hold, pack, unpack, view
 
@@ -10,6 +10,7 @@ NAME = "Python"
 __all__ = [
     "NAME",
     "argument",
+    "before_unseen_write",
     "drop",
     "hold",
     "is_running_kernel",

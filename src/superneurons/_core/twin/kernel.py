@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from superneurons._base import torch_private as private
 from superneurons._ops.op import describe
@@ -25,10 +25,14 @@ private.never_compile(_kernel)
 _install = cache(private.install_fallback)
 
 
-def listen(observer: Observer | None) -> None:
+def listen(observer: Observer | None, pack_hook: object) -> None:
     global _observer
     _install(_kernel)
     _observer = observer
+
+
+def before_unseen_write(steps: object, storage: UntypedStorage) -> None:
+    pass
 
 
 def running_operands() -> list[Tensor]:

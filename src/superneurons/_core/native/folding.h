@@ -1,0 +1,103 @@
+// Folds a step's long runs of small ops into segments, and their saved tensors into bundles.
+//
+// Python then sees one op and one save for a few hundred of the program's. A run is told by its saves alone,
+// so that it begins at the same save in every step, whichever ops the core looks at.
+#pragma once
+
+#include "segments.h"
+
+namespace superneurons {
+
+// Belongs to one step's follower, and dies with it.
+class Folding {
+ public:
+  // The capsule has to be held for as long as the result is used.
+  static Folding* in(const Object& capsule) {
+    return capsule.is_none() ? nullptr : static_cast<Folding*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  }
+
+  static Object capsule_of(const Object& steps) {
+    Object follower = steps["follower"_];
+    return follower.is_none() ? follower : follower["folding"_];
+  }
+
+  // Says whether small ops are folded just now. In backward, that goes by the latest load.
+  bool is_on = false;
+  // Folded kernels have taken this long since Python last heard of it.
+  double seconds = 0;
+
+  // A step of large tensors, or one that goes through many weights, is better planned op by op.
+  void count_save(const at::Tensor& tensor, bool is_weight, int64_t streak_saves) {
+    size_t size_bytes = tensor.storage().nbytes();
+    bool is_large = is_weight ? size_bytes >= package->min_page_bytes : !is_small(size_bytes);
+    bool is_new = is_large && !std::exchange(seen_[tensor.storage()], true);
+    streak_ = std::clamp<int64_t>(streak_ + (is_new ? -package->large_save_worth : 1), 0, streak_saves);
+    is_on = is_in_streak_ = streak_ == streak_saves || (is_in_streak_ && streak_);
+  }
+
+  std::shared_ptr<Member> add_save(const Store& store, const Object& saver, const Object& follower,
+                                   const c10::Storage& storage) {
+    auto member = loose_.of(storage);
+    largest_bytes_ = std::max(largest_bytes_, storage.nbytes());
+    saves_++;
+    if (size_t wanted_bytes = follower["bundle_bytes"_].integer(); loose_.added_bytes >= wanted_bytes)
+      close_segment(store, saver, 2 * wanted_bytes);
+    return member;
+  }
+
+  int before_write(const c10::Storage& storage) { return segment_->before_write(storage, loose_); }
+
+  void add_op(const Store& store, const Op& op, Arguments arguments, const Tensors& results, int rewritten,
+              double op_seconds) {
+    // Ops that lead to no save, as in a long evaluation, mustn't pile up.
+    if (segment_->op_count() >= kMostOps) return void(segment_ = std::make_unique<Segment>());
+    segment_->add(store, loose_, op, arguments, results, rewritten, op_seconds);
+  }
+
+ private:
+  static constexpr size_t kMostOps = 1 << 16;
+
+  // Makes up to two bundles: one that the segment can rebuild, and one of the rest, its sources among them.
+  void close_segment(const Store& store, const Object& saver, size_t most_bytes) {
+    std::unique_ptr<Segment> segment = std::exchange(segment_, std::make_unique<Segment>());
+    Members kept = loose_.take_idle(most_bytes), made = segment->claim(kept);
+    std::erase_if(kept, [](const auto& member) { return member.use_count() == 1; });
+    try {
+      if (!kept.empty()) bundle(store, saver, kept, nullptr);
+      if (!made.empty()) bundle(store, saver, made, std::move(segment));
+    } catch (const py::error_already_set& error) {
+      // They stay where they are, and an op of the program's will report the shortage.
+      if (!error.matches(package->budget_error.python())) throw;
+    }
+  }
+
+  void bundle(const Store& store, const Object& saver, const Members& members,
+              std::unique_ptr<Segment> segment) {
+    std::vector<c10::Storage> parts;
+    std::vector<size_t> offsets;
+    for (const auto& member : members) parts.push_back(member->storage);
+    c10::Storage storage = gather(store, saver["restorer"_]["runner"_], parts, offsets);
+    Object call;
+    if (segment) {
+      seconds -= segment->seconds();
+      call = package->bundles.call("segment_call"_, store.clock.load(), segment->seconds(), storage.nbytes(),
+                                   segment->settings(), segment->take_inputs(store));
+      call.set("arguments"_, capsule_for(std::move(segment), Segment::kName));
+    }
+    Object tensor = (c10::InferenceMode(false), wrap(bytes_of(storage, 0, storage.nbytes())));
+    Object saved = saver.call("pack_bundle"_, tensor, call, std::exchange(saves_, 0), largest_bytes_,
+                              call ? std::exchange(seconds, 0) : 0.0);
+    SharedObject shared = share(new_tuple(saver, saved));
+    for (size_t index = 0; index < members.size(); index++)
+      *members[index] = {{}, shared, offsets[index], parts[index].nbytes()};
+  }
+
+  LooseMembers loose_;
+  std::unique_ptr<Segment> segment_ = std::make_unique<Segment>();
+  ByStorage<bool> seen_;
+  int64_t streak_ = 0, saves_ = 0;
+  size_t largest_bytes_ = 0;
+  bool is_in_streak_ = false;
+};
+
+}  // namespace superneurons
