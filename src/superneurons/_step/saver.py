@@ -62,7 +62,7 @@ class Saver:
             if recording := self.steps.recording:
                 recording.add_small_ops(folded_seconds)
             self.steps.on_load(saved)
-            saved.was_loaded = True
+            saved.was_loaded = True  # Its step may be over, and its members mustn't each come here.
 
     def _is_managed(self, tensor: Tensor) -> bool:
         device = self._device

@@ -121,7 +121,9 @@ class Steps:
             saved.origin = follower.kind.origins[saved.number]
         if store.expects_to_fit and not self._expects_to_fit(follower):
             store.hold_all()
-        store.expects_to_fit |= not saved.number and self._expects_to_fit(follower)
+        elif not saved.number and self._expects_to_fit(follower):
+            store.expects_to_fit = True
+            self.cut_recipes()  # While there is none, the core needn't look at writes.
         entry = store.core.hold(store, saved)
         if self.encoder:
             entry.saves = [*(entry.saves or ()), weakref.ref(saved)]

@@ -55,12 +55,21 @@ struct Operand {
   bool requires_grad = false;
 };
 
+// Counts the records that a replay could start from. While there is none, no write has to be noted.
+struct Recipe {
+  Recipe() { count++; }
+  Recipe(const Recipe&) = delete;
+  ~Recipe() { count--; }
+  static inline std::atomic<int64_t> count;
+};
+
 // Holds a call's arguments, with a gap for each operand. It is freed with its `Call`, and so under the GIL.
 struct Recorded {
   const Op& op;
   Stack stack;
   std::vector<Operand> operands;
   at::Generator generator, random_state;
+  Recipe recipe;
 
   static const Recorded& of(const Object& call) {
     return *static_cast<Recorded*>(PyCapsule_GetPointer(call["arguments"_].ptr(), nullptr));

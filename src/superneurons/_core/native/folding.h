@@ -4,7 +4,7 @@
 // so that it begins at the same save in every step, whichever ops the core looks at.
 #pragma once
 
-#include "segments.h"
+#include "saves.h"
 
 namespace superneurons {
 
@@ -22,7 +22,7 @@ class Folding {
   }
 
   // Says whether small ops are folded just now. In backward, that goes by the latest load.
-  bool is_on = false;
+  static inline std::atomic<bool> is_on;
   // Folded kernels have taken this long since Python last heard of it.
   double seconds = 0;
 
@@ -30,13 +30,16 @@ class Folding {
   void count_save(const at::Tensor& tensor, bool is_weight, int64_t streak_saves) {
     size_t size_bytes = tensor.storage().nbytes();
     bool is_large = is_weight ? size_bytes >= package->min_page_bytes : !is_small(size_bytes);
-    bool is_new = is_large && !std::exchange(seen_[tensor.storage()], true);
+    bool is_new = is_large && !large_.find(tensor.storage());
+    if (is_new) large_[tensor.storage()] = {};
     streak_ = std::clamp<int64_t>(streak_ + (is_new ? -package->large_save_worth : 1), 0, streak_saves);
-    is_on = is_in_streak_ = streak_ == streak_saves || (is_in_streak_ && streak_);
+    is_in_streak_ = streak_ == streak_saves || (is_in_streak_ && streak_);
+    is_on.store(is_in_streak_, std::memory_order_relaxed);
   }
 
   std::shared_ptr<Member> add_save(const Store& store, const Object& saver, const Object& follower,
                                    const c10::Storage& storage) {
+    if (!is_small(storage.nbytes())) return hold_whole(store, saver, storage);
     auto member = loose_.of(storage);
     largest_bytes_ = std::max(largest_bytes_, storage.nbytes());
     saves_++;
@@ -56,6 +59,23 @@ class Folding {
 
  private:
   static constexpr size_t kMostOps = 1 << 16;
+
+  // Its parts are left off the tape, or that would depend on the length of the loop.
+  std::shared_ptr<Member> hold_whole(const Store& store, const Object& saver, const c10::Storage& storage) {
+    if (auto member = large_[storage].lock()) return member;
+    Object saved = new_saved(as_saved_tensor(storage));
+    auto lock = store.lock();
+    hold(store, saved);
+    auto member =
+        std::make_shared<Member>(c10::Storage(), share(new Packed{saver, saved}), 0, storage.nbytes());
+    large_[storage] = member;
+    return member;
+  }
+
+  static Object as_saved_tensor(const c10::Storage& storage) {
+    c10::InferenceMode with_versions(false);
+    return wrap(bytes_of(storage, 0, storage.nbytes()));
+  }
 
   // Makes up to two bundles: one that the segment can rebuild, and one of the rest, its sources among them.
   void close_segment(const Store& store, const Object& saver, size_t most_bytes) {
@@ -84,17 +104,16 @@ class Folding {
                                    segment->settings(), segment->take_inputs(store));
       call.set("arguments"_, capsule_for(std::move(segment), Segment::kName));
     }
-    Object tensor = (c10::InferenceMode(false), wrap(bytes_of(storage, 0, storage.nbytes())));
-    Object saved = saver.call("pack_bundle"_, tensor, call, std::exchange(saves_, 0), largest_bytes_,
-                              call ? std::exchange(seconds, 0) : 0.0);
-    SharedObject shared = share(new_tuple(saver, saved));
+    Object saved = saver.call("pack_bundle"_, as_saved_tensor(storage), call, std::exchange(saves_, 0),
+                              largest_bytes_, call ? std::exchange(seconds, 0) : 0.0);
+    auto packed = share(new Packed{saver, saved});
     for (size_t index = 0; index < members.size(); index++)
-      *members[index] = {{}, shared, offsets[index], parts[index].nbytes()};
+      members[index]->replace({{}, packed, offsets[index], parts[index].nbytes()});
   }
 
   LooseMembers loose_;
   std::unique_ptr<Segment> segment_ = std::make_unique<Segment>();
-  ByStorage<bool> seen_;
+  ByStorage<std::weak_ptr<Member>> large_;
   int64_t streak_ = 0, saves_ = 0;
   size_t largest_bytes_ = 0;
   bool is_in_streak_ = false;

@@ -8,7 +8,6 @@
 #include <variant>
 
 #include "kernel.h"
-#include "saves.h"
 
 namespace superneurons {
 
@@ -40,30 +39,24 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     version_ = tensor._version();
     if (is_weight) return void(held_ = tensor);
     Folding* folding = Folding::in(capsule);
-    if (!folding || !folding->is_on || !is_small(tensor.nbytes()))
-      return void(held_ = share(new_tuple(saver, pack(*store, saver, wrap(tensor)))));
-    if (!is_small(tensor.storage().nbytes())) {
-      // A part of a large tensor is left off the tape, or that would depend on the length of the loop.
-      Object saved = new_saved(wrap(tensor));
-      auto lock = store->lock();
-      hold(*store, saved);
-      return void(held_ = share(new_tuple(saver, saved)));
-    }
-    auto& small = held_.emplace<Small>(Layout::of(tensor), tensor.unsafeGetTensorImpl()->version_counter());
+    if (!folding || !Folding::is_on || !is_small(tensor.nbytes()))
+      return void(held_ = share(new Packed{saver, pack(*store, saver, wrap(tensor))}));
+    auto& small = held_.emplace<Small>(View::of(tensor), tensor.unsafeGetTensorImpl()->version_counter());
     if (!tensor.requires_grad()) small.leaf = tensor.getIntrusivePtr();
     small.member = folding->add_save(*store, saver, follower, tensor.storage());
   }
 
   at::Tensor call_unpack_hook() override {
-    auto* weight = std::get_if<at::Tensor>(&held_);
-    if (weight && weight->_version() == version_) return *weight;
+    if (Small* small = std::get_if<Small>(&held_)) {
+      Folding::is_on.store(true, std::memory_order_relaxed);
+      return unpack_small(*small);
+    }
+    if (auto* weight = std::get_if<at::Tensor>(&held_))
+      return check_version(*weight, weight->_version()), *weight;
+    Folding::is_on.store(false, std::memory_order_relaxed);
     py::gil_scoped_acquire gil;
-    if (weight) raise_modified(*weight);
-    Small* small = std::get_if<Small>(&held_);
-    if (small) return switch_folding(true), unpack_small(*small);
-    const Object& pair = *std::get<SharedObject>(held_);
-    if (!pair.at(1)["step"_].is_none()) switch_folding(false);
-    return tensor_of(unpack(*store_for(pair.at(0)["store"_]), pair.at(0), pair.at(1)));
+    const Packed& packed = *std::get<std::shared_ptr<Packed>>(held_);
+    return tensor_of(unpack(*store_for(packed.saver["store"_]), packed.saver, packed.saved));
   }
 
   // Compiled autograd and a node's `_raw_saved` attributes ask for what Python's hooks would hold.
@@ -72,9 +65,10 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     auto safe = [](const Object& object) {
       return c10::SafePyObject(Py_NewRef(object.ptr()), getPyInterpreter());
     };
-    if (auto* pair = std::get_if<SharedObject>(&held_))
-      return std::pair(safe(package->partial((*pair)->at(0)["core"_]["unpack"_], (*pair)->at(0))),
-                       safe((*pair)->at(1)));
+    if (auto* packed = std::get_if<std::shared_ptr<Packed>>(&held_)) {
+      const Object& saver = (*packed)->saver;
+      return std::pair(safe(package->partial(saver["core"_]["unpack"_], saver)), safe((*packed)->saved));
+    }
     auto* weight = std::get_if<at::Tensor>(&held_);
     Object saved = new_saved(wrap(weight ? *weight : unpack_small(std::get<Small>(held_))));
     saved.set("version"_, version_);
@@ -83,57 +77,68 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
 
  private:
   struct Small {
-    Layout layout;
+    View view;
     c10::VariableVersion counter;
     std::shared_ptr<Member> member;
     // Autograd saves a leaf itself, so assigning to its `.data` changes what backward reads.
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> leaf;
   };
 
-  static void switch_folding(bool is_on) {
-    if (auto observer = Observer::current())
-      if (Folding* folding = Folding::in(Folding::capsule_of(observer->steps))) folding->is_on = is_on;
-  }
-
-  [[noreturn]] void raise_modified(const at::Tensor& tensor) const {
+  void check_version(const at::Tensor& tensor, uint32_t version) const {
+    if (version == version_) return;
+    py::gil_scoped_acquire gil;
     Object saved = new_saved(wrap(tensor));
     saved.set("version"_, version_);
     raise(package->saver.call("modified_error"_, saved));
   }
 
   at::Tensor unpack_small(const Small& small) const {
-    Member& member = *small.member;
     // Only PyTorch's own nodes are known to leave a saved tensor alone, and not to look at its storage.
     bool is_only_read = !c10::GradMode::is_enabled() && is_in_builtin_backward();
-    c10::Storage storage = member.storage;
-    size_t offset = 0;
-    if (SharedObject bundle = member.bundle) {
-      storage = load_bundle(bundle->at(0), bundle->at(1)), offset = member.offset;
-      if (!is_only_read) {
-        storage = copy_of(storage, std::exchange(offset, 0), member.size_bytes);
-        member = {storage};
-      }
+    c10::Storage storage;
+    size_t offset;
+    {
+      std::lock_guard lock(lists_mutex);
+      const Member& member = *small.member;
+      storage = member.bundle && is_only_read ? member.bundle->loaded.lock() : member.storage;
+      offset = member.offset;
     }
-    at::Tensor tensor = small.layout.over(std::move(storage));
-    tensor.unsafeGetTensorImpl()->set_storage_offset(small.layout.offset + offset / tensor.itemsize());
+    if (!storage) std::tie(storage, offset) = load(*small.member, is_only_read);
+    at::Tensor tensor = small.view.over(std::move(storage), offset);
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(small.counter);
-    if (small.counter.current_version() != version_) raise_modified(tensor);
-    if (auto leaf = small.leaf ? small.leaf->lock() : nullptr) return at::Tensor(std::move(leaf));
-    return tensor;
+    check_version(tensor, small.counter.current_version());
+    auto leaf = small.leaf ? small.leaf->lock() : nullptr;
+    return leaf ? at::Tensor(std::move(leaf)) : tensor;
   }
 
-  static c10::Storage load_bundle(const Object& saver, const Object& saved) {
+  // Returns the storage that has a member's bytes, and where they start in it.
+  static std::pair<c10::Storage, size_t> load(Member& member, bool is_only_read) {
+    py::gil_scoped_acquire gil;
+    Member was = member;
+    if (!was.bundle) return {was.storage, 0};
+    const Object &saver = was.bundle->saver, &saved = was.bundle->saved;
     auto store = store_for(saver["store"_]);
-    if (!saved["was_loaded"_]) {
-      auto observer = Observer::current();
-      Folding* folding = observer ? Folding::in(Folding::capsule_of(observer->steps)) : nullptr;
+    if (!saved["was_loaded"_] && !saved["step"_].is_none()) {
+      Folding* folding = Folding::in(Folding::capsule_of(saver["steps"_]));
       saver.call("on_bundle_load"_, saved, folding ? std::exchange(folding->seconds, 0) : 0.0);
     }
-    return storage_of(restore_saved(*store, saver, saved["entry"_]));
+    c10::Storage storage = storage_of(restore_saved(*store, saver, saved["entry"_]));
+    if (!is_only_read && is_small(was.size_bytes)) {
+      member.replace({copy_of(storage, was.offset, was.size_bytes)});
+      return {member.storage, 0};
+    }
+    if (!is_only_read) {
+      saver.call("unpack"_, saved);
+    } else if (!store->has_side_streams.is_set()) {
+      auto loaded = storage.getWeakStorageImpl();
+      std::lock_guard lock(lists_mutex);
+      was.bundle->loaded.swap(loaded);
+    }
+    return {storage, was.offset};
   }
 
-  // It has the observer until the tensor is packed, and then a weight, a `Saver` and a `Saved`, or a member.
-  std::variant<std::shared_ptr<const Observer>, at::Tensor, SharedObject, Small> held_;
+  // It has the observer until the tensor is packed, and then a weight, a `Saved` or a member.
+  std::variant<std::shared_ptr<const Observer>, at::Tensor, std::shared_ptr<Packed>, Small> held_;
   uint32_t version_ = 0;
 };
 

@@ -34,7 +34,9 @@ struct Observer {
 
   // Says whether there is nothing to do for an op but run it, as for most of backward. It needs no GIL.
   bool can_pass(const Op& op) const {
-    if (op.may_write || op.is_collective || may_replay(op) || (op.is_convolution && !is_exact)) return false;
+    if ((op.may_write && Recipe::count) || op.is_collective || may_replay(op) ||
+        (op.is_convolution && !is_exact))
+      return false;
     if (recording.is_set() || is_paging.is_set() || is_slicing.is_set()) return false;
     if (overflows && (overflows->is_set() || tier_failure.is_set())) return false;
     std::thread::id thread = std::this_thread::get_id();
@@ -50,8 +52,7 @@ struct Observer {
   }
 
   static void set_current(const Object& python, const Object& pack_hook) {
-    auto free = [](const Observer* observer) { py::gil_scoped_acquire(), delete observer; };
-    auto observer = python ? std::shared_ptr<const Observer>(new Observer{python, pack_hook}, free) : nullptr;
+    auto observer = python ? share(new const Observer{python, pack_hook}) : nullptr;
     std::lock_guard lock(lists_mutex);
     in_force.swap(observer);
   }
@@ -80,8 +81,8 @@ class Observation {
 
   void run(const auto& kernel) {
     int rewritten = Segment::kNoSlot;
-    for (const at::Tensor& tensor : folding_&& op_.may_write ? op_.written_tensors(arguments_) : Tensors())
-      if (store_.is_plain(tensor)) rewritten = folding_->before_write(tensor.storage());
+    for (const at::Tensor& tensor : written_tensors_)
+      if (folding_ && store_.is_plain(tensor)) rewritten = folding_->before_write(tensor.storage());
     if ((is_folded_ = can_fold())) recording_ = {};
     if (needs_observer()) return hand_over();
     std::exception_ptr failure = start(kernel);
@@ -94,7 +95,8 @@ class Observation {
     store_.clock += !is_folded_ || observer_->is_paging.is_set();
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
     Running running(arguments_);  // Preparing for a write may evict, too.
-    if (recording_ || may_replay_ || op_.may_write) before();
+    auto is_tracked = [&](const at::Tensor& each) { return !!store_.find(each); };
+    if (recording_ || may_replay_ || std::ranges::any_of(written_tensors_, is_tracked)) before();
     bool is_in_forward = c10::GradMode::is_enabled();
     if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_])
       note_weights();
@@ -143,7 +145,7 @@ class Observation {
 
   // With grad off nothing is replayed, so an op of any size can do without a record.
   bool can_fold() const {
-    if (!folding_ || !folding_->is_on) return false;
+    if (!folding_ || !Folding::is_on) return false;
     auto is_small_part = [](const at::Tensor& each) { return is_small(each.numel() * each.itemsize()); };
     auto is_small_whole = [&](const at::Tensor& each) {
       return store_.is_plain(each) && is_small(each.storage().nbytes());
@@ -151,9 +153,8 @@ class Observation {
     auto is_foldable = [&](const at::Tensor& each) {
       return is_small_part(each) || !parameter_of(each).is_none();
     };
-    return !c10::GradMode::is_enabled() ||
-           (std::ranges::all_of(operands_, is_foldable) &&
-            (!op_.may_write || std::ranges::all_of(op_.written_tensors(arguments_), is_small_whole)));
+    return !c10::GradMode::is_enabled() || (std::ranges::all_of(operands_, is_foldable) &&
+                                            std::ranges::all_of(written_tensors_, is_small_whole));
   }
 
   bool needs_observer() {
@@ -236,7 +237,7 @@ class Observation {
     }
     if (may_replay_) call_ = CallRecorder(store_, op_).record(op_.python, cost_, arguments_);
     std::unordered_set<intptr_t> seen;
-    for (const at::Tensor& tensor : op_.written_tensors(arguments_)) {
+    for (const at::Tensor& tensor : written_tensors_) {
       Object old = store_.is_plain(tensor) ? store_.find(tensor) : Object();
       if (!old || (recording_ && !seen.insert(identity_of(tensor)).second)) continue;
       written_.push_back(prepare_write(old));
@@ -319,7 +320,7 @@ class Observation {
   Arguments arguments_;
   Stack& stack_;
   size_t stack_bottom_;
-  Tensors operands_ = tensors_in(arguments_);
+  Tensors operands_ = tensors_in(arguments_), written_tensors_ = op_.written_tensors(arguments_);
   const Store& store_ = observer_->store;
   const Object &steps_ = observer_->steps, &runner_ = observer_->runner;
   Object recording_ = steps_["recording"_], cost_, call_;

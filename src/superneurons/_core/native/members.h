@@ -2,11 +2,10 @@
 #pragma once
 
 #include <ATen/ops/_foreach_copy.h>
-#include <c10/util/flat_hash_map.h>
 
 #include <bit>
 
-#include "store.h"
+#include "runner.h"
 
 namespace superneurons {
 
@@ -31,11 +30,59 @@ class ByStorage {
   ska::flat_hash_map<c10::StorageImpl*, Listed> items_;
 };
 
-// Stands for one small storage, however many saves and recorded ops read it.
+// Gives tensors that differ only in their offsets one layout. A loop has few of them.
+class Layouts {
+ public:
+  const std::shared_ptr<const Layout>& of(const at::Tensor& tensor) {
+    size_t hash = c10::get_hash(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    auto& known = by_hash_[hash % std::size(by_hash_)];
+    if (known && tensor.sizes().equals(known->shape) && tensor.strides().equals(known->strides) &&
+        tensor.scalar_type() == known->dtype && tensor.is_conj() == known->conjugate &&
+        tensor.is_neg() == known->negative)
+      return known;
+    return known = std::make_shared<Layout>(Layout::of(tensor));
+  }
+
+ private:
+  std::shared_ptr<const Layout> by_hash_[1021];
+};
+
+// Views a member's storage, or the bundle that has it from `start_bytes` on.
+struct View {
+  std::shared_ptr<const Layout> layout;
+  int64_t offset;
+
+  static View of(const at::Tensor& tensor) {
+    static auto& layouts = *new Layouts;
+    return {layouts.of(tensor), tensor.storage_offset()};
+  }
+
+  at::Tensor over(c10::Storage storage, size_t start_bytes) const {
+    at::Tensor tensor = layout->over(std::move(storage));
+    tensor.unsafeGetTensorImpl()->set_storage_offset(offset + start_bytes / tensor.itemsize());
+    return tensor;
+  }
+};
+
+// Pairs a `Saved` with the `Saver` that can load it.
+struct Packed {
+  Object saver, saved;
+  // A bundle's other members are read from here for as long as the store keeps it.
+  c10::weak_intrusive_ptr<c10::StorageImpl> loaded{c10::intrusive_ptr<c10::StorageImpl>()};
+};
+
+// Stands for one small storage, however many saves and recorded ops read it. A large one of which small
+// parts are saved counts as a bundle with one member.
 struct Member {
   c10::Storage storage;  // It is empty once there is a bundle.
-  SharedObject bundle;   // This pairs a `Saver` with the bundle's `Saved`.
+  std::shared_ptr<Packed> bundle;
   size_t offset = 0, size_bytes = 0;
+
+  // Autograd's threads read a member without the GIL.
+  void replace(Member other) {
+    std::lock_guard lock(lists_mutex);
+    std::swap(*this, other);
+  }
 
   // Says whether nothing else holds the storage. A Python object that it was once given stays with it.
   bool is_idle() const {

@@ -9,6 +9,9 @@
 #include <torch/csrc/utils/pythoncapi_compat.h>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <thread>
 
 namespace superneurons {
 namespace py = pybind11;
@@ -86,7 +89,9 @@ class Object {
   const py::object& python() const { return object_; }
   bool is(const Object& other) const { return ptr() == other.ptr(); }
   bool is_none() const { return ptr() == Py_None; }
-  explicit operator bool() const { return !is_none() && ptr() != Py_False && PyObject_IsTrue(ptr()) > 0; }
+  explicit operator bool() const {
+    return ptr() == Py_True || (!is_none() && ptr() != Py_False && PyObject_IsTrue(ptr()) > 0);
+  }
   int64_t integer() const { return PyLong_AsLongLong(ptr()); }
   double real() const { return PyFloat_AsDouble(ptr()); }
 
@@ -171,14 +176,13 @@ inline Object weak(const Object& target, const Object& on_death = {}) {
   return Object::own(PyWeakref_NewRef(target.ptr(), on_death.ptr()));
 }
 
-// Can be copied and let go of without the GIL.
-using SharedObject = std::shared_ptr<const Object>;
-
-inline SharedObject share(const Object& object) {
-  auto free = [](const Object* shared) {
+// Shares a record of Python's objects with code that may let go of it without the GIL.
+template <typename Record>
+std::shared_ptr<Record> share(Record* record) {
+  auto free = [](Record* shared) {
     if (Py_IsInitialized()) py::gil_scoped_acquire(), delete shared;
   };
-  return {new Object(object), free};
+  return {record, free};
 }
 
 // Returns a Python object that owns one of C++.
@@ -283,6 +287,16 @@ Object Object::call(Name method, const auto&... arguments) const {
   Privately privately;
   return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
 }
+
+// Guards the few things that are used without the GIL. It spins, since nothing that can wait is done under
+// it, and an op takes it several times.
+inline struct {
+  std::atomic_flag is_held;
+  void lock() {
+    while (is_held.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_held.clear(std::memory_order_release); }
+} lists_mutex;
 
 // Lets a slot be compared with None or True without the GIL. Its owner must be kept alive.
 class Slot {

@@ -3,11 +3,9 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
-
-#include <mutex>
-#include <unordered_map>
 
 #include "tensors.h"
 
@@ -15,9 +13,6 @@ namespace superneurons {
 using Arguments = c10::ArrayRef<c10::IValue>;
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 using torch::jit::Stack;
-
-// Guards the few lists that are used without the GIL. Nothing that can wait is done under it.
-inline std::mutex lists_mutex;
 
 inline void add_tensors(const c10::IValue& item, Tensors& found) {
   if (item.isTensor() && item.toTensor().defined() && !is_number(item.toTensor()))
@@ -120,7 +115,7 @@ class Ops : public c10::OpRegistrationListener {
   }
 
  private:
-  std::unordered_map<c10::OperatorHandle, const Op*> known_;
+  ska::flat_hash_map<c10::OperatorHandle, const Op*> known_;
 };
 
 inline Ops* ops;

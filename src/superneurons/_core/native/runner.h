@@ -1,8 +1,6 @@
 // Runs the kernels that need nothing of Python's runner.
 #pragma once
 
-#include <thread>
-
 #include "ops.h"
 #include "store.h"
 

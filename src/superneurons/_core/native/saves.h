@@ -146,13 +146,20 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
 
 // Loads
 
+// It takes the GIL only when it first meets a type of node.
 inline bool is_in_builtin_backward() {
-  static auto& verdicts = *new std::unordered_map<const std::type_info*, bool>;
+  static auto& verdicts = *new ska::flat_hash_map<const std::type_info*, bool>;
   auto node = torch::autograd::get_current_node();
   if (!node) return false;
   const std::type_info* type = &typeid(*node.get());
-  if (auto found = verdicts.find(type); found != verdicts.end()) return found->second;
-  return verdicts.emplace(type, package->torch_private.call("is_in_builtin_backward"_)).first->second;
+  {
+    std::lock_guard lock(lists_mutex);
+    if (auto found = verdicts.find(type); found != verdicts.end()) return found->second;
+  }
+  py::gil_scoped_acquire gil;
+  bool verdict{package->torch_private.call("is_in_builtin_backward"_)};
+  std::lock_guard lock(lists_mutex);
+  return verdicts[type] = verdict;
 }
 
 // Counts a load in the middle of a backward pass that isn't being recorded. Otherwise it returns false.

@@ -26,7 +26,7 @@ class Segment {
   const Object& settings() const { return settings_[true]; }
   size_t record_bytes() const {
     return rows_.size() * sizeof(Row) + constants_.size() * sizeof(c10::IValue) +
-           operands_.size() * sizeof(Operand) + layouts_.size() * sizeof(Layout);
+           operands_.size() * sizeof(Operand);
   }
 
   // Recording
@@ -56,7 +56,7 @@ class Segment {
     bool is_reliable = true;
     for (size_t position = 0; position < arguments.size(); position++) {
       c10::IValue item = arguments[position];
-      if (item.isTensorList()) {
+      if (item.isTensorList() && item.toListRef().size() < kAlone) {
         c10::impl::GenericList list = item.toList().copy();
         for (size_t index = 0; index < list.size(); index++) {
           is_reliable &= add_operand(store, loose, list.get(index).toTensor(), position, index);
@@ -87,6 +87,7 @@ class Segment {
       slot_count_++;
     }
     rows_.push_back(row);
+    if (!recipe_) recipe_.emplace();
   }
 
   // Closing
@@ -113,7 +114,7 @@ class Segment {
     }
     std::erase_if(rows_, [](const Row& row) { return !row.op; });
     std::erase_if(sources_, [&](const auto& source) { return !is_needed[source.first]; });
-    rows_.shrink_to_fit(), constants_.shrink_to_fit(), operands_.shrink_to_fit(), layouts_.shrink_to_fit();
+    rows_.shrink_to_fit(), constants_.shrink_to_fit(), operands_.shrink_to_fit();
     if (made_bytes > 2 * record_bytes()) return made;
     // The record of ops on a few numbers takes more than they do.
     members.insert(members.end(), made.begin(), made.end());
@@ -126,7 +127,7 @@ class Segment {
     Object inputs = py::dict();
     for (auto& [slot, source] : sources_) {
       if (auto member = std::exchange(source.member, {}); member && member->bundle) {
-        source.keep_alive = member->bundle->at(1)["entry"_];
+        source.keep_alive = member->bundle->saved["entry"_];
         source.version = source.keep_alive["version"_], source.offset = member->offset;
       } else if (member) {
         source.version = store.track(bytes_of(member->storage, 0, 0));
@@ -152,9 +153,7 @@ class Segment {
     for (const Row& row : rows_) {
       Stack stack = constants_of(row);
       for (const Operand& operand : operands_of(row)) {
-        at::Tensor tensor = layouts_[operand.layout].over(slots[operand.slot]);
-        tensor.unsafeGetTensorImpl()->set_storage_offset(operand.offset +
-                                                         offsets[operand.slot] / tensor.itemsize());
+        at::Tensor tensor = operand.view.over(slots[operand.slot], offsets[operand.slot]);
         if (operand.requires_grad) tensor.set_requires_grad(true);
         if (operand.index_in_list == kAlone)
           stack[operand.position] = std::move(tensor);
@@ -172,14 +171,13 @@ class Segment {
   }
 
  private:
-  static constexpr uint32_t kAlone = -1;
-  static constexpr size_t kLayoutsCompared = 32;
+  static constexpr uint16_t kAlone = -1;
 
   struct Operand {
-    int64_t offset;
+    View view;
     int slot;
-    uint32_t layout, index_in_list;
-    uint16_t position;
+    uint16_t index_in_list;
+    uint8_t position;
     bool requires_grad;
   };
 
@@ -200,13 +198,12 @@ class Segment {
     return c10::ArrayRef(operands_).slice(row.first_operand, row.end_operand - row.first_operand);
   }
 
-  bool add_operand(const Store& store, LooseMembers& loose, const at::Tensor& tensor, uint16_t position,
-                   uint32_t index_in_list) {
+  bool add_operand(const Store& store, LooseMembers& loose, const at::Tensor& tensor, uint8_t position,
+                   uint16_t index_in_list) {
     if (!tensor.defined() || !store.is_plain(tensor)) return false;
     int* slot = slots_.find(tensor.storage());
     if (!slot && !(slot = add_source(store, loose, tensor))) return false;
-    operands_.push_back({tensor.storage_offset(), *slot, number_of_layout(tensor), index_in_list, position,
-                         tensor.requires_grad()});
+    operands_.push_back({View::of(tensor), *slot, index_in_list, position, tensor.requires_grad()});
     return true;
   }
 
@@ -218,19 +215,6 @@ class Segment {
     if (!is_member) version.set("is_source"_, true);
     sources_[slot_count_] = is_member ? Source{loose.of(storage)} : Source{nullptr, version};
     return &(slots_[storage] = slot_count_++);
-  }
-
-  // A loop has few layouts, apart from their offsets.
-  uint32_t number_of_layout(const at::Tensor& tensor) {
-    for (size_t index = layouts_.size(); index-- && index + kLayoutsCompared > layouts_.size();) {
-      const Layout& layout = layouts_[index];
-      if (tensor.sizes().equals(layout.shape) && tensor.strides().equals(layout.strides) &&
-          tensor.scalar_type() == layout.dtype && tensor.is_conj() == layout.conjugate &&
-          tensor.is_neg() == layout.negative)
-        return index;
-    }
-    layouts_.push_back(Layout::of(tensor));
-    return layouts_.size() - 1;
   }
 
   Stack constants_of(const Row& row) const {
@@ -248,12 +232,12 @@ class Segment {
   std::vector<Row> rows_;
   std::vector<c10::IValue> constants_;  // Each op's arguments, with a gap for each operand.
   std::vector<Operand> operands_;
-  std::vector<Layout> layouts_;
   std::map<int, Source> sources_;
   std::vector<int> outputs_;
   ByStorage<int> slots_;
   int slot_count_ = 0;
   double seconds_ = 0;
+  std::optional<Recipe> recipe_;
   Object settings_[2];  // They go by whether an op is tuned.
 };
 

@@ -3,8 +3,6 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <atomic>
-
 #include "tensors.h"
 
 namespace superneurons {

@@ -124,7 +124,8 @@ static void *allocate_block(size_t size) {
 
     /* A generous limit is no reason to hoard: stay near the most that was ever live. */
     int64_t live = block_counts.live_bytes + size;
-    int64_t worth_holding = (live > peak_live ? live : peak_live) / 16 * 17 + 32 * MIB;
+    int64_t most = live > peak_live ? live : peak_live;
+    int64_t worth_holding = most + most / 16 + (most / 16 < 32 * MIB ? most / 16 : 32 * MIB);
     int64_t growth = worth_holding - block_counts.live_bytes - block_counts.cached_bytes;
     address = blocks_build(size, growth < evict_above - now ? growth : evict_above - now);
     resident();
