@@ -42,6 +42,11 @@ def cpu_margin(threads: int) -> Margin:
     return Margin((20 + 2 * threads) * MIB, 0.005)
 
 
+def affordable_margin_bytes(spare_bytes: int) -> int:
+    """Returns the most that a CPU's margin may take of what a budget has for tensors."""
+    return max(spare_bytes // 6, 4 * MIB)
+
+
 def gpu_pool_margin(stranded_bytes: int) -> Margin:
     """Returns what the pool's partly used pages and holes take, and those of PyTorch's own segments."""
     return Margin(4 * MIB + stranded_bytes, 0.01)

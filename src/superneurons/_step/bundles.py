@@ -28,9 +28,11 @@ SEGMENT.name = "small ops"
 def bundle_bytes(bundled_bytes: int, largest_bytes: int) -> int:
     """Sizes a step's next bundle, so that it and all checkpoints grow as the root of the step's length.
 
-    A segment is replayed from a checkpoint of about the largest of the small tensors.
+    A segment is replayed from a checkpoint of about the largest of the small tensors. Sizes are powers of
+    two, so that one bundle's memory serves the next.
     """
-    return max(LEAST_BUNDLE_BYTES, 16 * largest_bytes, math.isqrt(bundled_bytes * largest_bytes))
+    size_bytes = max(LEAST_BUNDLE_BYTES, 16 * largest_bytes, math.isqrt(bundled_bytes * largest_bytes))
+    return 1 << size_bytes.bit_length() - 1
 
 
 def segment_call(

@@ -12,7 +12,7 @@ from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base import host_speed
 from superneurons._base.log import PLANS, logger
-from superneurons._base.sizes import format_size
+from superneurons._base.sizes import MIB, format_size
 from superneurons._base.slots import core_slots
 from superneurons._memory.core import Core
 from superneurons._memory.paging import pages
@@ -42,6 +42,8 @@ _SCALE_STEP = 1.12
 """Plans for other shapes are made at powers of this."""
 _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 """A plan for less room or larger tensors, by up to this factor, is good enough."""
+_LEAST_MEMORY_BYTES = 128 * MIB
+"""A smaller room wavers as much as one of this size, as the interpreter's own memory does."""
 _PLANNING_CALLS_PER_OP = 50
 """A better plan waits until steps have lost twice what it takes to make, as it may win back only half."""
 _HOST_CALLS = {"native": (28, 28), "Python": (80, 130)}
@@ -279,6 +281,7 @@ class KnownSteps:
         room_bytes -= kind.hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
             self._device.room_bytes() if self._searched and self._searched.plan.pages else room_bytes,
+            min(kind.peak_bytes, _LEAST_MEMORY_BYTES),
             1,
         )
 

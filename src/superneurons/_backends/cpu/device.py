@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from superneurons._backends import host_memory, reserves
 from superneurons._backends.base import Device, Result
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
+from superneurons._base.heap import all_tensors
 from superneurons._base.sizes import MIB
-from superneurons._base.storages import host_bytes
+from superneurons._base.storages import host_bytes, unobserved
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
 from superneurons._tiers.base import Tier
@@ -81,14 +83,18 @@ class CpuDevice(Device):
         return reserves.cpu_margin(torch.get_num_threads())
 
     def margin_bytes(self, budget_bytes: int) -> int:
-        """Returns the margin.
+        """Returns the margin, which is smaller in a budget that has little to spare for tensors."""
+        wanted_bytes, spare_bytes = super().margin_bytes(budget_bytes), budget_bytes - self._entry_bytes
+        if self.is_paging and reserves.affordable_margin_bytes(spare_bytes) < wanted_bytes:
+            spare_bytes = max(spare_bytes, budget_bytes - self._bytes_beside_tensors)
+        return min(wanted_bytes, reserves.affordable_margin_bytes(spare_bytes))
 
-        A budget with little to spare gets a smaller one, unless paging can make more.
-        """
-        wanted = super().margin_bytes(budget_bytes)
-        return (
-            wanted if self.is_paging else max(min(wanted, (budget_bytes - self._entry_bytes) // 4), 4 * MIB)
-        )
+    @cached_property
+    def _bytes_beside_tensors(self) -> int:
+        """Measures what paging can't free. That takes a search, so it is done once."""
+        with unobserved():
+            storages = {private.storage_identity(each): each for each in filter(self.is_plain, all_tensors())}
+            return self._entry_bytes - sum(each.untyped_storage().nbytes() for each in storages.values())
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         storage = super().allocate(size_bytes)

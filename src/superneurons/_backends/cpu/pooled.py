@@ -20,6 +20,7 @@ from superneurons._backends.cpu.device import CpuDevice
 from superneurons._backends.movers import Mover
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
+from superneurons._base.pause import Pause
 from superneurons._base.sizes import MIB
 from superneurons._ops.costs import OpCost
 from superneurons._tiers.base import Tier
@@ -90,13 +91,20 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def _limiting(self) -> Iterator[None]:
         reclaim, owner = self.evictor.reclaim, threading.get_ident()
 
+        pause = Pause()
+
         def timed_reclaim(size_bytes: int, is_needed: bool) -> bool:
+            is_urgent = is_needed and size_bytes > self._margin_bytes // 2
+            # Near the floor every small request asks, and mostly in vain.
+            if is_needed and not is_urgent and not pause.is_over():
+                return False
             started = time.perf_counter()
             has_freed = reclaim(size_bytes, is_needed)
+            if is_needed and not has_freed:
+                pause.after_failure(started)
             if threading.get_ident() == self._measuring_thread:
                 self._evicting_seconds += time.perf_counter() - started
-            is_refused = is_needed and not has_freed and size_bytes > self._margin_bytes // 2
-            if is_refused and threading.get_ident() == owner:
+            if is_urgent and not has_freed and threading.get_ident() == owner:
                 refusals.announce_allocation(sys._getframe().f_back, self.budget_bytes, size_bytes)
             return has_freed
 

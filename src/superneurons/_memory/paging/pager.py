@@ -15,6 +15,7 @@ from superneurons._backends.movers import Mover
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.heap import all_tensors
+from superneurons._base.pause import Pause
 from superneurons._base.sizes import MIB
 from superneurons._base.slots import core_slots
 from superneurons._base.storages import counter_of
@@ -25,7 +26,6 @@ from superneurons._memory.records import Entry, Location
 from superneurons._memory.store import Store, TryToAllocate
 from superneurons._plan.step import MIN_PAGE_BYTES
 
-_PAUSES_PER_SEARCH = 20
 _ADDRESS_LIFE = 64
 """For so many ops, saves and loads, an address is good that was taken between steps or of a frozen weight."""
 
@@ -94,7 +94,7 @@ class Pager:
     # Finding state
 
     def _allow_search(self) -> None:
-        self._used_at_search_bytes, self._next_search_at = -2 * MIB, 0.0
+        self._used_at_search_bytes, self._pause = -2 * MIB, Pause()
 
     def search(self) -> bool:
         """Looks for state that was made unseen, and returns False if there can be little of that.
@@ -102,13 +102,13 @@ class Pager:
         Near the floor this is asked for at every allocation, and it is slow. So after one that has found
         nothing, the next waits a while.
         """
-        used_bytes, started = self._device.used_bytes(), time.monotonic()
+        used_bytes, started = self._device.used_bytes(), time.perf_counter()
         has_changed = abs(used_bytes - self._used_at_search_bytes) > MIB
-        if not has_changed or started < self._next_search_at:
+        if not has_changed or not self._pause.is_over():
             return False
         self._used_at_search_bytes, known = used_bytes, set(pages.everything())
-        has_found = not known.issuperset(self.find_all())
-        self._next_search_at = 0 if has_found else started + _PAUSES_PER_SEARCH * (time.monotonic() - started)
+        if known.issuperset(self.find_all()):
+            self._pause.after_failure(started)
         return True
 
     def find_all(self) -> list[Entry]:
