@@ -61,7 +61,9 @@ class Rk4(Unrolled):
     """Solves a neural ODE. Forward has 34 ops for each interval, and the largest result has 24 KiB."""
 
     def build(self, length):
-        field = nn.Sequential(nn.Linear(32, 96), nn.Tanh(), nn.Linear(96, 96), nn.Softplus(), nn.Linear(96, 32))
+        field = nn.Sequential(
+            nn.Linear(32, 96), nn.Tanh(), nn.Linear(96, 96), nn.Softplus(), nn.Linear(96, 32)
+        )
         return field, torch.full((length,), 1 / length), torch.randn(64, 32)
 
     def advance(self, interval, state):
@@ -92,7 +94,9 @@ def measure(job, times_longer, steps, varies, budgets):
         step_bytes = plain.step().peak_bytes - held["plain"]
         for name in budgets:
             share, options = BUDGETS[name]
-            contenders[name].enter_budget(held[name] + int(step_bytes * share) if share else 12 << 30, **options)
+            contenders[name].enter_budget(
+                held[name] + int(step_bytes * share) if share else 12 << 30, **options
+            )
         take_turns(contenders, EARLY_STEPS + steps)
         plain_seconds, (digest, _) = mean(times(plain, EARLY_STEPS)), plain.finish()
         return {
@@ -117,7 +121,9 @@ def main():
     parser.add_argument("--steps", type=int, default=17, help="settled steps")
     arguments, results = parser.parse_args(), {}
     for job in arguments.jobs:
-        results[job] = measure(job, arguments.times_longer, arguments.steps, arguments.varying, arguments.budgets)
+        results[job] = measure(
+            job, arguments.times_longer, arguments.steps, arguments.varying, arguments.budgets
+        )
         for name, row in results[job].items():
             print(f"{job}, {name:<16}", row, flush=True)
     save("small_ops", results)

@@ -37,7 +37,7 @@ TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Store:
-    __slots__ = core_slots("is_limiting", "expects_to_fit", "unheld")
+    __slots__ = core_slots("is_limiting", "records_calls", "expects_to_fit", "unheld")
 
     def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, core: Core) -> None:
         self.core = core
@@ -50,8 +50,8 @@ class Store:
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
         self.counter = memoryview(bytearray(8)).cast("q")
         """Holds the clock where the native core can advance it without the GIL."""
-        self.expects_to_fit = False
-        """Whether the core may do without recording calls, and leave saved tensors with autograd."""
+        self.records_calls, self.expects_to_fit = True, False
+        """The native core does without calls if it may, and leaves saves with autograd if they fit."""
         self.unheld: list[weakref.ref[Saved]] = []
         """Those that it has left, oldest first."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
@@ -63,6 +63,7 @@ class Store:
 
     def hold_all(self) -> None:
         """Takes the saved tensors that were left with autograd, and all later ones. Any thread may."""
+        self.records_calls |= self.expects_to_fit
         self.expects_to_fit, unheld, self.unheld = False, self.unheld, []
         for age, reference in enumerate(reversed(unheld)):
             if (saved := reference()) and self.device.is_plain(saved.tensor):
@@ -211,6 +212,7 @@ class Store:
 
     def end_step(self) -> None:
         self.hold_all()
+        self.records_calls = True
         self._leaving = deque(map(weakref.ref, sorted(self.leaving(), key=lambda entry: entry.last_used)))
         self.in_use.end_step()
 

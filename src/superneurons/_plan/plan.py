@@ -68,6 +68,11 @@ class Plan:
             grouped.setdefault(instruction.tick, []).append(instruction)
         return grouped
 
+    @cached_property
+    def needs_calls(self) -> bool:
+        """Says whether it does more than copy, and so has to know how values were made."""
+        return any(verb not in (Verb.WRITE, Verb.FREE, Verb.FETCH) for _, verb, _ in self.instructions)
+
     def __str__(self) -> str:
         lines = ["tick  event        instructions"]
         for number, tick in enumerate(self.ticks):

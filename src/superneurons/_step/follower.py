@@ -58,7 +58,7 @@ class Follower:
         """Of this step's tensors against the trace's."""
         self.folding: object = None
         """The native core keeps its open segment here."""
-        self.bundled_bytes = self.bundled_saves = 0
+        self.bundled_bytes = self.bundled_saves = self._segments = 0
         self.bundle_bytes = bundles.bundle_bytes(0, 0)
 
     @property
@@ -96,12 +96,16 @@ class Follower:
             if abs(self.scale / scale - 1) >= SCALE_DRIFT:
                 self._follow_scale(kind, scale)
 
-    def on_bundle(self, saved: Saved, saves: int, largest_bytes: int) -> None:
-        saved.step, saved.number = self.token, len(self.saves) - len(self.saved) - 1
+    def on_bundle(self, saved: Saved, ended: tuple[int, int] | None) -> None:
+        """Numbers a bundle. A segment that isn't recorded has no bundle of sources, and skips that number."""
+        saved.step, saved.number = self.token, -2 * self._segments - (2 if ended else 1)
         self.saved[saved.number] = weakref.ref(saved, self.on_death)
-        self.bundled_saves += saves
         self.bundled_bytes += saved.tensor.nbytes
-        self.bundle_bytes = bundles.bundle_bytes(self.bundled_bytes, largest_bytes)
+        if ended:
+            saves, largest_bytes = ended
+            self._segments += 1
+            self.bundled_saves += saves
+            self.bundle_bytes = bundles.bundle_bytes(self.bundled_bytes, largest_bytes)
 
     def reach(self, saved: Saved, event: Event) -> None:
         """Carries out the plan up to this save or load, if the plan has a tick for it."""

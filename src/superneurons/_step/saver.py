@@ -45,16 +45,16 @@ class Saver:
             return saved
 
     def pack_bundle(
-        self, tensor: Tensor, call: Call | None, saves: int, largest_bytes: int, other_seconds: float
+        self, tensor: Tensor, call: Call | None, other_seconds: float, ended: tuple[int, int] | None
     ) -> Saved:
-        """Takes a bundle that stands for so many saves. Small ops outside its call took `other_seconds`."""
+        """Takes a bundle. The last one of a segment comes with the count and the largest of its saves."""
         saved = Saved(tensor, 0)
         with self.store.lock:
             version = self.store.tracker.track(tensor)
             version.op_name, version.call, version.result = SEGMENT.name, call, 0
             if call:
                 call.outputs.append(weakref.ref(version))
-            self.steps.on_bundle(saved, saves, largest_bytes, other_seconds)
+            self.steps.on_bundle(saved, other_seconds, ended)
         return saved
 
     def on_bundle_load(self, saved: Saved, folded_seconds: float) -> None:

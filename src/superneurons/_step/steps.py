@@ -119,11 +119,7 @@ class Steps:
                 recording.add_unseen_result(store.tracker.adopt(storage))
         elif follower.kind:
             saved.origin = follower.kind.origins[saved.number]
-        if store.expects_to_fit and not self._expects_to_fit(follower):
-            store.hold_all()
-        elif not saved.number and self._expects_to_fit(follower):
-            store.expects_to_fit = True
-            self.cut_recipes()  # While there is none, the core needn't look at writes.
+        self._spare_the_core(follower, is_first=not saved.number)
         entry = store.core.hold(store, saved)
         if self.encoder:
             entry.saves = [*(entry.saves or ()), weakref.ref(saved)]
@@ -136,12 +132,12 @@ class Steps:
         self.sees_every_save = bool(recording or self.encoder or must_guess)
         follower.reach(saved, Event.SAVE)
 
-    def on_bundle(self, saved: Saved, saves: int, largest_bytes: int, other_seconds: float) -> None:
+    def on_bundle(self, saved: Saved, other_seconds: float, ended: tuple[int, int] | None) -> None:
         store = self._store
         store.counter[0] += 1
         self.collect()
         if follower := self.follower:
-            follower.on_bundle(saved, saves, largest_bytes)
+            follower.on_bundle(saved, ended)
         entry = store.core.hold(store, saved)
         if recording := self.recording:
             recording.poll_releases(store.is_idle)
@@ -154,11 +150,18 @@ class Steps:
         if follower:
             follower.reach(saved, Event.SAVE)
 
-    def _expects_to_fit(self, follower: Follower) -> bool:
-        """Says whether a step's plan has nothing to do, and offloading could rescue it if that is wrong."""
-        if self.recording or self.encoder or not follower.kind or not follower.moves or follower.planned:
-            return False
-        return self._memory.tiers.could_take(int(follower.kind.saved_bytes * follower.scale))
+    def _spare_the_core(self, follower: Follower, *, is_first: bool) -> None:
+        """Has the core leave out what a step's plan doesn't need, if offloading could make up for that."""
+        store, kind, moves = self._store, follower.kind, follower.moves
+        plan = moves.planned.plan if moves and not self.recording and not self.encoder else None
+        if not (plan and kind and self._memory.tiers.could_take(int(kind.saved_bytes * follower.scale))):
+            plan = None
+        store.records_calls = not plan or plan.needs_calls or (store.records_calls and not is_first)
+        if store.expects_to_fit and (not plan or plan.instructions):
+            store.hold_all()
+        if is_first and plan and not store.records_calls:
+            store.expects_to_fit = not plan.instructions
+            self.cut_recipes()  # While there is none, the core needn't look at writes.
 
     def on_load(self, saved: Saved) -> None:
         self._store.counter[0] += 1

@@ -43,7 +43,8 @@ class Folding {
     auto member = loose_.of(storage);
     largest_bytes_ = std::max(largest_bytes_, storage.nbytes());
     saves_++;
-    if (size_t wanted_bytes = follower["bundle_bytes"_].integer(); loose_.added_bytes >= wanted_bytes)
+    if (size_t wanted_bytes = follower["bundle_bytes"_].integer();
+        loose_.added_bytes + largest_bytes_ > wanted_bytes)
       close_segment(store, saver, 2 * wanted_bytes);
     return member;
   }
@@ -83,8 +84,8 @@ class Folding {
     Members kept = loose_.take_idle(most_bytes), made = segment->claim(kept);
     std::erase_if(kept, [](const auto& member) { return member.use_count() == 1; });
     try {
-      if (!kept.empty()) bundle(store, saver, kept, nullptr);
-      if (!made.empty()) bundle(store, saver, made, std::move(segment));
+      if (!kept.empty()) bundle(store, saver, kept, nullptr, made.empty());
+      if (!made.empty()) bundle(store, saver, made, std::move(segment), true);
     } catch (const py::error_already_set& error) {
       // They stay where they are, and an op of the program's will report the shortage.
       if (!error.matches(package->budget_error.python())) throw;
@@ -92,7 +93,7 @@ class Folding {
   }
 
   void bundle(const Store& store, const Object& saver, const Members& members,
-              std::unique_ptr<Segment> segment) {
+              std::unique_ptr<Segment> segment, bool is_last) {
     std::vector<c10::Storage> parts;
     std::vector<size_t> offsets;
     for (const auto& member : members) parts.push_back(member->storage);
@@ -104,8 +105,9 @@ class Folding {
                                    segment->settings(), segment->take_inputs(store));
       call.set("arguments"_, capsule_for(std::move(segment), Segment::kName));
     }
-    Object saved = saver.call("pack_bundle"_, as_saved_tensor(storage), call, std::exchange(saves_, 0),
-                              largest_bytes_, call ? std::exchange(seconds, 0) : 0.0);
+    Object saved =
+        saver.call("pack_bundle"_, as_saved_tensor(storage), call, is_last ? std::exchange(seconds, 0) : 0.0,
+                   is_last ? new_tuple(std::exchange(saves_, 0), largest_bytes_) : Object());
     auto packed = share(new Packed{saver, saved});
     for (size_t index = 0; index < members.size(); index++)
       members[index]->replace({{}, packed, offsets[index], parts[index].nbytes()});

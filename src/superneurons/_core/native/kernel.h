@@ -20,7 +20,7 @@ struct Observer {
   c10::SmallVector<Object, 4> marks = python["marks"_].items();
   bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]};
   Slot recording{steps, "recording"_}, is_paging{pager, "is_active"_}, is_slicing{runner, "is_slicing"_};
-  Slot expects_to_fit{store.python, "expects_to_fit"_}, tier_failure{runner["tiers"_], "failure"_};
+  Slot records_calls{store.python, "records_calls"_}, tier_failure{runner["tiers"_], "failure"_};
   std::optional<Slot> overflows =
       runner["encoder"_] ? std::optional(Slot(runner["encoder"_], "overflows"_)) : std::nullopt;
   // These threads are known to have had their library readied for matrix products.
@@ -28,7 +28,7 @@ struct Observer {
 
   // With grad off, unseen code may be at work. Under a mode, the op may not be what really runs.
   bool may_replay(const Op& op) const {
-    return op.is_replayable && may_recompute && !expects_to_fit.is_set() && c10::GradMode::is_enabled() &&
+    return op.is_replayable && may_recompute && records_calls.is_set() && c10::GradMode::is_enabled() &&
            !c10::impl::TorchDispatchModeTLS::stack_len();
   }
 

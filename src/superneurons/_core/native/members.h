@@ -153,8 +153,7 @@ inline c10::Storage gather(const Store& store, const Object& runner, const std::
   for (const c10::Storage& part : parts)
     offsets.push_back(offsets.back() + LooseMembers::aligned(part.nbytes(), store.where));
   // Allocators reuse memory best among few sizes.
-  size_t unit = std::bit_floor(offsets.back() / 16 + 1),
-         size_bytes = (offsets.back() + unit - 1) / unit * unit;
+  size_t unit = std::bit_ceil(offsets.back() / 8), size_bytes = (offsets.back() + unit - 1) / unit * unit;
   c10::Storage bundle = storage_of(runner.call("allocate"_, size_bytes));
   std::vector<at::Tensor> targets, sources;
   for (size_t index = 0; index < parts.size(); index++) {
