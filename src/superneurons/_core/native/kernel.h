@@ -11,6 +11,7 @@
 namespace superneurons {
 
 constexpr DispatchKey kKey = DispatchKey::Fake;
+constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
 
 // Holds those parts of Python's observer that every op looks at.
 struct Observer {
@@ -332,9 +333,7 @@ class Observation {
 };
 
 inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
-  auto kernel = [&] {
-    handle.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), stack);
-  };
+  auto kernel = [&] { handle.redispatchBoxed(keys & kBelowKey, stack); };
   std::shared_ptr<const Observer> observer = Observer::current();
   const Op* op = observer ? ops->find(handle) : nullptr;
   if (!op) return kernel();  // The key stays on for the ops that this one calls.

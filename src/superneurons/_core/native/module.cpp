@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "hooks.h"
+#include "unboxed.h"
 
 namespace superneurons {
 
@@ -15,6 +16,7 @@ void listen(const Object& observer, const Object& pack_hook) {
     pthread_atfork([] { lists_mutex.lock(); }, [] { lists_mutex.unlock(); },
                    [] { Running::forget_other_threads(), lists_mutex.unlock(); });
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
+    register_commonest_ops(*new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__));
     take_over_hooks();
   }
   Observer::set_current(observer, pack_hook);

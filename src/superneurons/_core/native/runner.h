@@ -9,7 +9,8 @@ namespace superneurons {
 // Lists a kernel while it runs. The allocator may ask for room meanwhile, and its operands must then stay.
 class Running {
  public:
-  explicit Running(Arguments arguments) : arguments_(arguments) {
+  explicit Running(Arguments arguments, c10::ArrayRef<const at::Tensor*> unboxed = {})
+      : arguments_(arguments), unboxed_(unboxed) {
     std::lock_guard lock(lists_mutex);
     all_.push_back(this);
   }
@@ -21,7 +22,11 @@ class Running {
   static Tensors operands() {
     std::lock_guard lock(lists_mutex);
     Tensors found;
-    for (const Running* each : all_) found.append(tensors_in(each->arguments_));
+    for (const Running* each : all_) {
+      found.append(tensors_in(each->arguments_));
+      for (const at::Tensor* tensor : each->unboxed_)
+        if (tensor) add_tensors(*tensor, found);
+    }
     return found;
   }
 
@@ -36,6 +41,7 @@ class Running {
 
  private:
   Arguments arguments_;
+  c10::ArrayRef<const at::Tensor*> unboxed_;
   std::thread::id thread_ = std::this_thread::get_id();
   static inline auto& all_ = *new std::vector<const Running*>;
 };
