@@ -29,8 +29,7 @@ from superneurons._memory.paging import pager
 from superneurons._ops.costs import OpCost
 from superneurons._plan.link import Link
 from superneurons._run import Run
-from superneurons._step import known_steps as known_steps
-from superneurons._step import observer, recorder, weights
+from superneurons._step import bundles, known_steps, observer, recorder, weights
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling import jobs
@@ -166,7 +165,9 @@ def squeezed_run(
     device=None,
     exact=True,
     tolerance=0,
+    folds=False,
 ):
+    """With `folds`, small ops are folded from a step's second save on. Otherwise none are, though all are small."""
     device = (
         device
         or {
@@ -184,7 +185,8 @@ def squeezed_run(
     mover = device.make_mover(tiers.members) if "page" in techniques else None
     if isinstance(mover, str):
         pytest.skip(mover)
-    engine = Engine(device, tiers, techniques, mover, exact, tolerance)
+    with mock.patch.object(bundles, "STREAK_SAVES", int(folds)):
+        engine = Engine(device, tiers, techniques, mover, exact, tolerance)
     device.memory, device.entries_bytes = engine.memory, room_bytes
     return Run(engine, AMPLE)
 
@@ -201,6 +203,10 @@ def evicting_any_size():
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
     ):
         yield
+
+
+def bundling(size_bytes):
+    return mock.patch.object(bundles, "bundle_bytes", return_value=size_bytes)
 
 
 @contextlib.contextmanager

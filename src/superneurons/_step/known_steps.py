@@ -74,7 +74,8 @@ class Planned:
         """Gives the ticks of saves and of loads, by the save's number."""
         ticks: dict[Event, dict[int, int]] = {event: {} for event in Event}
         for number, tick in enumerate(self.plan.ticks):
-            ticks[tick.event][tick.save] = number
+            # A step may lack a segment's bundle of sources, so the other bundle has the ticks of both.
+            ticks[tick.event][tick.save if tick.save >= 0 else tick.save // 2 * 2] = number
         return ticks
 
     @cached_property
