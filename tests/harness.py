@@ -167,7 +167,7 @@ def squeezed_run(
     tolerance=0,
     folds=False,
 ):
-    """With `folds`, small ops are folded from a step's second save on. Otherwise none are, though all are small."""
+    """With `folds`, small ops are folded from the second save on. Otherwise none are."""
     device = (
         device
         or {
@@ -203,6 +203,15 @@ def evicting_any_size():
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
     ):
         yield
+
+
+@contextlib.contextmanager
+def outside(run):
+    run.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        run.__enter__()
 
 
 def bundling(size_bytes):

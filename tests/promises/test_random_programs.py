@@ -16,6 +16,7 @@ from harness import (
     RECOMPUTE,
     differences,
     observe,
+    outside,
     settled_at_once,
     slicing,
     squeezed_run,
@@ -83,7 +84,7 @@ def test_leaving_and_entering_again_at_any_point_with_edits_in_between(first_see
         expected = observe(Program(seed, contextlib.nullcontext), device=device)
         try:
             with _slicing_if(run, not is_fingerprinted and seed % 5 < 2):
-                actual = observe(Program(seed, partial(_outside, run)), run, device)
+                actual = observe(Program(seed, partial(outside, run)), run, device)
             assert differences(expected, actual) == []
         except Exception as error:
             if not (is_fingerprinted and "modified after leaving the budget" in str(error)):
@@ -101,12 +102,3 @@ def _slicing_if(run, is_wanted):
     if is_wanted:
         return slicing(run, least_bytes=4 * SIDE * SIDE, slice_bytes=SIDE * SIDE)
     return contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _outside(run):
-    run.__exit__(None, None, None)
-    try:
-        yield
-    finally:
-        run.__enter__()

@@ -3,7 +3,7 @@
 Ops tagged pointwise are allowed too. A name stands for all its overloads and for its in-place form.
 tests/promises/test_operator_sweep.py checks the list against PyTorch's own samples. Left out on purpose:
 `index_add`, `scatter_add`, `index_put` and `cumsum`, which vary on CUDA and carry no tag that says so,
-and fused RNN kernels, which return opaque state.
+and the RNN kernels for whole sequences, which return opaque state.
 """
 
 
@@ -74,5 +74,6 @@ REPLAYABLE = (
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
         upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+        _thnn_fused_gru_cell _thnn_fused_lstm_cell
     """)
 )
