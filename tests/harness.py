@@ -29,7 +29,7 @@ from superneurons._memory.paging import pager
 from superneurons._ops.costs import OpCost
 from superneurons._plan.link import Link
 from superneurons._run import Run
-from superneurons._step import bundles, known_steps, observer, recorder, weights
+from superneurons._step import bundles, known_steps, observer, weights
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling import jobs
@@ -167,7 +167,7 @@ def squeezed_run(
     tolerance=0,
     folds=False,
 ):
-    """With `folds`, small ops are folded from the second save on. Otherwise none are."""
+    """With `folds`, small ops are folded at once, and small state is bundled. Otherwise neither is."""
     device = (
         device
         or {
@@ -185,7 +185,12 @@ def squeezed_run(
     mover = device.make_mover(tiers.members) if "page" in techniques else None
     if isinstance(mover, str):
         pytest.skip(mover)
-    with mock.patch.object(bundles, "STREAK_SAVES", int(folds)):
+    with (
+        mock.patch.object(bundles, "STREAK_SAVES", int(folds)),
+        mock.patch.multiple(
+            table, MOST_BUNDLED_BYTES=table.MOST_BUNDLED_BYTES if folds else 4095, MIN_PAGE_BYTES=4096
+        ),
+    ):
         engine = Engine(device, tiers, techniques, mover, exact, tolerance)
     device.memory, device.entries_bytes = engine.memory, room_bytes
     return Run(engine, AMPLE)
@@ -199,7 +204,6 @@ def evicting_any_size():
         mock.patch.object(table, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(observer, "MIN_PAGE_BYTES", 4096),
-        mock.patch.object(recorder, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
     ):
         yield

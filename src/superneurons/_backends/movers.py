@@ -50,6 +50,9 @@ class Mover(ABC):
     If not, the store has to see every write.
     """
 
+    makes_bundles = False
+    """It says whether it takes a `StateBundle` as a storage."""
+
     @abstractmethod
     def can_page(self, storage: UntypedStorage) -> bool: ...
 

@@ -20,15 +20,16 @@ from torch import UntypedStorage
 
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Copy, Mover
+from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError
 from superneurons._base.slots import core_slots
-from superneurons._base.tally import Tally
+from superneurons._base.tally import Origin, Tally
 from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
 from superneurons._memory.in_use import InUse
 from superneurons._memory.paging import pages
-from superneurons._memory.records import Entry, Location, Saved
+from superneurons._memory.records import UNKNOWN_ORIGIN, Entry, Location, Saved
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
@@ -44,7 +45,7 @@ class Store:
         self.device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
         self.lock = threading.RLock()
         """Guards all of the memory's parts. It is free while kernels run, as their threads may evict."""
-        self.tracker, self.table = Tracker(), Table(device)
+        self.tracker, self.table = Tracker(), Table(device, makes_bundles=bool(mover and mover.makes_bundles))
         self.in_use = InUse(self.table, core)
         self.is_limiting = False
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
@@ -329,17 +330,22 @@ class Store:
             self._tiers.ran_out = True
             return None
         self._count_written(size_bytes)
-        self._put_away(self.table.page_of(allocation[0]), allocation[1])
+        self._put_away(allocation[0], UNKNOWN_ORIGIN, allocation[1])
         return allocation[0]
 
     def hand_over(self, storage: UntypedStorage, heir: UntypedStorage) -> None:
         """Passes a storage's copy on to the one that is about to take over its address."""
-        if (page := pages.find(storage)) and page.is_away and (copy := page.copy):
-            self._put_away(self.table.page_of(heir, page.version.origin), copy)
-            page.location, page.copy, page.spill = Location.DEVICE, None, None
-            copy.rebind(heir)
+        if not (page := pages.find(storage)) or not page.is_away or not (copy := page.copy):
+            return
+        if isinstance(bundle := page.version.live_storage(), StateBundle):
+            pages.add_to_bundle(heir, page, bundle)
+            return
+        self._put_away(heir, page.version.origin, copy)
+        page.location, page.copy, page.spill = Location.DEVICE, None, None
+        copy.rebind(heir)
 
-    def _put_away(self, page: Entry, copy: Copy) -> None:
+    def _put_away(self, storage: UntypedStorage, origin: Origin, copy: Copy) -> None:
+        page = self.table.page_of(storage, origin, may_bundle=False)
         page.location, page.copy, page.spill = Location.TIER, copy, copy.spill
         page.size_bytes = copy.size_bytes
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
+from superneurons._backends.state_bundle import BUNDLE_BYTES, MOST_BUNDLED_BYTES, StateBundle
 from superneurons._base.tally import Origin
 from superneurons._memory.paging import pages
 from superneurons._memory.records import UNKNOWN_ORIGIN, Entry, Location, Version
@@ -16,8 +17,11 @@ from superneurons._plan.step import MIN_PAGE_BYTES
 class Table:
     """Holds its entries weakly. A finalizer may run anywhere, so a death is only queued."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, *, makes_bundles: bool) -> None:
         self._device = device
+        self.least_lone_bytes = MOST_BUNDLED_BYTES + 1 if makes_bundles else MIN_PAGE_BYTES
+        """Smaller state is paged in bundles, if at all, and so isn't in any plan."""
+        self._open_bundle: Entry | None = None
         self.activations: dict[weakref.ref[Entry], Version] = {}
         self.page_references: dict[weakref.ref[Entry], None] = {}
         self.maybe_resident: dict[weakref.ref[Entry], None] = {}
@@ -33,11 +37,24 @@ class Table:
             self.activations[reference] = version
         return entry
 
-    def page_of(self, storage: UntypedStorage, origin: Origin = UNKNOWN_ORIGIN) -> Entry:
+    def page_of(
+        self, storage: UntypedStorage, origin: Origin = UNKNOWN_ORIGIN, *, may_bundle: bool = True
+    ) -> Entry:
         if (page := pages.find(storage)) is None:
-            page = pages.add(storage, origin)
+            is_small = MIN_PAGE_BYTES <= storage.nbytes() < self.least_lone_bytes and storage.resizable()
+            page = self._bundle_for(storage) if is_small and may_bundle else pages.add(storage, origin)
         if weakref.ref(page) not in self.page_references:  # Another run's report may have made it.
             self.page_references[self._watch(page)] = None
+        return page
+
+    def _bundle_for(self, storage: UntypedStorage) -> Entry:
+        """Puts storages together in the order in which they are met, which is mostly that of their uses."""
+        page = self._open_bundle
+        bundle = page.version.live_storage() if page else None
+        is_full = page and page.version.size_bytes + storage.nbytes() > BUNDLE_BYTES
+        if not page or not isinstance(bundle, StateBundle) or is_full or page.spill or page.is_fixed:
+            page = self._open_bundle = pages.add(bundle := StateBundle(), Origin("(small tensors)", ""))
+        pages.add_to_bundle(storage, page, bundle)
         return page
 
     def pages_of(self, tensors: Iterable[Tensor], origin: Origin = UNKNOWN_ORIGIN) -> list[Entry]:

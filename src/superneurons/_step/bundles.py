@@ -18,7 +18,7 @@ SMALL_BYTES = 256 << 10
 STREAK_SAVES = 128
 """Folding begins when a step's saves of small tensors are so far ahead, and ends when that lead is gone."""
 LARGE_SAVE_WORTH = 8
-"""The first save of a large tensor, or of a weight that could be paged, takes this much off the lead."""
+"""The first save of a large tensor, or of a weight that a plan could page, takes this much off the lead."""
 LEAST_BUNDLE_BYTES = 1 << 20
 
 SEGMENT = Op(torch.ops.aten.cat.default)

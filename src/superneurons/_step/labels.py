@@ -22,6 +22,8 @@ def label_state(store: Store, tally: Tally, optimizer: Optimizer) -> None:
 def _label(store: Store, tally: Tally, tensor: Tensor, origin: Origin) -> None:
     totals = tally.paged_out_bytes
     for page in store.table.pages_of([tensor]):
+        if page.version.live_storage() is not tensor.untyped_storage():
+            continue  # A bundle has parts of many weights.
         # It may have been paged before its part was known.
         version = page.version
         size_bytes = min(page.paged_out_bytes, totals[version.origin])

@@ -10,7 +10,6 @@ from superneurons._base.tally import Origin, Place
 from superneurons._memory.codecs.packing import Packing
 from superneurons._memory.records import Entry, Name, Version
 from superneurons._ops.costs import OpCost
-from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._plan.trace import Encodable, Event, Tick, Value
 from superneurons._step.bundles import SEGMENT
 
@@ -29,9 +28,11 @@ class _RecordedOp(NamedTuple):
 class Recording:
     """Holds nothing but numbers and weak references, so it keeps no tensor alive."""
 
-    def __init__(self, packing_bytes_per_second: float, *, is_update: bool = False) -> None:
+    def __init__(
+        self, packing_bytes_per_second: float, least_state_bytes: int, *, is_update: bool = False
+    ) -> None:
         self._packing_bytes_per_second = packing_bytes_per_second
-        self.is_update = is_update
+        self._least_state_bytes, self.is_update = least_state_bytes, is_update
         self._number = next(_numbers)
         self.rows: list[_RecordedOp] = []
         self.ticks: list[Tick] = []
@@ -58,7 +59,7 @@ class Recording:
     def _index(self, version: Version) -> int:
         if version.step != self._number:
             version.step, version.index_in_step = self._number, len(self.sizes)
-            if version.size_bytes >= MIN_PAGE_BYTES and (name := version.named()):
+            if version.size_bytes >= self._least_state_bytes and (name := version.named()):
                 self._names[len(self.sizes)] = name
             self.sizes.append(version.size_bytes)
             self.origins.append(version.origin)

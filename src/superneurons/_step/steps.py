@@ -211,7 +211,8 @@ class Steps:
         return self.follower
 
     def _begin_recording(self, most_rows: int, *, is_update: bool) -> None:
-        self.recording = Recording(self._memory.device.guess_bytes_per_second, is_update=is_update)
+        bytes_per_second = self._memory.device.guess_bytes_per_second
+        self.recording = Recording(bytes_per_second, self._store.table.least_lone_bytes, is_update=is_update)
         self._most_rows = most_rows
         if self._memory.device.runs_on_host:
             self._memory.device.costs.time_again()

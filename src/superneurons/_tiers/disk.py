@@ -26,7 +26,7 @@ _LATENCY_SECONDS = 200e-6
 _DIRECT_CHUNK_BYTES = 16 * MIB
 
 
-def _checksum_of(data: memoryview, offset: int) -> int:
+def checksum_of(data: memoryview, offset: int) -> int:
     """Adds up the hashes of the blocks of a copy from `offset` on, so that a block can be rewritten alone."""
     total = 0
     for at in range(0, len(data), CHECKSUM_BLOCK_BYTES):
@@ -166,7 +166,7 @@ def _write(copies: list[_DiskCopy], staging: memoryview) -> None:
         for (spill, window), offset, data, is_staged in chunks:
             if is_staged:
                 window.read(offset, data)
-            checksums[spill] += _checksum_of(data, offset)
+            checksums[spill] += checksum_of(data, offset)
         spill.file.write(buffer, file_offset)
     for spill, _ in copies:
         spill.checksum = checksums[spill] % 2**64
@@ -178,7 +178,7 @@ def _read(copies: list[_DiskCopy], staging: memoryview) -> None:
     for file_offset, buffer, chunks in _requests(copies, staging):
         file.read(buffer, file_offset)
         for (spill, window), offset, data, is_staged in chunks:
-            checksums[spill] += _checksum_of(data, offset)
+            checksums[spill] += checksum_of(data, offset)
             if is_staged:
                 window.write(offset, data)
     if any(checksums[spill] % 2**64 != spill.checksum for spill, _ in copies):

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import mmap
 import os
 from dataclasses import dataclass
@@ -15,10 +14,12 @@ import torch
 import xxhash
 from torch import UntypedStorage
 
-from superneurons._backends import storage_impl
 from superneurons._backends.cpu import _pool
+from superneurons._backends.cpu.bundle_copies import BundleCopy
 from superneurons._backends.cpu.file_mappings import FileMappings
+from superneurons._backends.cpu.ranges import Range, is_block, is_pytorchs, tokens
 from superneurons._backends.movers import Copy, Mover
+from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier
 from superneurons._tiers.failures import explain_failure
@@ -26,7 +27,6 @@ from superneurons._tiers.ranges import ALIGNMENT, aligned
 from superneurons._tiers.spill_file import SpillFile
 
 _PRESENT_BIT = 63
-_tokens = itertools.count()
 
 
 @cache
@@ -45,37 +45,10 @@ def why_unsupported() -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class _Range:
-    """This is the range of a storage's whole pages."""
-
-    owner: int
-    storage_bytes: int
-    start: int
-    size_bytes: int
-    is_borrowed: bool
-
-    @classmethod
-    def of(cls, storage: UntypedStorage) -> "_Range":
-        owner, storage_bytes = private.address_of(storage), storage.nbytes()
-        start, is_block = aligned(owner), _is_block(storage)
-        size_bytes = (
-            aligned(storage_bytes) if is_block else (owner + storage_bytes - start) // ALIGNMENT * ALIGNMENT
-        )
-        return cls(owner, storage_bytes, start, size_bytes, not is_block and not _is_pytorchs(storage))
-
-    @property
-    def end(self) -> int:
-        return self.start + self.size_bytes
-
-    def is_of(self, storage: UntypedStorage) -> bool:
-        return (private.address_of(storage), storage.nbytes()) == (self.owner, self.storage_bytes)
-
-
-@dataclass(frozen=True, slots=True)
 class _Overlay:
     """An overlay is a piece of a spill file that was mapped over borrowed memory."""
 
-    pages: _Range
+    pages: Range
     token: int
     file: tuple[bytes, bytes]
     base: int
@@ -91,7 +64,7 @@ class _Overlays:
         self._by_owner: dict[int, _Overlay] = {}
         self._files: WeakKeyDictionary[SpillFile, tuple[bytes, bytes]] = WeakKeyDictionary()
 
-    def add(self, pages: _Range, token: int, file: SpillFile, offset: int) -> None:
+    def add(self, pages: Range, token: int, file: SpillFile, offset: int) -> None:
         # One that can't be told from other mappings is never forgotten, which is safe.
         with contextlib.suppress(OSError):
             if file not in self._files and (mapping := FileMappings().at(pages.start)):
@@ -120,7 +93,7 @@ class _FileCopy:
     takes_memory_when_used: ClassVar[bool] = True
 
     spill: DiskSpill
-    pages: _Range
+    pages: Range
     token: int
 
     @property
@@ -198,17 +171,19 @@ class _UnownedWindow:
 
 
 class FileMover(Mover):
-    notices_writes = True
+    notices_writes = makes_bundles = True
 
     def __init__(self, tier: DiskTier) -> None:
         self._tier = tier
 
     def can_page(self, storage: UntypedStorage) -> bool:
+        if isinstance(storage, StateBundle):
+            return any(map(self.can_page, storage.members()))
         if storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned()):
             return False
         has_a_whole_page = storage.nbytes() >= 2 * ALIGNMENT
-        return _is_block(storage) or (
-            has_a_whole_page and (_is_pytorchs(storage) or _is_in_private_file(storage))
+        return is_block(storage) or (
+            has_a_whole_page and (is_pytorchs(storage) or _is_in_private_file(storage))
         )
 
     def is_resident(self, storage: UntypedStorage) -> bool:
@@ -222,9 +197,11 @@ class FileMover(Mover):
         return 2 * sum(entry >> _PRESENT_BIT for entry in entries) >= len(entries)
 
     def start_copy(self, storage: UntypedStorage) -> Copy | None:
-        pages = _Range.of(storage)
+        if isinstance(storage, StateBundle):
+            return BundleCopy.start(self._tier, list(filter(self.can_page, storage.members())))
+        pages = Range.of(storage)
         spill = self._tier.store_from(_UnownedWindow(pages.start), pages.size_bytes)
-        return _FileCopy(spill, pages, next(_tokens)) if spill else None
+        return _FileCopy(spill, pages, next(tokens)) if spill else None
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
         """Allocates untouched memory and pages it out.
@@ -243,7 +220,7 @@ def _is_in_private_file(storage: UntypedStorage) -> bool:
 
     Nothing but unmapping ever reuses such addresses.
     """
-    pages = _Range.of(storage)
+    pages = Range.of(storage)
     try:
         mappings = _overlays.forget_unmapped()
     except OSError as error:
@@ -252,12 +229,3 @@ def _is_in_private_file(storage: UntypedStorage) -> bool:
     return mappings.is_in_private_file(pages.start, pages.end) and not _pool.overlaps_another(
         pages.owner, pages.start, pages.size_bytes
     )
-
-
-def _is_pytorchs(storage: UntypedStorage) -> bool:
-    """Returns whether PyTorch allocated a storage, so that the pool sees it being freed."""
-    return storage.resizable() or storage_impl.is_from_cpu_allocator(storage)
-
-
-def _is_block(storage: UntypedStorage) -> bool:
-    return _pool.block_size(private.address_of(storage)) == aligned(storage.nbytes())

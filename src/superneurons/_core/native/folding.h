@@ -27,9 +27,9 @@ class Folding {
   double seconds = 0;
 
   // A step of large tensors, or one that goes through many weights, is better planned op by op.
-  void count_save(const at::Tensor& tensor, bool is_weight, int64_t streak_saves) {
+  void count_save(const Store& store, const at::Tensor& tensor, bool is_weight, int64_t streak_saves) {
     size_t size_bytes = tensor.storage().nbytes();
-    bool is_large = is_weight ? size_bytes >= package->min_page_bytes : !is_small(size_bytes);
+    bool is_large = is_weight ? size_bytes >= store.least_lone_bytes : !is_small(size_bytes);
     bool is_new = is_large && !large_.find(tensor.storage());
     if (is_new) large_[tensor.storage()] = {};
     streak_ = std::clamp<int64_t>(streak_ + (is_new ? -package->large_save_worth : 1), 0, streak_saves);

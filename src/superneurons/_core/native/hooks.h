@@ -34,7 +34,7 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     if (is_plain && follower && steps["streak_saves"_] && !was_abandoned(follower) && store->is_on_main()) {
       if (follower["folding"_].is_none()) follower.set("folding"_, capsule_for(std::make_unique<Folding>()));
       Folding::in(capsule = follower["folding"_])
-          ->count_save(tensor, is_weight, steps["streak_saves"_].integer());
+          ->count_save(*store, tensor, is_weight, steps["streak_saves"_].integer());
     }
     version_ = tensor._version();
     if (is_weight) return void(held_ = tensor);

@@ -123,7 +123,7 @@ class Observation {
   }
 
   void list_for_paging() const {
-    if (Object follower = steps_["follower"_]; follower && follower["moves"_]) return;
+    if (Object follower = steps_["follower"_]; follower && follower["moves"_] && !is_folded_) return;
     Object large = new_list();
     for (const at::Tensor& tensor : results())
       if (store_.is_plain(tensor) && tensor.storage().nbytes() >= package->table["MIN_PAGE_BYTES"_].real())

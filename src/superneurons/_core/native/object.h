@@ -238,7 +238,6 @@ struct Package {
   uint64_t kernel_excluded_bits = torch_private["KERNEL_EXCLUDED_BITS"_].integer();
   int64_t in_place = records["IN_PLACE"_].integer();
   int64_t small_source_bytes = import("superneurons._plan.step")["SMALL_SOURCE_BYTES"_].integer();
-  size_t min_page_bytes = import("superneurons._plan.step")["MIN_PAGE_BYTES"_].integer();
   size_t small_bytes = bundles["SMALL_BYTES"_].integer();
   int64_t large_save_worth = bundles["LARGE_SAVE_WORTH"_].integer();
   size_t max_recipe_ops = import("superneurons._plan.step")["MAX_RECIPE_OPS"_].integer();

@@ -22,6 +22,7 @@ struct Store {
   Object counter = python["counter"_];
   std::atomic<int64_t>& clock =
       *reinterpret_cast<std::atomic<int64_t>*>(PyByteArray_AS_STRING(counter["obj"_].ptr()));
+  size_t least_lone_bytes = table["least_lone_bytes"_].integer();
   bool calls_back{device["calls_back"_]};
   Slot is_default_main{streams, "is_default_main"_}, has_side_streams{streams, "has_side_streams"_};
   c10::Device where = reinterpret_cast<THPDevice*>(device["torch_device"_].ptr())->device;

@@ -6,12 +6,14 @@ import weakref
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.movers import Copy
+from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.tally import Origin
 from superneurons._memory.paging.loans import Loans
 from superneurons._memory.records import Entry, Location, Version
 
 by_identity: dict[int, Entry] = {}
+_memberships: dict[int, StateBundle] = {}
 _orphans: list[Copy] = []
 """These are mapped over memory that outlived a storage which borrowed it."""
 _new_orphans: list[Copy] = []
@@ -20,7 +22,8 @@ _new_orphans: list[Copy] = []
 
 def find(storage: UntypedStorage) -> Entry | None:
     page = by_identity.get(private.identity_of(storage))
-    return page if page and page.version.live_storage() is storage else None
+    # An item goes when its storage dies, but the storage of a page may be a bundle that this one is in.
+    return page if page and page.version.live_storage() is not None else None
 
 
 def known_pages(tensors: list[Tensor]) -> list[Entry]:
@@ -40,7 +43,7 @@ def is_out(storage: UntypedStorage) -> bool:
 
 
 def everything() -> list[Entry]:
-    return list(by_identity.values())
+    return list(dict.fromkeys(list(by_identity.values())))
 
 
 def add(storage: UntypedStorage, origin: Origin) -> Entry:
@@ -60,6 +63,22 @@ def add(storage: UntypedStorage, origin: Origin) -> Entry:
     version = Version(size_bytes, reference, origin.op, origin.module, owns_memory=storage.resizable())
     page = pages[identity] = Entry(version, size_bytes, is_state=True)
     return page
+
+
+def add_to_bundle(storage: UntypedStorage, page: Entry, bundle: StateBundle) -> None:
+    """Makes a bundle's page that of a storage too. The members keep their bundle alive."""
+    identity, size_bytes = private.identity_of(storage), storage.nbytes()
+    pages, memberships = by_identity, _memberships
+
+    def on_death(_: object) -> None:
+        pages.pop(identity, None)
+        memberships.pop(identity, None)
+        del bundle.references[identity]
+        page.version.size_bytes -= size_bytes
+
+    bundle.references[identity] = weakref.ref(storage, on_death)
+    pages[identity], _memberships[identity] = page, bundle
+    page.size_bytes = page.version.size_bytes = page.version.size_bytes + size_bytes
 
 
 def release_unused_copies() -> None:

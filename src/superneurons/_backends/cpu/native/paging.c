@@ -135,7 +135,7 @@ int64_t paging_written_bytes(void *owner, uint64_t token) {
 
 /* Other threads go on reading a guarded range, so new pages are filled before they take its place. */
 static bool replace_with_copy(char *start, size_t size, const char *source) {
-    char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (copy == MAP_FAILED) return false;
     memcpy(copy, source, size);
     if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED) return true;
