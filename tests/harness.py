@@ -25,7 +25,7 @@ from superneurons._base import host_speed
 from superneurons._core.selection import load_core
 from superneurons._engine.engine import Engine
 from superneurons._memory import reclaimer, table, victims
-from superneurons._memory.paging import pager
+from superneurons._memory.paging import pager, pages
 from superneurons._ops.costs import OpCost
 from superneurons._plan.link import Link
 from superneurons._run import Run
@@ -143,6 +143,9 @@ def _squeezed_pool():
         def _evict_and_refuse_lines(self):
             return 0, AMPLE
 
+        def margin_bytes(self, budget_bytes):
+            return 0  # Within it, a request is let through for a while after one that found no victim.
+
     return SqueezedPool()
 
 
@@ -216,6 +219,13 @@ def outside(run):
         yield
     finally:
         run.__enter__()
+
+
+def page_out(run, *tensors):
+    with run._engine.memory.lock:
+        while run._engine.memory.reclaimer.free_some(AMPLE):
+            pass
+    assert all(pages.is_out(tensor.untyped_storage()) for tensor in tensors)
 
 
 def bundling(size_bytes):

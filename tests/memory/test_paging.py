@@ -15,7 +15,7 @@ import pytest
 import torch
 from disk_faults import files_limited_to, flip_one_bit, spill_path
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes, warm_math_library
-from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_cuda, needs_paging, squeezed_run
+from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_cuda, needs_paging, page_out, squeezed_run
 from programs import mlp, train
 from torch import nn
 
@@ -25,13 +25,6 @@ from superneurons._memory.paging import pages
 from superneurons._variants import splitting
 
 pytestmark = needs_paging
-
-
-def page_out(run, *tensors):
-    with run._engine.memory.lock:
-        while run._engine.memory.reclaimer.free_some(AMPLE):
-            pass
-    assert all(pages.is_out(tensor.untyped_storage()) for tensor in tensors)
 
 
 def saved_and_loaded(tensor):

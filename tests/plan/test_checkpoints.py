@@ -102,7 +102,7 @@ class Call(SimpleNamespace):
 
 
 def checkpoints():
-    return Checkpoints(SimpleNamespace(table=Table(None), clock=0))
+    return Checkpoints(SimpleNamespace(table=Table(None, makes_bundles=False), clock=0))
 
 
 def made_from(*inputs, size_bytes=MB, storage=None):
@@ -117,7 +117,7 @@ def test_a_path_is_followed_only_as_far_as_the_step_is_like_its_trace():
     saved.entry = Entry(made_from(weight, weight, made_from(gone, stream)), MB)
 
     def follow(*path):
-        return checkpoints().follow(path, [weakref.ref(saved)])
+        return checkpoints().follow(path, {0: weakref.ref(saved)})
 
     assert follow(0, 1, 1) is stream
     assert [follow(1, 1, 1), follow(0, 2), follow(0, 0), follow(0, 0, 0), follow(0, 1, 0)] == [None] * 5

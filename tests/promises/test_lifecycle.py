@@ -189,7 +189,8 @@ def test_views_of_one_storage_are_spilled_once():
     assert run.report().offloaded_bytes == inputs.nbytes
 
 
-def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion():
+def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion(monkeypatch):
+    monkeypatch.setattr("superneurons._step.bundles.STREAK_SAVES", 0)
     run = superneurons.budget(device="cpu", techniques=RECOMPUTE)
 
     def program():
