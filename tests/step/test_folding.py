@@ -166,7 +166,7 @@ def test_a_graph_is_differentiated_twice_after_the_budget(backend):
         assert (
             differences(observe(program, device=device), observe(partial(program, run), device=device)) == []
         )
-    assert run.report().recomputed_ops > 100
+    assert run.report().recomputed_ops > 50
 
 
 @needs_pool

@@ -19,7 +19,8 @@ class Table:
 
     def __init__(self, device: Device, *, makes_bundles: bool) -> None:
         self._device = device
-        self.least_lone_bytes = MOST_BUNDLED_BYTES + 1 if makes_bundles else MIN_PAGE_BYTES
+        self._bundled_sizes = range(MIN_PAGE_BYTES, MOST_BUNDLED_BYTES + 1 if makes_bundles else 0)
+        self.least_lone_bytes = max(MIN_PAGE_BYTES, self._bundled_sizes.stop)
         """Smaller state is paged in bundles, if at all, and so isn't in any plan."""
         self._open_bundle: Entry | None = None
         self.activations: dict[weakref.ref[Entry], Version] = {}
@@ -41,7 +42,7 @@ class Table:
         self, storage: UntypedStorage, origin: Origin = UNKNOWN_ORIGIN, *, may_bundle: bool = True
     ) -> Entry:
         if (page := pages.find(storage)) is None:
-            is_small = MIN_PAGE_BYTES <= storage.nbytes() < self.least_lone_bytes and storage.resizable()
+            is_small = storage.nbytes() in self._bundled_sizes and storage.resizable()
             page = self._bundle_for(storage) if is_small and may_bundle else pages.add(storage, origin)
         if weakref.ref(page) not in self.page_references:  # Another run's report may have made it.
             self.page_references[self._watch(page)] = None
