@@ -17,3 +17,9 @@ def collect_rarely() -> ExitStack:
     stack.callback(gc.set_threshold, young, *older)
     gc.set_threshold(young and young + _OUR_OBJECTS)
     return stack
+
+
+def collect_now() -> None:
+    """Collects the whole heap, which what was just learned would otherwise bring about in a settled step."""
+    if gc.isenabled():
+        gc.collect()

@@ -62,6 +62,9 @@ class Core(Protocol):
     def hold(self, store: "Store", saved: Saved) -> Entry:
         """Swaps a saved tensor for an entry of the store, and for its layout and version counter."""
 
+    def hold_all(self, store: "Store", /) -> None:
+        """Holds what the core has left with autograd, as it may while the store `expects_to_fit`."""
+
     def view(self, saved: Saved, storage: UntypedStorage, is_only_read: bool) -> Tensor:
         """Returns a saved tensor over its restored storage. Torch functions must be off."""
 

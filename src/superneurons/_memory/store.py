@@ -29,7 +29,7 @@ from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
 from superneurons._memory.in_use import InUse
 from superneurons._memory.paging import pages
-from superneurons._memory.records import UNKNOWN_ORIGIN, Entry, Location, Saved
+from superneurons._memory.records import UNKNOWN_ORIGIN, Entry, Location
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
 from superneurons._tiers.tiers import Tiers
@@ -38,7 +38,7 @@ TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Store:
-    __slots__ = core_slots("is_limiting", "records_calls", "expects_to_fit", "unheld")
+    __slots__ = core_slots("is_limiting", "records_calls", "expects_to_fit")
 
     def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, core: Core) -> None:
         self.core = core
@@ -53,8 +53,6 @@ class Store:
         """Holds the clock where the native core can advance it without the GIL."""
         self.records_calls, self.expects_to_fit = True, False
         """The native core does without calls if it may, and leaves saves with autograd if they fit."""
-        self.unheld: list[weakref.ref[Saved]] = []
-        """Those that it has left, oldest first."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
 
     @property
@@ -64,11 +62,9 @@ class Store:
 
     def hold_all(self) -> None:
         """Takes the saved tensors that were left with autograd, and all later ones. Any thread may."""
-        self.records_calls |= self.expects_to_fit
-        self.expects_to_fit, unheld, self.unheld = False, self.unheld, []
-        for age, reference in enumerate(reversed(unheld)):
-            if (saved := reference()) and self.device.is_plain(saved.tensor):
-                self.core.hold(self, saved).last_used = self.clock - age
+        if self.expects_to_fit:
+            self.expects_to_fit, self.records_calls = False, True
+            self.core.hold_all(self)
 
     def is_idle(self, entry: Entry) -> bool:
         """Returns whether letting go of an entry's storage would free memory."""

@@ -80,7 +80,6 @@ class Saver:
 
     def unpack(self, saved: Saved) -> Tensor:
         with private.no_torch_function():
-            # The tensor is read first, since another thread may hand it to the store at any time.
             tensor = tensor_unless_modified(saved)
             if saved.step is not None:
                 with self.store.lock:

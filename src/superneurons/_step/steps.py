@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from superneurons._backends import reserves
-from superneurons._base.collector import collect_rarely
+from superneurons._base.collector import collect_now, collect_rarely
 from superneurons._base.log import logger
 from superneurons._base.places import current_place
 from superneurons._base.slots import core_slots
@@ -136,7 +136,9 @@ class Steps:
         store = self._store
         store.counter[0] += 1
         self.collect()
-        if follower := self.follower:
+        if (follower := self.follower) is None:
+            saved.step = self  # Another thread's backward has ended the step.
+        else:
             follower.on_bundle(saved, ended)
         entry = store.core.hold(store, saved)
         if recording := self.recording:
@@ -247,6 +249,8 @@ class Steps:
         self.weights.end_step(recording)
         self.close()  # first, so that after a Ctrl-C nothing is added to a recording that was learned
         self._tally.steps += 1
+        if self._tally.steps == _SETTLING_SIGHTINGS:
+            collect_now()
         self._tally.planned_steps += follower.planned is not None
         if kind := known.kind_that_covers(saves, follower.saved_bytes):
             known.add_sighting(kind)

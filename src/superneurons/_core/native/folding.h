@@ -39,7 +39,7 @@ class Folding {
 
   std::shared_ptr<Member> add_save(const Store& store, const Object& saver, const Object& follower,
                                    const c10::Storage& storage) {
-    if (!is_small(storage.nbytes())) return hold_whole(store, saver, storage);
+    if (!is_small(storage.nbytes())) return member_for_parts(store, saver, storage);
     auto member = loose_.of(storage);
     largest_bytes_ = std::max(largest_bytes_, storage.nbytes());
     saves_++;
@@ -62,20 +62,13 @@ class Folding {
   static constexpr size_t kMostOps = 1 << 16;
 
   // Its parts are left off the tape, or that would depend on the length of the loop.
-  std::shared_ptr<Member> hold_whole(const Store& store, const Object& saver, const c10::Storage& storage) {
+  std::shared_ptr<Member> member_for_parts(const Store& store, const Object& saver,
+                                           const c10::Storage& storage) {
     if (auto member = large_[storage].lock()) return member;
-    Object saved = new_saved(as_saved_tensor(storage));
-    auto lock = store.lock();
-    hold(store, saved);
-    auto member =
-        std::make_shared<Member>(c10::Storage(), share(new Packed{saver, saved}), 0, storage.nbytes());
+    auto member = std::make_shared<Member>(storage);
+    hold_whole(store, saver, *member);
     large_[storage] = member;
     return member;
-  }
-
-  static Object as_saved_tensor(const c10::Storage& storage) {
-    c10::InferenceMode with_versions(false);
-    return wrap(bytes_of(storage, 0, storage.nbytes()));
   }
 
   // Makes up to two bundles: one that the segment can rebuild, and one of the rest, its sources among them.

@@ -30,26 +30,29 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     const Store* store = &observer->store;
     bool is_plain = store->is_plain(tensor);
     bool is_weight = (tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none();
+    bool is_in_step = is_plain && follower && !was_abandoned(follower) && store->is_on_main();
     Object capsule;
-    if (is_plain && follower && steps["streak_saves"_] && !was_abandoned(follower) && store->is_on_main()) {
+    if (int64_t streak_saves = is_in_step ? steps["streak_saves"_].integer() : 0) {
       if (follower["folding"_].is_none()) follower.set("folding"_, capsule_for(std::make_unique<Folding>()));
-      Folding::in(capsule = follower["folding"_])
-          ->count_save(*store, tensor, is_weight, steps["streak_saves"_].integer());
+      Folding::in(capsule = follower["folding"_])->count_save(*store, tensor, is_weight, streak_saves);
     }
     version_ = tensor._version();
     if (is_weight) return void(held_ = tensor);
-    Folding* folding = Folding::in(capsule);
-    if (!folding || !Folding::is_on || !is_small(tensor.nbytes()))
-      return void(held_ = share(new Packed{saver, pack(*store, saver, wrap(tensor))}));
-    auto& small = held_.emplace<Small>(View::of(tensor), tensor.unsafeGetTensorImpl()->version_counter());
-    if (!tensor.requires_grad()) small.leaf = tensor.getIntrusivePtr();
-    small.member = folding->add_save(*store, saver, follower, tensor.storage());
+    std::shared_ptr<Member> member;
+    if (!capsule.is_none() && Folding::is_on && is_small(tensor.nbytes()))
+      member = Folding::in(capsule)->add_save(*store, saver, follower, tensor.storage());
+    else if (is_in_step && store->python["expects_to_fit"_])
+      member = Unheld::add(saver, follower, tensor);
+    if (!member) return void(held_ = share(new Packed{saver, pack(*store, saver, wrap(tensor))}));
+    auto& save =
+        held_.emplace<OfMember>(View::of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), member);
+    if (!tensor.requires_grad()) save.leaf = tensor.getIntrusivePtr();
   }
 
   at::Tensor call_unpack_hook() override {
-    if (Small* small = std::get_if<Small>(&held_)) {
+    if (OfMember* save = std::get_if<OfMember>(&held_)) {
       Folding::is_on.store(true, std::memory_order_relaxed);
-      return unpack_small(*small);
+      return unpack_member(*save);
     }
     if (auto* weight = std::get_if<at::Tensor>(&held_))
       return check_version(*weight, weight->_version()), *weight;
@@ -70,13 +73,13 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
       return std::pair(safe(package->partial(saver["core"_]["unpack"_], saver)), safe((*packed)->saved));
     }
     auto* weight = std::get_if<at::Tensor>(&held_);
-    Object saved = new_saved(wrap(weight ? *weight : unpack_small(std::get<Small>(held_))));
+    Object saved = new_saved(wrap(weight ? *weight : unpack_member(std::get<OfMember>(held_))));
     saved.set("version"_, version_);
     return std::pair(safe(package->saver["tensor_unless_modified"_]), safe(saved));
   }
 
  private:
-  struct Small {
+  struct OfMember {
     View view;
     c10::VariableVersion counter;
     std::shared_ptr<Member> member;
@@ -92,22 +95,22 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     raise(package->saver.call("modified_error"_, saved));
   }
 
-  at::Tensor unpack_small(const Small& small) const {
+  at::Tensor unpack_member(const OfMember& save) const {
     // Only PyTorch's own nodes are known to leave a saved tensor alone, and not to look at its storage.
     bool is_only_read = !c10::GradMode::is_enabled() && is_in_builtin_backward();
     c10::Storage storage;
     size_t offset;
     {
       std::lock_guard lock(lists_mutex);
-      const Member& member = *small.member;
+      const Member& member = *save.member;
       storage = member.bundle && is_only_read ? member.bundle->loaded.lock() : member.storage;
       offset = member.offset;
     }
-    if (!storage) std::tie(storage, offset) = load(*small.member, is_only_read);
-    at::Tensor tensor = small.view.over(std::move(storage), offset);
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(small.counter);
-    check_version(tensor, small.counter.current_version());
-    auto leaf = small.leaf ? small.leaf->lock() : nullptr;
+    if (!storage) std::tie(storage, offset) = load(*save.member, is_only_read);
+    at::Tensor tensor = save.view.over(std::move(storage), offset);
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(save.counter);
+    check_version(tensor, save.counter.current_version());
+    auto leaf = save.leaf ? save.leaf->lock() : nullptr;
     return leaf ? at::Tensor(std::move(leaf)) : tensor;
   }
 
@@ -118,12 +121,13 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     if (!was.bundle) return {was.storage, 0};
     const Object &saver = was.bundle->saver, &saved = was.bundle->saved;
     auto store = store_for(saver["store"_]);
-    if (!saved["was_loaded"_] && !saved["step"_].is_none()) {
+    bool is_whole = saved["step"_].is_none();
+    if (!is_whole && !saved["was_loaded"_]) {
       Folding* folding = Folding::in(Folding::capsule_of(saver["steps"_]));
       saver.call("on_bundle_load"_, saved, folding ? std::exchange(folding->seconds, 0) : 0.0);
     }
     c10::Storage storage = storage_of(restore_saved(*store, saver, saved["entry"_]));
-    if (!is_only_read && is_small(was.size_bytes)) {
+    if (!is_only_read && !is_whole) {
       member.replace({copy_of(storage, was.offset, was.size_bytes)});
       return {member.storage, 0};
     }
@@ -138,7 +142,7 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
   }
 
   // It has the observer until the tensor is packed, and then a weight, a `Saved` or a member.
-  std::variant<std::shared_ptr<const Observer>, at::Tensor, std::shared_ptr<Packed>, Small> held_;
+  std::variant<std::shared_ptr<const Observer>, at::Tensor, std::shared_ptr<Packed>, OfMember> held_;
   uint32_t version_ = 0;
 };
 

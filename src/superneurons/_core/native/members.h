@@ -71,8 +71,8 @@ struct Packed {
   c10::weak_intrusive_ptr<c10::StorageImpl> loaded{c10::intrusive_ptr<c10::StorageImpl>()};
 };
 
-// Stands for one small storage, however many saves and recorded ops read it. A large one of which small
-// parts are saved counts as a bundle with one member.
+// Stands for one storage, however many saves and recorded ops read it. A large one is never copied. If the
+// store takes that, it counts as a bundle with one member, and is no save of any step.
 struct Member {
   c10::Storage storage;  // It is empty once there is a bundle.
   std::shared_ptr<Packed> bundle;

@@ -76,6 +76,7 @@ PYBIND11_MODULE(superneurons_core, module) {
   define<2>(module, "unpack",
             [](Object saver, Object saved) { return unpack(*store_for(saver["store"_]), saver, saved); });
   define<2>(module, "hold", [](Object store, Object saved) { return hold(*store_for(store), saved); });
+  define<1>(module, "hold_all", [](Object store) { return Unheld::hold_all(*store_for(store)), Py_None; });
   define<3>(module, "view", [](Object saved, Object storage, Object is_only_read) {
     return view(saved, storage, !!is_only_read);
   });

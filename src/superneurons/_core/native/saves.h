@@ -74,13 +74,18 @@ inline Object new_saved(const Object& tensor) {
   return saved;
 }
 
+inline Object as_saved_tensor(const c10::Storage& storage) {
+  c10::InferenceMode with_versions(false);
+  return wrap(bytes_of(storage, 0, storage.nbytes()));
+}
+
 inline bool was_abandoned(const Object& follower) {
   int64_t unread = follower["deaths"_].size() - follower["loads"_].integer();
   return 2 * unread > PyDict_GET_SIZE(follower["saved"_].ptr());
 }
 
-// Adds a save to a step that goes on as it has, with the same plan. Otherwise it returns false.
-inline bool follow(const Object& follower, const Object& saved, const at::Tensor& tensor) {
+// Adds a save to the tape of a step that goes on as it has, with the same plan. Otherwise it returns false.
+inline bool follow(const Object& follower, const at::Tensor& tensor) {
   Object saves = follower["saves"_], kind = follower["kind"_];
   Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(),
          requires_grad = tensor.requires_grad(), save;
@@ -98,26 +103,47 @@ inline bool follow(const Object& follower, const Object& saved, const at::Tensor
     if (std::abs(follower["scale"_].real() / scale - 1) >= package->scale_drift) return false;
     follower.set("scaling_bytes"_, scaling_bytes);
   }
-  saved.set("step"_, follower["token"_]);
-  saved.set("number"_, number);
   saves.append(save ? save : new_tuple(dtype, dimensions, requires_grad));
   follower["sizes"_].append(size_bytes);
-  follower["saved"_].put(number, weak(saved, follower["on_death"_]));
   return true;
 }
 
-// Only lists a save, for the store to take if room runs short after all.
-inline void leave_with_autograd(const Store& store, const Object& saved, const Object& reference,
-                                const at::Tensor& tensor) {
-  // Holding an op's own output would tie it and its node in a cycle.
-  if (!tensor.is_leaf()) {
-    OnlyKernels hidden_from_modes;
-    c10::TensorImpl* original = tensor.unsafeGetTensorImpl();
-    saved.set("tensor"_,
-              wrap(at::Tensor(original->shallow_copy_and_detach(original->version_counter(), true))));
-  }
-  store.python["unheld"_].append(reference);
+// Hands a whole storage to the store, off the tape, for the saves that share a member.
+inline Object hold_whole(const Store& store, const Object& saver, Member& member, const Object& origin = {}) {
+  Object saved = new_saved(as_saved_tensor(member.storage));
+  saved.set("origin"_, origin);
+  auto lock = store.lock();
+  Object entry = hold(store, saved);
+  member.replace({{}, share(new Packed{saver, saved})});
+  return entry;
 }
+
+// Lists what a step that is expected to fit has saved, for the store to take if room runs short after all.
+class Unheld {
+ public:
+  // Returns null for a save that has to be held. Some are in any case, to show when the step is over.
+  static std::shared_ptr<Member> add(const Object& saver, const Object& follower, const at::Tensor& tensor) {
+    constexpr int64_t kSavesPerHeld = 8;
+    int64_t number = follower["saves"_].size();
+    if (number % kSavesPerHeld == 0 || !follower["kind"_] || !follow(follower, tensor)) return nullptr;
+    auto member = std::make_shared<Member>(tensor.storage());
+    all_.emplace_back(member, follower["kind"_]["origins"_].at(number));
+    saver_ = saver;
+    return member;
+  }
+
+  static void hold_all(const Store& store) {
+    Object saver = std::exchange(saver_, {});
+    auto unheld = std::exchange(all_, {});
+    for (int64_t age = unheld.size(); const auto& [reference, origin] : unheld)
+      if (auto member = (age--, reference.lock()))
+        hold_whole(store, saver, *member, origin).set("last_used"_, store.clock - age);
+  }
+
+ private:
+  static inline auto& all_ = *new std::vector<std::pair<std::weak_ptr<Member>, Object>>;
+  static inline Object& saver_ = *new Object;
+};
 
 inline Object pack(const Store& store, const Object& saver, const Object& python) {
   const at::Tensor& tensor = tensor_of(python);
@@ -128,15 +154,15 @@ inline Object pack(const Store& store, const Object& saver, const Object& python
     if (!store.is_plain(tensor)) return new_saved(tensor.is_leaf() ? python : wrap(tensor.detach()));
     auto lock = store.lock();
     Object follower = steps["follower"_], saved = new_saved(python);
-    if (follower && !steps["sees_every_save"_] && follow(follower, saved, tensor)) {
+    if (follower && !steps["sees_every_save"_] && follow(follower, tensor)) {
+      int64_t number = follower["saves"_].size() - 1;
+      saved.set("step"_, follower["token"_]);
+      saved.set("number"_, number);
+      follower["saved"_].put(number, weak(saved, follower["on_death"_]));
       store.clock++;
       store.collect();
-      if (Object kind = follower["kind"_])
-        saved.set("origin"_, kind["origins"_].at(saved["number"_].integer()));
-      if (store.python["expects_to_fit"_])
-        leave_with_autograd(store, saved, follower["saved"_].get(saved["number"_]), tensor);
-      else
-        hold(store, saved);
+      if (Object kind = follower["kind"_]) saved.set("origin"_, kind["origins"_].at(number));
+      hold(store, saved);
       reach(store, follower["moves"_], "save_ticks"_, saved["number"_]);
       return saved;
     }
@@ -188,7 +214,6 @@ inline Object restore_saved(const Store& store, const Object& saver, const Objec
 }
 
 inline Object unpack(const Store& store, const Object& saver, const Object& saved) {
-  // The tensor is read first, since another thread may hand it to the store at any time.
   Object tensor = saved["tensor"_];
   bool is_unchanged = tensor_of(tensor)._version() == saved["version"_].integer();
   bool is_on_tape = !saved["step"_].is_none();

@@ -3,7 +3,7 @@
 from superneurons._core.twin.calls import argument, record, replay
 from superneurons._core.twin.kernel import before_unseen_write, is_running_kernel, listen, running_operands
 from superneurons._core.twin.replays import drop, rebuild, sample
-from superneurons._core.twin.saves import hold, pack, unpack, view
+from superneurons._core.twin.saves import hold, hold_all, pack, unpack, view
 
 NAME = "Python"
 
@@ -13,6 +13,7 @@ __all__ = [
     "before_unseen_write",
     "drop",
     "hold",
+    "hold_all",
     "is_running_kernel",
     "listen",
     "pack",

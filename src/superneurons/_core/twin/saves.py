@@ -24,6 +24,10 @@ def hold(store: Store, saved: Saved) -> Entry:
     return entry
 
 
+def hold_all(store: Store) -> None:
+    pass
+
+
 def view(saved: Saved, storage: UntypedStorage, is_only_read: bool) -> Tensor:
     if saved.leaf and (leaf := saved.leaf()) is not None:
         return leaf
