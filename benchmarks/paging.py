@@ -98,7 +98,7 @@ def disk_link():
     with superneurons.budget(device="cpu") as run:
         for _ in range(4):
             monitor_of(run).measure_tiers()
-    return run._engine.tiers.link()
+    return monitor_of(run).tiers[0].link()
 
 
 def measure(case, steps):

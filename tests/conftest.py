@@ -69,6 +69,15 @@ def plain_path(monkeypatch):
 
 
 @pytest.fixture
+def slow_link():
+    """Has all that can be replayed dropped, and the rest offloaded, whatever the machine's speeds."""
+    from harness import fixed_speeds
+
+    with fixed_speeds(link_bytes_per_second=1e3):
+        yield
+
+
+@pytest.fixture
 def gpu_pool():
     from harness import need_gpu_pool
 

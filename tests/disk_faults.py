@@ -4,9 +4,11 @@ import contextlib
 import os
 import resource
 
+from superneurons._run import monitor_of
+
 
 def spill_path(run):
-    return f"/proc/self/fd/{run._engine.tiers.members[-1]._file.descriptor}"
+    return f"/proc/self/fd/{monitor_of(run).tiers[-1]._file.descriptor}"
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ test_memory.py checks real budgets against the kernel's and the allocator's own 
 
 import contextlib
 import functools
-import itertools
 import random
 import sys
 from dataclasses import replace
@@ -221,9 +220,14 @@ def outside(run):
         run.__enter__()
 
 
+def memory_of(run):
+    """Is for the tests of the store's own parts."""
+    return run._engine.memory
+
+
 def page_out(run, *tensors):
-    with run._engine.memory.lock:
-        while run._engine.memory.reclaimer.free_some(AMPLE):
+    with memory_of(run).lock:
+        while memory_of(run).reclaimer.free_some(AMPLE):
             pass
     assert all(pages.is_out(tensor.untyped_storage()) for tensor in tensors)
 
@@ -299,13 +303,6 @@ def assert_evicted(report, techniques):
         "page": report.page_written_bytes,
     }
     assert {name for name, amount in done.items() if amount} == set(techniques)
-
-
-def assert_evicted_by_some(report, techniques):
-    """Is for runs whose choice among several techniques rests on timings."""
-    used = report.offloaded_bytes, report.recomputed_ops
-    assert any(used)
-    assert_evicted(report, techniques if len(techniques) == 1 else itertools.compress(BOTH, used))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fresh import in_fresh_process
 from gpu_budgets import MIB, block, chain, check_in_budget, start_afresh, stat
-from harness import OFFLOAD, needs_cuda
+from harness import OFFLOAD, memory_of, needs_cuda
 
 import model_gpu
 import superneurons
@@ -228,7 +228,7 @@ def test_one_flush_does_not_make_later_steps_flush():
 @pytest.mark.usefixtures("gpu_pool")
 def test_packed_masks_are_moved_out_of_a_range():
     with superneurons.budget(start_afresh() + 200 * MIB, device="cuda:0") as run:
-        memory, first = run._engine.memory, torch.ones(1, device="cuda", requires_grad=True)
+        memory, first = memory_of(run), torch.ones(1, device="cuda", requires_grad=True)
         loss, spacers = first.sin() * 0, []
         for _ in range(5):
             spacers.append(block(28))

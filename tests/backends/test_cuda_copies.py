@@ -13,7 +13,6 @@ from harness import (
     BOTH,
     OFFLOAD,
     assert_evicted,
-    assert_evicted_by_some,
     assert_same_bits,
     differences,
     every_technique,
@@ -28,6 +27,7 @@ import model_gpu
 import superneurons
 from superneurons._backends.cuda import copies as cuda_copies
 from superneurons._backends.cuda import streams as cuda_streams
+from superneurons._run import monitor_of
 from superneurons._tiers import pinned
 
 pytestmark = needs_cuda
@@ -75,7 +75,7 @@ def test_a_missing_wait_corrupts_data(monkeypatch, races, owner, name, broken):
 def test_host_memory_stays_within_its_limit_and_overflows_to_disk():
     run = offloading_run(host_limit=50_000)
     assert_same_bits(deep, run, "cuda")
-    host, disk = run._engine.tiers.members
+    host, disk = monitor_of(run).tiers
     assert 0 < host.held_bytes <= 50_000
     assert disk.reads.speed.moved_bytes > 0
 
@@ -132,6 +132,7 @@ def test_a_forked_worker_gets_no_pinned_memory():
 
 
 @every_technique
+@pytest.mark.usefixtures("slow_link")
 def test_training_on_a_side_stream_with_freed_memory_poisoned(techniques):
     def poison(hidden):
         torch.cuda._sleep(2_000_000)
@@ -145,14 +146,13 @@ def test_training_on_a_side_stream_with_freed_memory_poisoned(techniques):
         torch.cuda.synchronize()
         return result
 
-    assert_evicted_by_some(
-        assert_same_bits(program, squeezed_run("cuda", techniques, 20_000), "cuda"), techniques
-    )
+    assert_evicted(assert_same_bits(program, squeezed_run("cuda", techniques, 20_000), "cuda"), techniques)
 
 
 @every_technique
 @pytest.mark.parametrize("room_bytes", [0, 20_000])
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("slow_link")
 def test_a_branch_on_another_stream(techniques, room_bytes):
     side = torch.cuda.Stream()
 
@@ -168,7 +168,7 @@ def test_a_branch_on_another_stream(techniques, room_bytes):
         return aside * filler
 
     run = squeezed_run("cuda", techniques, room_bytes)
-    assert_evicted_by_some(assert_same_bits(lambda: around(branch), run, "cuda"), techniques)
+    assert_evicted(assert_same_bits(lambda: around(branch), run, "cuda"), techniques)
 
 
 def test_a_stream_that_shares_no_saved_tensor_is_never_waited_for(monkeypatch):
@@ -205,10 +205,9 @@ class SavesBoth(torch.autograd.Function):
         return gradient * on_host.to(on_device)
 
 
+@pytest.mark.usefixtures("slow_link")
 def test_a_function_that_saves_a_cpu_tensor_beside_a_device_one():
-    assert_evicted_by_some(
-        assert_same_bits(lambda: around(SavesBoth.apply), squeezed_run("cuda"), "cuda"), BOTH
-    )
+    assert_evicted(assert_same_bits(lambda: around(SavesBoth.apply), squeezed_run("cuda"), "cuda"), BOTH)
 
 
 @pytest.mark.parametrize("is_early", [True, False], ids=["before backward", "during backward"])

@@ -11,7 +11,7 @@ from harness import (
     CUDA,
     PAGE,
     RECOMPUTE,
-    assert_evicted_by_some,
+    assert_evicted,
     assert_same_bits,
     device_of,
     needs_cuda,
@@ -78,6 +78,7 @@ def test_a_replayed_dropout_does_not_reseed_cudnns_rnns():
 
 
 @pytest.mark.parametrize("backend", ["cpu", CUDA])
+@pytest.mark.usefixtures("slow_link")
 def test_gradients_are_summed_in_place_once_a_step_is_known(backend):
     def count_sums():
         model = mlp(1)
@@ -94,7 +95,7 @@ def test_gradients_are_summed_in_place_once_a_step_is_known(backend):
     expected, actual = (observe(count_sums, each, device_of(backend))[0] for each in (None, run))
     assert actual == expected
     assert actual["aten::add_"] >= 12
-    assert_evicted_by_some(run.report(), BOTH)
+    assert_evicted(run.report(), BOTH)
 
 
 @needs_cuda

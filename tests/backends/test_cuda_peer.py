@@ -15,6 +15,7 @@ from harness import OFFLOAD, needs_cuda, needs_model_gpu
 import model_gpu
 import superneurons
 from superneurons._backends.cuda import peers
+from superneurons._run import monitor_of
 
 THREE_GPUS = {
     "MODEL_GPU_COUNT": "3",
@@ -109,7 +110,7 @@ def _check_the_host_takes_what_a_full_peer_cannot():
 
 def _tiers_and_notes(**options):
     run = superneurons.budget(device="cuda:0", peer=2, peer_limit="50%", disk_limit=0, **options)
-    return [tier.describe() for tier in run._engine.tiers.members], " ".join(run.report().notes)
+    return [tier.describe() for tier in monitor_of(run).tiers], " ".join(run.report().notes)
 
 
 def _check_the_order_of_the_tiers():

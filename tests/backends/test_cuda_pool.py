@@ -18,6 +18,7 @@ from harness import OFFLOAD, PAGE, needs_cuda, needs_model_gpu, stop_gpu_pool
 import model_gpu
 import superneurons
 from superneurons._base import torch_private as private
+from superneurons._run import monitor_of
 
 pytestmark = [needs_cuda, pytest.mark.usefixtures("gpu_pool")]
 
@@ -434,7 +435,7 @@ def test_the_limit_ends_with_the_block():
 def test_a_callback_that_outlasts_the_block_does_not_bring_the_limit_back():
     with (run := _budget(40)):
         block(10)
-    run._engine.device._update_limit()
+    monitor_of(run).device._update_limit()
     assert block(80)[-1].item() == 1
 
 

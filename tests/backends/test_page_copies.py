@@ -15,6 +15,8 @@ from harness import needs_paging, spill_folder
 import superneurons
 from superneurons._backends.selection import open_device
 from superneurons._backends.spill_settings import SpillSettings
+from superneurons._backends.state_bundle import StateBundle
+from superneurons._base.storages import host_bytes
 from superneurons._tiers import spill_file
 
 pytestmark = needs_paging
@@ -130,19 +132,17 @@ def test_a_read_holds_its_storage_until_it_is_over_and_a_write_never_does(mover)
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="the kernel doesn't count system calls")
-def test_small_copies_share_their_system_calls(mover):
+def test_a_bundle_s_members_share_their_system_calls(mover):
     def calls(name):
         return int(Path("/proc/self/io").read_text().partition(f"{name}:")[2].split()[0])
 
-    storages = [random_bytes(64 * KIB).untyped_storage() for _ in range(400)]
-    targets = [torch.UntypedStorage(64 * KIB) for _ in storages]
+    bundle, storages = StateBundle(), [random_bytes(64 * KIB).untyped_storage() for _ in range(24)]
+    bundle.references = dict(enumerate(map(weakref.ref, storages)))
     writes_before = calls("syscw")
-    copies = [mover.start_copy(storage) for storage in storages]
-    for copy in copies:
-        copy.spill.written.wait()
-    assert calls("syscw") - writes_before < 200
+    (copy := mover.start_copy(bundle)).spill.written.wait()
+    assert calls("syscw") - writes_before < 4
 
-    reads_before = calls("syscr")
-    for transfer in [copy.spill.load(target) for copy, target in zip(copies[::-1], targets, strict=True)]:
-        transfer.wait()
-    assert calls("syscr") - reads_before < 200
+    target, reads_before = torch.UntypedStorage(copy.size_bytes), calls("syscr")
+    copy.spill.load(target).wait()
+    assert bytes(host_bytes(target)) == b"".join(map(host_bytes, storages))
+    assert calls("syscr") - reads_before < 12

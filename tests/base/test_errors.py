@@ -11,6 +11,7 @@ from harness import OFFLOAD, squeezed_run
 
 import superneurons
 from superneurons import BudgetError, SpillError
+from superneurons._run import monitor_of
 
 
 def failing_with(code):
@@ -34,7 +35,7 @@ def failing_with(code):
 )
 @pytest.mark.parametrize("moment", ["checking", "creating", "writing"])
 def test_each_cause_has_its_own_way_out(code, way_out, moment, monkeypatch, tmp_path):
-    (tier,) = squeezed_run("cpu", OFFLOAD)._engine.tiers.members
+    (tier,) = monitor_of(squeezed_run("cpu", OFFLOAD)).tiers
     monkeypatch.setattr(
         *((os, "pwrite") if moment == "writing" else (tempfile, "TemporaryFile")), failing_with(code)
     )

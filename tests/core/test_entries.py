@@ -17,6 +17,7 @@ from harness import (
     device_of,
     evicting_any_size,
     fixed_speeds,
+    memory_of,
     needs_native_core,
     slicing,
     squeezed_run,
@@ -176,7 +177,7 @@ def _other_value(value):
 def test_it_notices_a_change_in_any_setting(backend):
     device = device_of(backend)
     with squeezed_run(backend) as run:
-        store, (core, _) = run._engine.memory.store, load_core()
+        store, (core, _) = memory_of(run).store, load_core()
         op, square = Op(torch.ops.aten.mm.default), mlp(1).to(device)[0].weight
         for setting in (*private.GENERAL_SETTINGS[device], *private.LIBRARY_SETTINGS[device]):
             before = core.record(store, op, None, (square, square), {}).settings

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import BOTH, RECOMPUTE, assert_same_bits, device_of, every_backend, squeezed_run
+from harness import BOTH, RECOMPUTE, assert_same_bits, device_of, every_backend, memory_of, squeezed_run
 from programs import around
 
 from superneurons._plan import planner
@@ -42,7 +42,7 @@ def pack_everything(step, *_):
 def test_packing_loses_nothing(name, backend):
     run = squeezed_run(backend, RECOMPUTE)
     # The store would otherwise drop a mask before the plan could pack it.
-    run._engine.memory.reclaimer.free_some = lambda size_bytes: False
+    memory_of(run).reclaimer.free_some = lambda size_bytes: False
     with mock.patch("superneurons._step.known_steps.make_plan", pack_everything):
         middle = (PACKABLE | NOT_PACKABLE)[name]
         report = assert_same_bits(lambda: around(middle), run, device_of(backend))
@@ -53,7 +53,7 @@ def test_packing_loses_nothing(name, backend):
 @pytest.mark.parametrize("is_fetch_cancelled", [False, True])
 def test_a_packed_mask_can_be_offloaded_in_turn(backend, is_fetch_cancelled):
     run = squeezed_run(backend, BOTH)
-    memory, freed = run._engine.memory, []
+    memory, freed = memory_of(run), []
     memory.reclaimer.free_some = lambda size_bytes: False
     pack = memory.executor.evict
 

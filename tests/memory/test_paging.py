@@ -15,7 +15,17 @@ import pytest
 import torch
 from disk_faults import files_limited_to, flip_one_bit, spill_path
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes, warm_math_library
-from harness import ALL, AMPLE, PAGE, assert_same_bits, needs_cuda, needs_paging, page_out, squeezed_run
+from harness import (
+    ALL,
+    AMPLE,
+    PAGE,
+    assert_same_bits,
+    memory_of,
+    needs_cuda,
+    needs_paging,
+    page_out,
+    squeezed_run,
+)
 from programs import mlp, train
 from torch import nn
 
@@ -331,7 +341,7 @@ def test_a_loop_of_inference_leaves_no_records_behind():
 
 def test_a_page_that_cannot_be_mapped_is_not_taken_for_progress():
     run, tensor = squeezed_run("pool", PAGE), torch.ones(MIB)
-    memory = run._engine.memory
+    memory = memory_of(run)
     with run, memory.lock:
         page_out(run, tensor)
         copy_type = type(pages.find(tensor.untyped_storage()).copy)
@@ -344,5 +354,5 @@ def test_a_page_that_cannot_be_mapped_is_not_taken_for_progress():
 def test_state_that_another_run_found_first_can_be_paged():
     other, tensor = superneurons.budget(AMPLE, device="cpu"), torch.ones(MIB)
     with superneurons.budget(AMPLE, device="cpu") as run:
-        other._engine.memory.pager.find_all()  # Its report does this.
+        memory_of(other).pager.find_all()  # Its report does this.
         page_out(run, tensor)

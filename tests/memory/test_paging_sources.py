@@ -7,7 +7,7 @@ import weakref
 import psutil
 import pytest
 import torch
-from harness import needs_paging
+from harness import memory_of, needs_paging
 from test_paging import page_out
 
 import superneurons
@@ -74,7 +74,7 @@ def test_a_borrowed_view_of_a_paged_tensor_is_not_taken_for_a_checkpoint():
         tensor = torch.ones(100_000)
         page_out(run, tensor)
         view = torch.from_numpy(tensor.numpy()[5000:])
-        assert not run._engine.memory.store._mover.can_page(view.untyped_storage())
+        assert not memory_of(run).store._mover.can_page(view.untyped_storage())
 
 
 class Cycle:

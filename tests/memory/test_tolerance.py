@@ -15,6 +15,7 @@ from harness import (
     differences,
     every_backend,
     evicting_any_size,
+    memory_of,
     needs_pool,
     observe,
     settled_at_once,
@@ -29,6 +30,7 @@ from superneurons._cli.fit.command import _command_to_paste
 from superneurons._cli.main import _parser
 from superneurons._cli.script import make_run
 from superneurons._memory.codecs import allowlist
+from superneurons._run import monitor_of
 
 ROWS = 64
 LAYER_BYTES = 4 * ROWS * WIDTH
@@ -380,13 +382,13 @@ def test_a_bad_tolerance_is_explained(options, error, message):
 
 def test_the_command_line_takes_a_tolerance_and_fit_passes_it_on():
     arguments = _parser().parse_args(["fit", "--device", "cpu", "--tolerance", "0.1", __file__])
-    assert make_run(arguments)._engine.memory.encoder._tolerance == 0.1
+    assert memory_of(make_run(arguments)).encoder._tolerance == 0.1
     assert "--tolerance 0.1" in _command_to_paste(arguments, 1 << 30)
 
 
 def test_rounding_goes_on_when_a_codes_allocation_asks_for_room():
     run = encoding_run()
-    memory, allocate = run._engine.memory, run._engine.device.allocate
+    memory, allocate = memory_of(run), monitor_of(run).device.allocate
     weights, loss = custom_network()
 
     def asking_first(size_bytes):

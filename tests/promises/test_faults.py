@@ -23,7 +23,6 @@ from harness import (
     CUDA,
     OFFLOAD,
     assert_evicted,
-    assert_evicted_by_some,
     device_of,
     differences,
     every_backend,
@@ -86,7 +85,7 @@ def _with_a_full_disk(techniques, folder):
 def test_a_write_cut_short_falls_back_or_raises(techniques, expected):
     outcome, recovered, report = in_fresh_process(_with_a_full_disk, techniques, None)
     assert (outcome, recovered) == (expected, True)
-    assert_evicted_by_some(report, techniques)
+    assert report.recomputed_ops if "recompute" in techniques else report.offloaded_bytes
 
 
 @pytest.fixture
@@ -348,6 +347,7 @@ def test_a_forked_child_is_free_of_the_budget_and_never_reads_its_parents_spills
 
 @every_technique
 @every_backend
+@pytest.mark.usefixtures("slow_link")
 def test_other_threads_allocate_train_and_run_our_backward(backend, techniques):
     stop = threading.Event()
 
@@ -372,7 +372,7 @@ def test_other_threads_allocate_train_and_run_our_backward(backend, techniques):
     finally:
         stop.set()
         neighbor.join()
-    assert_evicted_by_some(run.report(), techniques)
+    assert_evicted(run.report(), techniques)
 
 
 @needs_pool

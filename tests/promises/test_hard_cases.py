@@ -7,7 +7,6 @@ from harness import (
     PAGE,
     PLAIN_CUDA,
     assert_evicted,
-    assert_evicted_by_some,
     assert_same_bits,
     device_of,
     every_backend,
@@ -38,9 +37,10 @@ def few_drafts(monkeypatch):
 @every_technique
 @every_backend
 @every_case
+@pytest.mark.usefixtures("slow_link")
 def test_everything_evicted(program, backend, techniques):
     report = assert_same_bits(program, squeezed_run(backend, techniques), device_for(program, backend))
-    assert_evicted_by_some(report, techniques)
+    assert_evicted(report, techniques)
 
 
 @pytest.mark.usefixtures("few_drafts")
@@ -60,9 +60,10 @@ def test_everything_paged(program, backend, techniques):
 
 @pytest.mark.parametrize("backend", ["cpu", CUDA, PLAIN_CUDA])
 @every_case
+@pytest.mark.usefixtures("slow_link")
 def test_some_room_for_plans_and_prefetch(program, backend):
     run = squeezed_run(backend, BOTH, room_bytes=40_000)
-    assert_evicted_by_some(assert_same_bits(program, run, device_for(program, backend)), BOTH)
+    assert_evicted(assert_same_bits(program, run, device_for(program, backend)), BOTH)
 
 
 @pytest.mark.parametrize("backend", ["cpu", CUDA])

@@ -16,13 +16,14 @@ from harness import (
     BOTH,
     OFFLOAD,
     RECOMPUTE,
-    assert_evicted_by_some,
+    assert_evicted,
     assert_same_bits,
     device_of,
     differences,
     every_backend,
     every_technique,
     evicting_any_size,
+    memory_of,
     observe,
     squeezed_run,
 )
@@ -50,6 +51,7 @@ def global_state():
 
 @every_backend
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+@pytest.mark.usefixtures("slow_link")
 def test_leaving_restores_everything(backend, error):
     def program():
         train(mlp())
@@ -61,7 +63,7 @@ def test_leaving_restores_everything(backend, error):
     with pytest.raises(error) if error else torch.enable_grad():
         observe(program, run, device_of(backend))
     assert global_state() == before
-    assert_evicted_by_some(run.report(), BOTH)
+    assert_evicted(run.report(), BOTH)
 
 
 def test_the_limit_ends_with_the_block():
@@ -72,6 +74,7 @@ def test_the_limit_ends_with_the_block():
 
 @every_technique
 @every_backend
+@pytest.mark.usefixtures("slow_link")
 def test_a_graph_built_inside_runs_backward_outside_after_its_inputs_change(backend, techniques):
     def program(run):
         model, inputs = mlp(3, lambda: torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())), batch(512)
@@ -85,7 +88,7 @@ def test_a_graph_built_inside_runs_backward_outside_after_its_inputs_change(back
     run, device = squeezed_run(backend, techniques), device_of(backend)
     expected = observe(lambda: program(torch.enable_grad()), device=device)
     assert differences(expected, observe(lambda: program(run), device=device)) == []
-    assert_evicted_by_some(run.report(), techniques)
+    assert_evicted(run.report(), techniques)
 
 
 def test_a_write_that_nothing_announces_is_an_error_rather_than_a_wrong_gradient():
@@ -197,7 +200,7 @@ def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion(monkeypatch
         first = hidden = torch.randn(16, requires_grad=True)
         for _ in range(10_000):
             hidden = hidden.sin()
-        run._engine.memory.reclaimer.reclaim(1 << 40)
+        memory_of(run).reclaimer.reclaim(1 << 40)
         hidden.sum().backward()
         return first.grad
 
@@ -205,6 +208,7 @@ def test_a_chain_of_ten_thousand_layers_is_rebuilt_without_recursion(monkeypatch
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full_size)])
+@pytest.mark.usefixtures("slow_link")
 def test_a_partly_compiled_model(backend):
     graphs = []
 
@@ -225,11 +229,12 @@ def test_a_partly_compiled_model(backend):
 
         return around(lambda x: compiled((x + counter).sin()), block)
 
-    assert_evicted_by_some(assert_same_bits(program, squeezed_run()), BOTH)
+    assert_evicted(assert_same_bits(program, squeezed_run()), BOTH)
     assert len(graphs) == 4  # two with us and two without
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("slow_link")
 def test_higher_order_operators():
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -238,7 +243,7 @@ def test_higher_order_operators():
         x = x * flex_attention(heads, heads, heads).reshape(32, WIDTH)
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
-    assert_evicted_by_some(assert_same_bits(lambda: around(attend), squeezed_run()), BOTH)
+    assert_evicted(assert_same_bits(lambda: around(attend), squeezed_run()), BOTH)
 
 
 def spill_file_bytes():

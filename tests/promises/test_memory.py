@@ -15,7 +15,7 @@ from harness import (
     HAS_POOL,
     OFFLOAD,
     RECOMPUTE,
-    assert_evicted_by_some,
+    assert_evicted,
     needs_cuda,
     needs_paging,
     needs_pool,
@@ -47,7 +47,11 @@ def check(build, backend, share, techniques=BOTH, steps=3):
     assert actual.peak_bytes <= actual.report.budget_bytes < expected.peak_bytes
     assert actual.report.peak_bytes == pytest.approx(actual.peak_bytes, abs=4 * MIB)
     assert actual.digest == expected.digest
-    assert_evicted_by_some(actual.report, techniques)
+    if len(techniques) == 1:
+        assert_evicted(actual.report, techniques)
+    else:  # Real timings choose among them.
+        evicted_bytes = actual.report.offloaded_bytes + actual.report.recomputed_bytes
+        assert evicted_bytes > (expected.peak_bytes - actual.report.budget_bytes) / 2
     return actual.report
 
 

@@ -24,6 +24,7 @@ from harness import (
 from random_programs import SIDE, Program
 
 from superneurons._memory import surviving_graphs
+from superneurons._run import monitor_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -59,8 +60,8 @@ def test_same_bits_at_random_budgets(first_seed, device):
         reports.append(run.report())
         planned += reports[-1].planned_steps > 0
         if backend == "cuda":
-            clearing += run._engine.device.cleared_ranges > 0
-            moving += run._engine.device.moves > 0
+            clearing += monitor_of(run).device.cleared_ranges > 0
+            moving += monitor_of(run).device.moves > 0
     totals = [(each.offloaded_bytes, each.recomputed_ops, each.page_written_bytes) for each in reports]
     offloading, replaying, paging = (sum(map(bool, column)) for column in zip(*totals, strict=True))
     # Only a GPU's pool has ranges to clear.

@@ -17,6 +17,7 @@ from harness import (
     assert_same_bits,
     device_of,
     fixed_speeds,
+    memory_of,
     needs_pool,
     observe,
     settled_at_once,
@@ -27,8 +28,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import superneurons
-from superneurons._base.streak import Streak
 from superneurons._run import monitor_of
+from superneurons._variants.tiling.streak import Streak
 
 ROOM_BYTES = 1 << 20
 ROWS = 512
@@ -279,9 +280,9 @@ def test_the_wait_grows_with_each_setback_and_shrinks_once_steps_are_steady():
 def test_a_tier_that_ran_out_is_not_blamed_in_later_steps():
     with squeezed_run("cpu", OFFLOAD, disk_limit=1 << 16) as run:
         loss = mlp()(batch(1024)).sum()
-        assert run._engine.tiers.ran_out
+        assert memory_of(run).tiers.ran_out
         loss.backward()
-        assert not run._engine.tiers.ran_out
+        assert not memory_of(run).tiers.ran_out
 
 
 def test_a_step_that_an_error_ended_is_not_learned(recorded, caplog):

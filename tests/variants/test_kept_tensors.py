@@ -14,6 +14,7 @@ from harness import (
     RECOMPUTE,
     assert_same_bits,
     device_of,
+    memory_of,
     needs_paging,
     slicing,
     squeezed_run,
@@ -175,8 +176,8 @@ def test_slicing_ends_some_steps_after_the_last_sliced_op():
         kept = torch.ones(512, 1) * torch.ones(512)
         for _ in range(5):
             model(batch(128)).sum().backward()
-        assert run._engine.memory.runner.is_slicing
+        assert memory_of(run).runner.is_slicing
         del kept
         for _ in range(3):
             model(batch(128)).sum().backward()
-        assert not run._engine.memory.runner.is_slicing
+        assert not memory_of(run).runner.is_slicing

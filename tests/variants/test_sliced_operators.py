@@ -5,6 +5,8 @@ import torch
 from harness import CUDA, RECOMPUTE, bits, device_of, slicing, squeezed_run
 from torch.nn import functional
 
+from superneurons._run import monitor_of
+
 SHAPES = [(67, 2003), (1024, 192), (140_001,)]
 """With tails in each row, with none, and with one for each thread."""
 SLICE_BYTES = [1 << 16, 100_000]
@@ -72,7 +74,7 @@ def check(function, count, backend, shapes):
                         dtype,
                         size_bytes,
                     )
-                sliced_ops += run._engine.tally.sliced_ops - count
+                sliced_ops += monitor_of(run).tally().sliced_ops - count
     return sliced_ops
 
 

@@ -1,4 +1,4 @@
-"""Defines the package's logger, which at the DEBUG level explains each change of mode and each plan."""
+"""Defines the package's logger, which at the DEBUG level explains each recorded step and each plan."""
 
 import logging
 

@@ -14,7 +14,7 @@ from superneurons._report.rows import fold, make_rows, pattern_of
 def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Report:
     device, tally, facts = engine.device, engine.tally, _facts(engine, budget_bytes)
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
-    was_short, fixed_bytes = engine.memory.reclaimer.reclaims > 0, engine.memory.pager.fixed_bytes()
+    was_short, fixed_bytes = engine.memory.reclaimer.unplanned.has_evicted, engine.memory.pager.fixed_bytes()
     ours = remarks(tally, engine.tiers, was_short=was_short, fixed_bytes=fixed_bytes)
     return Report(
         budget_bytes=budget_bytes,

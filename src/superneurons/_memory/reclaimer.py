@@ -28,7 +28,7 @@ BATCH_BYTES = 1 << 20
 class Unplanned:
     """What one step has had to do for room although no plan said so."""
 
-    evicted_bytes: int = 0
+    has_evicted: bool = False
     offloads: list[weakref.ref[Entry]] = field(default_factory=list)
     cleared_bytes: list[int] = field(default_factory=list)
     """The size of each range that was cleared."""
@@ -119,7 +119,7 @@ class Reclaimer:
         freed_bytes = (victim.verb is Verb.FREE and store.free(entry)) or store.core.drop(store, entry)
         if freed_bytes and entry.spill and not entry.is_state:
             self.unplanned.offloads.append(weakref.ref(entry))
-        self.unplanned.evicted_bytes += freed_bytes
+        self.unplanned.has_evicted |= freed_bytes > 0
         return freed_bytes
 
     def _round(self, entry: Entry) -> int:

@@ -25,7 +25,6 @@ from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._plan.step import MIN_PAGE_BYTES
-from superneurons._step.loaders import is_warming_up
 from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
 from superneurons._step.storage_copies import copying_by_kernel
@@ -75,19 +74,17 @@ class Observer:
         try:
             if error is None:
                 return self.on_op(op, args, kwargs)
-            result = (
-                self.tiling.rescue(op, args, kwargs, error)
-                if isinstance(error, BudgetError)
-                else NotImplemented
-            )
-            if result is NotImplemented:
+            if not isinstance(error, BudgetError):
+                raise error
+            if (result := self.tiling.rescue(op, args, kwargs, error)) is NotImplemented:
                 raise error
             return result
         except KeyboardInterrupt:
             self.steps.abandon()
             raise
         except BudgetError as shortage:
-            if op.name == "empty" and caller and is_warming_up(caller):
+            # Hugging Face's `from_pretrained` takes the model's memory in one piece, only to free it again.
+            if op.name == "empty" and caller and caller.f_code.co_name.endswith("caching_allocator_warmup"):
                 return op.kernel([0], **kwargs)
             refusals.announce(shortage)
             raise
@@ -175,7 +172,7 @@ class Observer:
         is_tracked = bool(recording or may_replay)
         plain = list(filter(device.is_plain, operands_of(args, kwargs)))
         measured = cost or (device.cost_of(op, args, kwargs) if recording else None)
-        cost = measured or (device.cost_of(op, args, kwargs) if may_replay and not recording else None)
+        cost = device.cost_of(op, args, kwargs) if may_replay and not measured else measured
         module = self._place().module if recording and pager.is_active else ""
         with self._lock:
             steps.collect()

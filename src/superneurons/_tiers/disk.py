@@ -5,25 +5,29 @@ import mmap
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from statistics import fmean
+from typing import Protocol
 
 import xxhash
-from torch import UntypedStorage
+from torch import UntypedStorage, get_num_threads
 
 from superneurons._base.errors import SpillError
 from superneurons._base.sizes import MIB
 from superneurons._plan.link import Link
 from superneurons._tiers.base import Speed, Tier, Transfer
-from superneurons._tiers.disk_queue import BATCH_BYTES, DiskQueue
+from superneurons._tiers.disk_queue import DiskQueue, DiskTransfer
 from superneurons._tiers.ranges import Piece, Ranges, Slab, aligned
 from superneurons._tiers.spill_file import SpillFile
 
 CHECKSUM_BLOCK_BYTES = MIB
+CPU_STAGING_BYTES = 2 * MIB
 _LATENCY_SECONDS = 200e-6
 _DIRECT_CHUNK_BYTES = 16 * MIB
+_THREADED_COST = 4
+"""Threaded kernels lose about this many times a copy's own time, as each waits for its slowest thread."""
 
 
 def checksum_of(data: memoryview, offset: int) -> int:
@@ -68,20 +72,6 @@ class DiskSpill:
         return self._tier.reads.copy(self, self._tier.open_window(into))
 
 
-class _DiskCopy(NamedTuple):
-    spill: DiskSpill
-    window: Window
-
-
-class _Chunk(NamedTuple):
-    """A chunk is some bytes of a copy, either in their place or in a staging buffer."""
-
-    copy: _DiskCopy
-    offset: int
-    data: memoryview
-    is_staged: bool
-
-
 class _Staging:
     """Lends staging buffers to writes and reads alike, since a CPU's count against its budget."""
 
@@ -90,8 +80,8 @@ class _Staging:
         self._spare: list[memoryview] = []
 
     @contextlib.contextmanager
-    def lend(self, copies: list[_DiskCopy]) -> Iterator[memoryview]:
-        if len(copies) == 1 and len(copies[0].window.direct) >= copies[0].spill.size_bytes:
+    def lend(self, spill: DiskSpill, window: Window) -> Iterator[memoryview]:
+        if len(window.direct) >= spill.size_bytes:
             yield memoryview(bytes(1))  # Nothing will be staged.
             return
         try:
@@ -104,29 +94,29 @@ class _Staging:
             self._spare.append(buffer)
 
 
-class _Direction(DiskQueue[_DiskCopy]):
+class _Direction(DiskQueue):
     """Writes and reads each have their own queue and measured speed."""
 
     def __init__(self, staging: _Staging, threads: int, *, is_write: bool) -> None:
-        name = "superneurons-write" if is_write else "superneurons-read"
-        super().__init__(name, threads, is_run_by_waiter=not is_write)
+        super().__init__("superneurons-write" if is_write else "superneurons-read", threads)
         self._is_write, self._staging = is_write, staging
         self.speed = Speed(500e6)
         self.cpu_speed = Speed(5e9)
         self._timed_until = 0.0
 
     def copy(self, spill: DiskSpill, window: Window) -> Transfer:
-        return self.submit(spill.offset, spill.offset + aligned(spill.size_bytes), _DiskCopy(spill, window))
+        work = partial(self._move, spill, window)
+        return self.submit(DiskTransfer(work, is_run_by_waiter=not self._is_write))
 
-    def _move(self, batch: list[_DiskCopy]) -> None:
+    def _move(self, spill: DiskSpill, window: Window) -> None:
         started, cpu_started = time.perf_counter(), time.thread_time()
-        with self._staging.lend(batch) as staging:
-            (_write if self._is_write else _read)(batch, staging)
+        with self._staging.lend(spill, window) as staging:
+            (_write if self._is_write else _read)(spill, window, staging)
         # Copies overlap, and each moment is counted for only one of them.
         started, self._timed_until = max(started, self._timed_until), time.perf_counter()
-        seconds, size_bytes = self._timed_until - started, sum(spill.size_bytes for spill, _ in batch)
-        self.speed.add(size_bytes, max(seconds - _LATENCY_SECONDS, seconds / 2))
-        self.cpu_speed.add(size_bytes, time.thread_time() - cpu_started)
+        seconds = self._timed_until - started
+        self.speed.add(spill.size_bytes, max(seconds - _LATENCY_SECONDS, seconds / 2))
+        self.cpu_speed.add(spill.size_bytes, time.thread_time() - cpu_started)
 
 
 def _staging_buffer(size_bytes: int) -> memoryview:
@@ -140,48 +130,36 @@ def _staging_buffer(size_bytes: int) -> memoryview:
     return memoryview(buffer)
 
 
-def _requests(copies: list[_DiskCopy], staging: memoryview) -> Iterator[tuple[int, memoryview, list[_Chunk]]]:
-    """Yields, for each call to the disk, an offset in the file, a buffer, and the chunks in that buffer."""
-    spill, window = copy = copies[0]
-    if len(copies) > 1:
-        starts = [each.spill.offset - spill.offset for each in copies]
-        views = [staging[at : at + each.spill.size_bytes] for at, each in zip(starts, copies, strict=True)]
-        chunks = [_Chunk(each, 0, view, len(view) > 0) for each, view in zip(copies, views, strict=True)]
-        yield spill.offset, staging[: starts[-1] + aligned(len(views[-1]))], chunks
-        return
-    direct = window.direct[: spill.size_bytes]
-    if len(direct) < spill.size_bytes:
+def _chunks(size_bytes: int, window: Window, staging: memoryview) -> Iterator[tuple[int, memoryview, bool]]:
+    """Yields, for each call to the disk, an offset in the copy, a buffer, and whether that is for staging."""
+    direct = window.direct[:size_bytes]
+    if len(direct) < size_bytes:
         direct = direct[: len(direct) // CHECKSUM_BLOCK_BYTES * CHECKSUM_BLOCK_BYTES]
     for offset in range(0, len(direct), _DIRECT_CHUNK_BYTES):
-        data = direct[offset : offset + _DIRECT_CHUNK_BYTES]
-        yield spill.offset + offset, data, [_Chunk(copy, offset, data, False)]
-    for offset in range(len(direct), spill.size_bytes, len(staging)):
-        data = staging[: spill.size_bytes - offset]
-        yield spill.offset + offset, staging[: aligned(len(data))], [_Chunk(copy, offset, data, True)]
+        yield offset, direct[offset : offset + _DIRECT_CHUNK_BYTES], False
+    for offset in range(len(direct), size_bytes, len(staging)):
+        yield offset, staging[: aligned(size_bytes - offset)], True
 
 
-def _write(copies: list[_DiskCopy], staging: memoryview) -> None:
-    checksums: Counter[DiskSpill] = Counter()
-    for file_offset, buffer, chunks in _requests(copies, staging):
-        for (spill, window), offset, data, is_staged in chunks:
-            if is_staged:
-                window.read(offset, data)
-            checksums[spill] += checksum_of(data, offset)
-        spill.file.write(buffer, file_offset)
-    for spill, _ in copies:
-        spill.checksum = checksums[spill] % 2**64
+def _write(spill: DiskSpill, window: Window, staging: memoryview) -> None:
+    checksum = 0
+    for offset, buffer, is_staged in _chunks(spill.size_bytes, window, staging):
+        data = buffer[: spill.size_bytes - offset]
+        if is_staged:
+            window.read(offset, data)
+        checksum += checksum_of(data, offset)
+        spill.file.write(buffer, spill.offset + offset)
+    spill.checksum = checksum % 2**64
 
 
-def _read(copies: list[_DiskCopy], staging: memoryview) -> None:
-    file = copies[0].spill.file
-    checksums: Counter[DiskSpill] = Counter()
-    for file_offset, buffer, chunks in _requests(copies, staging):
-        file.read(buffer, file_offset)
-        for (spill, window), offset, data, is_staged in chunks:
-            checksums[spill] += checksum_of(data, offset)
-            if is_staged:
-                window.write(offset, data)
-    if any(checksums[spill] % 2**64 != spill.checksum for spill, _ in copies):
+def _read(spill: DiskSpill, window: Window, staging: memoryview) -> None:
+    file, checksum = spill.file, 0
+    for offset, buffer, is_staged in _chunks(spill.size_bytes, window, staging):
+        file.read(buffer, spill.offset + offset)
+        checksum += checksum_of(data := buffer[: spill.size_bytes - offset], offset)
+        if is_staged:
+            window.write(offset, data)
+    if checksum % 2**64 != spill.checksum:
         raise SpillError(
             f"The spill file in {str(file.folder)!r} is damaged: its checksum doesn't match. "
             "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
@@ -205,7 +183,7 @@ class DiskTier(Tier):
         self._ranges.add(Slab(0, limit_bytes))
         self._file: SpillFile | None = None
         # One thread waits for the disk while the other stages.
-        staging_bytes, writers = (BATCH_BYTES, 2) if is_for_cpu else (16 * MIB, 1)
+        staging_bytes, writers = (CPU_STAGING_BYTES, 2) if is_for_cpu else (16 * MIB, 1)
         staging = _Staging(staging_bytes)
         self.writes = _Direction(staging, writers, is_write=True)
         self.reads = _Direction(staging, 1, is_write=False)
@@ -214,9 +192,10 @@ class DiskTier(Tier):
         return f"disk ({str(self._folder)!r})"
 
     def link(self) -> Link:
-        cpu_seconds_per_byte = (
-            sum(1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)) / 2
+        cpu_seconds_per_byte = fmean(
+            1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)
         )
+        cpu_seconds_per_byte *= _THREADED_COST if get_num_threads() > 1 else 1
         return Link(
             self.writes.speed.bytes_per_second,
             self.reads.speed.bytes_per_second,

@@ -9,8 +9,7 @@ from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.ranges import Range, tokens
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
-from superneurons._tiers.disk import DiskSpill, DiskTier, checksum_of
-from superneurons._tiers.disk_queue import BATCH_BYTES
+from superneurons._tiers.disk import CPU_STAGING_BYTES, DiskSpill, DiskTier, checksum_of
 
 
 class _Parts:
@@ -24,10 +23,8 @@ class _Parts:
         self.size_bytes = 0
         for member in members:
             # All has to be staged at once, and a member may have grown.
-            if (
-                not (pages := Range.of(member)).is_borrowed
-                and self.size_bytes + pages.size_bytes <= BATCH_BYTES
-            ):
+            pages = Range.of(member)
+            if not pages.is_borrowed and self.size_bytes + pages.size_bytes <= CPU_STAGING_BYTES:
                 self.ranges[identity := private.identity_of(member)] = pages
                 self.offsets[identity] = self.size_bytes
                 self.size_bytes += pages.size_bytes

@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import UntypedStorage
 
 from superneurons._backends.base import CallsBack, Device, Result
 from superneurons._backends.cpu import _pool
@@ -141,14 +140,10 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def room_bytes(self) -> int:
         return self.budget_bytes - self._margin_bytes
 
-    def trim_to_fit(self, size_bytes: int) -> int:
-        return size_bytes - self.free_bytes()
+    trim_to_fit, allocate = Device.trim_to_fit, Device.allocate
 
     def peak_bytes(self) -> int:
         return max(super().peak_bytes(), pool_counts().peak_resident_bytes)
-
-    def allocate(self, size_bytes: int) -> UntypedStorage:
-        return Device.allocate(self, size_bytes)
 
     def attempt(self, work: Callable[[], Result], size_bytes: int, *, is_exact: bool = False) -> Result:
         return work()

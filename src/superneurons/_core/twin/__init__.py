@@ -1,27 +1,87 @@
-"""Implements the core plainly in Python, for machines on which the native one can't be built."""
+"""Implements the core plainly in Python, for machines on which the native one can't be built.
 
-from superneurons._core.twin.calls import argument, record, replay
-from superneurons._core.twin.kernel import before_unseen_write, is_running_kernel, listen, running_operands
-from superneurons._core.twin.replays import drop, rebuild, sample
-from superneurons._core.twin.saves import hold, hold_all, pack, unpack, view
+It hands every op that touches bytes to the observer, and every saved tensor to the saver.
+"""
+
+import sys
+import weakref
+from functools import cache
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from superneurons._base import torch_private as private
+from superneurons._base.storages import Layout, counter_of
+from superneurons._core.twin import calls, replays
+from superneurons._memory.records import Entry, Saved
+from superneurons._memory.store import Store
+from superneurons._ops.op import describe
+from superneurons._step.observer import Observer
+from superneurons._step.saver import Saver
 
 NAME = "Python"
+argument, record, replay = calls.argument, calls.record, calls.replay
+drop, rebuild, sample = replays.drop, replays.rebuild, replays.sample
+pack, unpack = Saver.pack, Saver.unpack
 
-__all__ = [
-    "NAME",
-    "argument",
-    "before_unseen_write",
-    "drop",
-    "hold",
-    "hold_all",
-    "is_running_kernel",
-    "listen",
-    "pack",
-    "rebuild",
-    "record",
-    "replay",
-    "running_operands",
-    "sample",
-    "unpack",
-    "view",
-]
+_observer: Observer | None = None
+_describe = cache(describe)
+
+
+def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (observer := _observer) is None or (op := _describe(overload)) is None:
+        return private.pass_on(overload, keys, args, kwargs)
+    with private.not_intercepting(), private.no_torch_function():
+        return observer.dispatch(op, args, kwargs, sys._getframe().f_back)
+
+
+private.never_compile(_kernel)
+_install = cache(private.install_fallback)
+
+
+def listen(observer: Observer | None, pack_hook: object) -> None:
+    global _observer
+    _install(_kernel)
+    _observer = observer
+
+
+def before_unseen_write(steps: object, storage: UntypedStorage) -> None:
+    pass
+
+
+def running_operands() -> list[Tensor]:
+    return []
+
+
+def is_running_kernel() -> bool:
+    return False
+
+
+def hold(store: Store, saved: Saved) -> Entry:
+    tensor = saved.tensor
+    entry = store.table.activation_of(store.tracker.track(tensor), tensor.untyped_storage())
+    entry.last_used = store.clock
+    if saved.origin:
+        entry.version.module, entry.version.op_name = saved.origin
+    saved.layout, saved.leaf = Layout.of(tensor), None if tensor.requires_grad else weakref.ref(tensor)
+    saved.entry, saved.tensor = entry, counter_of(tensor)
+    return entry
+
+
+def hold_all(store: Store) -> None:
+    pass
+
+
+def view(saved: Saved, storage: UntypedStorage, is_only_read: bool) -> Tensor:
+    if saved.leaf and (leaf := saved.leaf()) is not None:
+        return leaf
+    with private.only_kernels():
+        restored = saved.layout.over(storage)
+    if is_only_read:
+        return restored
+    # Sharing the counter matters if backward edits this, or is itself differentiated and saves it again.
+    with private.tracking_versions():
+        tensor = saved.tensor.detach()
+    with private.only_kernels():
+        tensor.data = restored
+    return tensor

@@ -24,7 +24,6 @@ from superneurons._base.log import logger
 from superneurons._base.places import current_place, is_in_optimizer
 from superneurons._base.sizes import format_size
 from superneurons._base.storages import unobserved
-from superneurons._base.streak import Streak
 from superneurons._base.tally import Substitution, Tally
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.runner import Runner
@@ -36,6 +35,7 @@ from superneurons._variants.tiling import products, proofs, rules
 from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, Source
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import slice_bytes
+from superneurons._variants.tiling.streak import Streak
 
 _DEFERRED_SHARE = 0.4
 """Results are deferred from this share of one that didn't fit: half as wide, less a few rows."""
