@@ -98,14 +98,8 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
   at::Tensor unpack_member(const OfMember& save) const {
     // Only PyTorch's own nodes are known to leave a saved tensor alone, and not to look at its storage.
     bool is_only_read = !c10::GradMode::is_enabled() && is_in_builtin_backward();
-    c10::Storage storage;
-    size_t offset;
-    {
-      std::lock_guard lock(lists_mutex);
-      const Member& member = *save.member;
-      storage = member.bundle && is_only_read ? member.bundle->loaded.lock() : member.storage;
-      offset = member.offset;
-    }
+    auto [reference, offset] = save.member->find(is_only_read);
+    c10::Storage storage = reference.lock();
     if (!storage) std::tie(storage, offset) = load(*save.member, is_only_read);
     at::Tensor tensor = save.view.over(std::move(storage), offset);
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(save.counter);

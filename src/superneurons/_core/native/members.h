@@ -8,6 +8,7 @@
 #include "runner.h"
 
 namespace superneurons {
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 // Maps storages to items without keeping their memory. No other storage can take a listed one's identity.
 template <typename Item>
@@ -26,7 +27,7 @@ class ByStorage {
   void clear() { items_.clear(); }
 
  private:
-  using Listed = std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, Item>;
+  using Listed = std::pair<WeakStorage, Item>;
   ska::flat_hash_map<c10::StorageImpl*, Listed> items_;
 };
 
@@ -68,7 +69,7 @@ struct View {
 struct Packed {
   Object saver, saved;
   // A bundle's other members are read from here for as long as the store keeps it.
-  c10::weak_intrusive_ptr<c10::StorageImpl> loaded{c10::intrusive_ptr<c10::StorageImpl>()};
+  WeakStorage loaded{c10::intrusive_ptr<c10::StorageImpl>()};
 };
 
 // Stands for one storage, however many saves and recorded ops read it. A large one is never copied. If the
@@ -78,7 +79,13 @@ struct Member {
   std::shared_ptr<Packed> bundle;
   size_t offset = 0, size_bytes = 0;
 
-  // Autograd's threads read a member without the GIL.
+  // Returns where its bytes were last seen, and needs no GIL. The reference is weak, since making a strong
+  // one can take the GIL, and whoever holds that may be waiting for the lock.
+  std::pair<WeakStorage, size_t> find(bool may_be_in_bundle) const {
+    std::lock_guard lock(lists_mutex);
+    return {bundle && may_be_in_bundle ? bundle->loaded : storage.getWeakStorageImpl(), offset};
+  }
+
   void replace(Member other) {
     std::lock_guard lock(lists_mutex);
     std::swap(*this, other);
