@@ -30,6 +30,7 @@ from harness import (
     needs_pool,
     observe,
     outside,
+    page_out,
     settled_at_once,
     squeezed_run,
 )
@@ -138,9 +139,22 @@ class Predicting(nn.GRUCell):
         return state + self.head(state).log_softmax(-1)[:, :WIDTH].tanh()
 
 
+class Widening(nn.GRUCell):
+    """Has large results of small operands, one after the other."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.up, self.down = nn.Linear(WIDTH, 2200), nn.Linear(2200, WIDTH)
+
+    def forward(self, inputs, state):
+        for _ in range(3):
+            state = super().forward(inputs, state)
+        return self.down(self.up(self.down(self.up(state).relu())).relu())
+
+
 @pools
 @pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE], ids="+".join)
-@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, Spiking, Divergence, Predicting])
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, Spiking, Divergence, Predicting, Widening])
 def test_cells(cell, techniques, backend):
     def program():
         return train_briefly(model := cell(WIDTH, WIDTH), unrolled(model, 36))
@@ -195,6 +209,68 @@ def test_lengths_that_vary_share_a_plan(backend, caplog):
     assert report.planned_steps == 11
     assert bundled_bytes(report, "offload")
     assert sum(message.startswith("A plan for") for message in caplog.messages) <= 2
+
+
+@roomy_pools
+def test_steps_that_all_differ_are_planned_ever_more_rarely(backend, caplog):
+    def program():
+        model, lengths = Predicting(WIDTH, WIDTH), iter(random.Random(0).choices(range(2, 30), k=24))
+        return train_briefly(model, unrolled(model, lengths.__next__), steps=24)
+
+    with fixed_speeds(), caplog.at_level(logging.DEBUG, "superneurons"):
+        report = assert_same_bits(program, squeezed_run(backend, OFFLOAD, 2 * MIB), device_of(backend))
+    assert report.offloaded_bytes
+    assert sum("is recorded" in message for message in caplog.messages) <= 8
+
+
+def live_bytes_after(program):
+    """Returns what the pool holds once a program has run and all has been evicted, beside its result."""
+    from superneurons._backends.cpu.pooled import pool_counts
+
+    with bundling(20 * STATE_BYTES), squeezed_run("roomy-pool", BOTH, folds=True) as run:
+        before, _result = pool_counts().live_bytes, program()
+        page_out(run)
+        return pool_counts().live_bytes - before
+
+
+def with_noise_that_is_never_saved():
+    loss, noise = unrolled(nn.GRUCell(WIDTH, WIDTH), 3)(batch()).sum(), batch()
+    for _ in range(600):
+        noise = 0.9 * noise + batch()
+    return loss
+
+
+def stacked():
+    sequence, cell = [batch()] * 30, nn.GRUCell(WIDTH, WIDTH)
+    for _ in range(20):
+        state = None
+        sequence = [state := cell(each, state) for each in sequence]
+    return state.sum()
+
+
+def retained_with_custom_functions():
+    hidden = batch().requires_grad_()
+    for _ in range(600):
+        hidden = KeepsInput.apply(hidden * 0.5)
+    (loss := hidden.sum()).backward(retain_graph=True)
+    return loss
+
+
+class KeepsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        context.save_for_backward(inputs)
+        return inputs + 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0].sign()
+
+
+@needs_pool
+@pytest.mark.parametrize("program", [with_noise_that_is_never_saved, stacked, retained_with_custom_functions])
+def test_no_record_keeps_small_tensors_from_leaving(program):
+    assert live_bytes_after(program) < 150 * STATE_BYTES
 
 
 def test_bundles_and_checkpoints_grow_as_the_root_of_the_length():

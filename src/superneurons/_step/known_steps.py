@@ -30,6 +30,8 @@ from superneurons._tiers.tiers import Tiers
 MAX_SCALE = 1.25
 """A step whose tensors are larger than this against its kind's trace is recorded in its place."""
 _MAX_KINDS = 8
+_USUAL_KINDS, _MOST_PAUSED_STEPS = 3, 256
+"""Each further kind pauses recording for longer, since some loops have another in every step."""
 _MAX_PLANS = 16
 _REMEMBERED_MISSES = _RECORDINGS_PER_MISS = 16
 """If an unknown step comes twice among so many, up to so many steps are recorded to catch it."""
@@ -144,7 +146,7 @@ class KnownSteps:
         self._device, self._tiers = device, tiers
         self._host_calls = _HOST_CALLS[core.NAME]
         self._misses: deque[int] = deque(maxlen=_REMEMBERED_MISSES)
-        self._recordings_due = 0
+        self._recordings_due = self._learned_kinds = self._paused_steps = 0
         self._may_recompute, self._may_page = may_recompute, may_page
         self._kinds: dict[Saves, StepKind] = {}  # least recently seen first
         self._successors: dict[Saves, Saves] = {}
@@ -181,6 +183,9 @@ class KnownSteps:
 
     def why_record(self, kind: StepKind | None, scale: float) -> str:
         """Says why a step that begins as this kind does is to be recorded, if it is."""
+        if self._paused_steps:
+            self._paused_steps -= 1
+            return ""
         if self._recordings_due:
             self._recordings_due -= 1
             return "an unknown step has come twice"
@@ -202,6 +207,9 @@ class KnownSteps:
         kind = StepKind(recording, saves, sizes, saved_bytes, is_on_cpu=self._device.runs_on_host)
         if earlier:
             kind.sightings, kind.hole_bytes = earlier.sightings, earlier.hole_bytes
+        else:
+            self._learned_kinds += 1
+            self._paused_steps = min(4**self._learned_kinds // 4**_USUAL_KINDS // 2, _MOST_PAUSED_STEPS)
         # A step that adds to gradients needs them back, and so its plan also serves one that makes them.
         is_lesser = earlier and earlier.accumulates and not kind.accumulates and not earlier.is_stale
         if earlier and is_lesser and kind.saved_bytes <= earlier.saved_bytes:

@@ -140,6 +140,8 @@ class Steps:
             saved.step = self  # Another thread's backward has ended the step.
         else:
             follower.on_bundle(saved, ended)
+            # A loop can outgrow its trace without leaving the tape, and the tiers may not take the rest.
+            store.records_calls |= not follower.kind or follower.saved_bytes > follower.kind.saved_bytes
         entry = store.core.hold(store, saved)
         if recording := self.recording:
             recording.poll_releases(store.is_idle)

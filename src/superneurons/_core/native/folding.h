@@ -43,9 +43,8 @@ class Folding {
     auto member = loose_.of(storage);
     largest_bytes_ = std::max(largest_bytes_, storage.nbytes());
     saves_++;
-    if (size_t wanted_bytes = follower["bundle_bytes"_].integer();
-        loose_.added_bytes + largest_bytes_ > wanted_bytes)
-      close_segment(store, saver, 2 * wanted_bytes);
+    wanted_bytes_ = follower["bundle_bytes"_].integer();
+    if (loose_.added_bytes + largest_bytes_ > wanted_bytes_) close_segment(store, saver);
     return member;
   }
 
@@ -53,8 +52,11 @@ class Folding {
 
   void add_op(const Store& store, const Op& op, Arguments arguments, const Tensors& results, int rewritten,
               double op_seconds) {
-    // Ops that lead to no save, as in a long evaluation, mustn't pile up.
-    if (segment_->op_count() >= kMostOps) return void(segment_ = std::make_unique<Segment>());
+    // Ops that lead to no save, as in a long evaluation, mustn't pile up, and nor must their sources.
+    if (segment_->op_count() >= kMostOps || loose_.added_bytes > 2 * (wanted_bytes_ + largest_bytes_)) {
+      segment_ = std::make_unique<Segment>();
+      return void(loose_.take_idle(0));
+    }
     segment_->add(store, loose_, op, arguments, results, rewritten, op_seconds);
   }
 
@@ -72,10 +74,11 @@ class Folding {
   }
 
   // Makes up to two bundles: one that the segment can rebuild, and one of the rest, its sources among them.
-  void close_segment(const Store& store, const Object& saver, size_t most_bytes) {
+  void close_segment(const Store& store, const Object& saver) {
     std::unique_ptr<Segment> segment = std::exchange(segment_, std::make_unique<Segment>());
-    Members kept = loose_.take_idle(most_bytes), made = segment->claim(kept);
+    Members kept = loose_.take_idle(2 * wanted_bytes_), made = segment->claim(kept);
     std::erase_if(kept, [](const auto& member) { return member.use_count() == 1; });
+    segment->add_sources_to(kept);
     try {
       if (!kept.empty()) bundle(store, saver, kept, nullptr, made.empty());
       if (!made.empty()) bundle(store, saver, made, std::move(segment), true);
@@ -94,8 +97,8 @@ class Folding {
     Object call;
     if (segment) {
       seconds -= segment->seconds();
-      call = package->bundles.call("segment_call"_, store.clock.load(), segment->seconds(), storage.nbytes(),
-                                   segment->settings(), segment->take_inputs(store));
+      call = package->bundles.call("segment_call"_, ++store.clock, segment->seconds(), storage.nbytes(),
+                                   segment->settings(), segment->take_inputs());
       call.set("arguments"_, capsule_for(std::move(segment), Segment::kName));
     }
     Object saved =
@@ -110,7 +113,7 @@ class Folding {
   std::unique_ptr<Segment> segment_ = std::make_unique<Segment>();
   ByStorage<std::weak_ptr<Member>> large_;
   int64_t streak_ = 0, saves_ = 0;
-  size_t largest_bytes_ = 0;
+  size_t largest_bytes_ = 0, wanted_bytes_ = 0;
   bool is_in_streak_ = false;
 };
 

@@ -122,8 +122,13 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     }
     c10::Storage storage = storage_of(restore_saved(*store, saver, saved["entry"_]));
     if (!is_only_read && !is_whole) {
-      member.replace({copy_of(storage, was.offset, was.size_bytes)});
-      return {member.storage, 0};
+      c10::Storage copy = copy_of(storage, was.offset, was.size_bytes);
+      if (is_in_builtin_backward()) return {copy, 0};
+      // Later loads have to see any edits. If the graph is kept, so is the copy, and it must be able to
+      // leave.
+      member.replace({copy});
+      if (torch::autograd::get_current_graph_task_keep_graph()) hold_whole(*store, saver, member);
+      return {copy, 0};
     }
     if (!is_only_read) {
       saver.call("unpack"_, saved);

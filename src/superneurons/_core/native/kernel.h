@@ -301,6 +301,7 @@ class Observation {
     if (!op_.may_write && c10::GradMode::is_enabled() && std::ranges::any_of(made, is_large)) {
       // Its operands are as they were, so it can still be given a record of its own.
       if (!(cost_ = find_cost())) return;
+      store_.clock++;  // Calls are replayed in the clock's order.
       recording_ = steps_["recording"_], may_replay_ = may_replay && !op_.is_attention;
       return before(), after(made);
     }

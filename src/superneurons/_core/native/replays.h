@@ -144,6 +144,7 @@ class Rebuild {
 
   Object storage_for(const Object& version) {
     const Need& need = needs_[version.ptr()];
+    TORCH_CHECK(need.source || !need.storage.is_none(), "A replay has come before that of its operand.");
     if (!need.source) return need.storage;
     Object storage = restore(store_, restorer_, need.source);
     version.set("was_replayed_from"_, true);

@@ -3,6 +3,8 @@
 
 #include <ATen/ScalarOps.h>
 
+#include <unordered_set>
+
 #include "calls.h"
 #include "members.h"
 
@@ -122,16 +124,21 @@ class Segment {
     return {};
   }
 
-  // Returns the versions that a replay reads. The sources that nothing else holds must be in a bundle by now.
-  Object take_inputs(const Store& store) {
+  // Adds the sources that the program still holds. The bundle gets a copy, so that they can leave later.
+  void add_sources_to(Members& members) {
+    std::unordered_set<std::shared_ptr<Member>> listed(members.begin(), members.end());
+    for (auto& [slot, source] : sources_)
+      if (source.member && !listed.count(source.member))
+        members.push_back(source.member = std::make_shared<Member>(source.member->storage));
+  }
+
+  // Returns the versions that a replay reads. The small sources must be in a bundle by now.
+  Object take_inputs() {
     Object inputs = py::dict();
     for (auto& [slot, source] : sources_) {
-      if (auto member = std::exchange(source.member, {}); member && member->bundle) {
+      if (auto member = std::exchange(source.member, {})) {
         source.keep_alive = member->bundle->saved["entry"_];
         source.version = source.keep_alive["version"_], source.offset = member->offset;
-      } else if (member) {
-        source.version = store.track(bytes_of(member->storage, 0, 0));
-        if (!live_entry(source.version)) source.keep_alive = wrap(member->storage);
       }
       source.version.set("is_source"_, true);
       inputs.put(source.version, {});

@@ -24,6 +24,10 @@
 
 namespace superneurons {
 
+// Their kernels may fail halfway through a write.
+constexpr DispatchKeySet kUnusual{DispatchKey::Python, DispatchKey::Sparse, DispatchKey::SparseCsr,
+                                  DispatchKey::NestedTensor};
+
 template <typename Operator, typename Schema = typename Operator::schema>
 struct Unboxed;
 
@@ -34,7 +38,7 @@ struct Unboxed<Operator, Result(Parameters...)> {
         c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
     static const Op& op = *ops->find(handle);
     if (auto observer = Observer::current();
-        observer && observer->can_pass(op) && !keys.has(DispatchKey::Python)) {
+        observer && observer->can_pass(op) && !(keys.raw_repr() & kUnusual.raw_repr())) {
       const at::Tensor* operands[] = {address_if_tensor(arguments)...};
       c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
       Running running({}, operands);
