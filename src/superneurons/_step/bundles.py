@@ -15,7 +15,7 @@ from superneurons._ops.recording import Settings
 
 SMALL_BYTES = 256 << 10
 """An op on tensors up to this size takes less time than Python would to keep a record of it."""
-STREAK_SAVES = 128
+STREAK_SAVES = 64
 """Folding begins when a step's saves of small tensors are so far ahead, and ends when that lead is gone."""
 LARGE_SAVE_WORTH = 8
 """The first save of a large tensor, or of a weight that a plan could page, takes this much off the lead."""

@@ -12,7 +12,7 @@ from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base import host_speed
 from superneurons._base.log import PLANS, logger
-from superneurons._base.sizes import MIB, format_size
+from superneurons._base.sizes import format_size
 from superneurons._base.slots import core_slots
 from superneurons._memory.core import Core
 from superneurons._memory.paging import pages
@@ -44,8 +44,6 @@ _SCALE_STEP = 1.12
 """Plans for other shapes are made at powers of this."""
 _SAME_SHAPES_WASTE, _OTHER_SHAPES_WASTE = 1.04, 1.2
 """A plan for less room or larger tensors, by up to this factor, is good enough."""
-_LEAST_MEMORY_BYTES = 128 * MIB
-"""A smaller room wavers as much as one of this size, as the interpreter's own memory does."""
 _PLANNING_CALLS_PER_OP = 50
 """A better plan waits until steps have lost twice what it takes to make, as it may win back only half."""
 _HOST_CALLS = {"native": (28, 28), "Python": (80, 130)}
@@ -126,7 +124,9 @@ class StepKind:
         self.unpageable_bytes: int | None = None
         self.followed: Planned | None = None
         """The plan by which the latest such step evicted, unless that step was recorded afresh."""
-        self.is_stale = self.varies = False
+        self.has_bundles = self.varies = len(saving) > len(values)
+        """Such steps may have any length, and their room wavers with what autograd's nodes leave behind."""
+        self.is_stale = False
         self.lost_seconds = 0.0
         """What plans for larger tensors have added to its steps, since the last better one was made."""
 
@@ -212,7 +212,8 @@ class KnownSteps:
             self._paused_steps = min(4**self._learned_kinds // 4**_USUAL_KINDS // 2, _MOST_PAUSED_STEPS)
         # A step that adds to gradients needs them back, and so its plan also serves one that makes them.
         is_lesser = earlier and earlier.accumulates and not kind.accumulates and not earlier.is_stale
-        if earlier and is_lesser and kind.saved_bytes <= earlier.saved_bytes:
+        is_shorter = earlier and kind.has_bundles and kind.saved_bytes < 0.9 * earlier.saved_bytes
+        if earlier and (is_lesser or is_shorter) and kind.saved_bytes <= earlier.saved_bytes:
             kind = earlier
         self._state.clear()
         return self.add_sighting(kind)
@@ -290,7 +291,7 @@ class KnownSteps:
         room_bytes -= kind.hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
             self._device.room_bytes() if self._searched and self._searched.plan.pages else room_bytes,
-            min(kind.peak_bytes, _LEAST_MEMORY_BYTES),
+            kind.peak_bytes * kind.has_bundles,
             1,
         )
 
@@ -301,7 +302,8 @@ class KnownSteps:
         kind.varies |= scale != 1
         safe = (each for each in kind.plans if each.room_bytes <= room_bytes and each.scale >= scale)
         if best := min(safe, key=waste, default=None):
-            if waste(best) <= (_SAME_SHAPES_WASTE if scale == best.scale else _OTHER_SHAPES_WASTE):
+            is_alike = scale == best.scale and not kind.has_bundles
+            if waste(best) <= (_SAME_SHAPES_WASTE if is_alike else _OTHER_SHAPES_WASTE):
                 return best
             if scale != best.scale and kind.peak_bytes * scale > room_bytes:
                 kind.lost_seconds += best.outcome.seconds - best.kernel_seconds
