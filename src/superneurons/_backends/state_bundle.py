@@ -17,6 +17,8 @@ class StateBundle(UntypedStorage):
     def __init__(self) -> None:
         self.references: dict[int, weakref.ref[UntypedStorage]] = {}
         """They go by identity."""
+        self.neighbors: list[weakref.ref[StateBundle]] = []
+        """They were filled just before and after it, and so are likely to be used then."""
         self.mapped: dict[int, Spill] = {}
         """This keeps what lies under each address, which can be an older copy than the bundle's latest."""
 

@@ -54,7 +54,11 @@ class Table:
         bundle = page.version.live_storage() if page else None
         is_full = page and page.version.size_bytes + storage.nbytes() > BUNDLE_BYTES
         if not page or not isinstance(bundle, StateBundle) or is_full or page.spill or page.is_fixed:
-            page = self._open_bundle = pages.add(bundle := StateBundle(), Origin("(small tensors)", ""))
+            earlier, bundle = bundle, StateBundle()
+            if isinstance(earlier, StateBundle):
+                earlier.neighbors.append(weakref.ref(bundle))
+                bundle.neighbors.append(weakref.ref(earlier))
+            page = self._open_bundle = pages.add(bundle, Origin("(small tensors)", ""))
         pages.add_to_bundle(storage, page, bundle)
         return page
 

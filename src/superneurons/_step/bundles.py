@@ -38,5 +38,6 @@ def bundle_bytes(bundled_bytes: int, largest_bytes: int) -> int:
 def segment_call(
     order: int, seconds: float, size_bytes: int, settings: Settings, inputs: list[Version]
 ) -> Call:
-    # A replay holds the members until it has gathered them.
-    return Call(order, SEGMENT, OpCost(seconds, size_bytes, 2 * size_bytes, runs=1), settings, inputs)
+    # Noting small ops and launching them again takes about as long as their kernels do. A replay holds the
+    # members until it has gathered them.
+    return Call(order, SEGMENT, OpCost(2 * seconds, size_bytes, 2 * size_bytes, runs=1), settings, inputs)

@@ -25,6 +25,7 @@ class Folding {
   static inline std::atomic<bool> is_on;
   // Folded kernels have taken this long since Python last heard of it.
   double seconds = 0;
+  int64_t ops = 0;
 
   // A step of large tensors, or one that goes through many weights, is better planned op by op.
   void count_save(const Store& store, const at::Tensor& tensor, bool is_weight, int64_t streak_saves) {

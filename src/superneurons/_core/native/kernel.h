@@ -93,7 +93,9 @@ class Observation {
   }
 
   std::exception_ptr start(const auto& kernel) {
-    store_.clock += !is_folded_ || observer_->is_paging.is_set();
+    // Folded ops count only now and then, to order the uses of pages. The ranking of victims ages by the
+    // clock.
+    store_.clock += !is_folded_ || (observer_->is_paging.is_set() && ++folding_->ops % 16 == 0);
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
     Running running(arguments_);  // Preparing for a write may evict, too.
     auto is_tracked = [&](const at::Tensor& each) { return !!store_.find(each); };

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
+from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.heap import all_tensors
@@ -153,8 +154,18 @@ class Pager:
         for page in used:
             if page.arrival:
                 store.finish_fetch(page)
+                self._prefetch_neighbors(page, allocate)
         for page in written if self.trusts_copies else used:
             store.forget_copy(page)
+
+    def _prefetch_neighbors(self, page: Entry, allocate: Allocate) -> None:
+        """Reads ahead of a bundle that was away, since no plan has bundles."""
+        bundle = page.version.live_storage()
+        for reference in bundle.neighbors if isinstance(bundle, StateBundle) else ():
+            if (other := reference()) is not None and (neighbor := pages.find(other)) and neighbor.is_away:
+                neighbor.last_used = self._store.clock
+                with contextlib.suppress(BudgetError):
+                    self._store.fetch(neighbor, allocate)
 
     # Other uses
 
