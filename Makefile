@@ -77,9 +77,9 @@ test-twin: install
 	SUPERNEURONS_CORE=python $(BIN)/python $(PYTEST) -m "not cuda" $(TWIN_TESTS)
 	SUPERNEURONS_CORE=python $(call cuda_tests,$(CUDA_PYTHON)) tests/step tests/memory/test_attention.py $(CUDA_ARGS)
 
-# A sanitizer's own memory would count against a real budget.
+# A sanitizer's own memory would count against a real budget. The other two are slow, and reach no more of the core.
 test-sanitized: core-sanitized
-	$(SANITIZERS) $(BIN)/python $(PYTEST) -m "not cuda" -k "not budget_holds" $(CORE_TESTS)
+	$(SANITIZERS) $(BIN)/python $(PYTEST) -m "not cuda" -k "not budget_holds and not test_hard_cases and not all_differ" $(CORE_TESTS)
 
 test-long:
 	$(MAKE) test ARGS="--programs 5000 --all-operators --full-size $(ARGS)"

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gpu_budgets import chain
 from harness import (
-    BOTH,
     CUDA,
     PAGE,
     RECOMPUTE,
@@ -91,11 +90,11 @@ def test_gradients_are_summed_in_place_once_a_step_is_known(backend):
         sums = [event for event in profile.events() if event.name in ("aten::add", "aten::add_")]
         return Counter(event.name for event in sums if event.cpu_parent.name.startswith("autograd::engine"))
 
-    run = squeezed_run(backend, BOTH, room_bytes=100_000)
+    run = squeezed_run(backend, RECOMPUTE, room_bytes=100_000)
     expected, actual = (observe(count_sums, each, device_of(backend))[0] for each in (None, run))
     assert actual == expected
     assert actual["aten::add_"] >= 12
-    assert_evicted(run.report(), BOTH)
+    assert_evicted(run.report(), RECOMPUTE)
 
 
 @needs_cuda

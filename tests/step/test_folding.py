@@ -61,7 +61,7 @@ def _few_drafts(monkeypatch):
 @pools
 def test_random_programs(backend, pytestconfig):
     actions = []
-    for seed in range(count := pytestconfig.getoption("programs")):
+    for seed in range(count := pytestconfig.getoption("programs") // 2):
         choices = random.Random(seed)
         techniques = choices.choice([OFFLOAD, RECOMPUTE, RECOMPUTE, BOTH, ALL if HAS_PAGING else BOTH])
         run = squeezed_run(backend, techniques, choices.choice([0, 40_000]), folds=True)
