@@ -21,11 +21,12 @@ PYTEST := -m pytest -n 2 --dist worksteal
 cuda_tests = $(1) -m model_gpu --computing --if-needed $(1) $(PYTEST) -m cuda
 test test-oldest test-twin test-sanitized: export OMP_WAIT_POLICY := passive
 # The oldest torch repeats the tests that depend on its allocator and on its build of the core.
-OLDEST_TESTS := tests/backends/test_cuda_pool.py
+FOLDING_TESTS := tests/step/test_folding.py::test_random_programs
+OLDEST_TESTS := tests/backends/test_cuda_pool.py $(FOLDING_TESTS)
 OLDEST_TESTS += tests/promises/test_random_programs.py::test_same_bits_at_random_budgets
-OLDEST_TESTS += tests/promises/test_hard_cases.py::test_some_room_for_plans_and_prefetch
+OLDEST_TESTS += tests/promises/test_hard_cases.py::test_settled_steps
 # The twin and the sanitized core repeat the tests that reach most of a core.
-CORE_TESTS := tests/step tests/promises/test_surroundings.py tests/promises/test_random_programs.py::test_same_bits_at_random_budgets
+CORE_TESTS := tests/step/test_following.py tests/promises/test_surroundings.py tests/promises/test_random_programs.py::test_same_bits_at_random_budgets
 TWIN_TESTS := $(CORE_TESTS) tests/promises/test_lifecycle.py tests/promises/test_hard_cases.py::test_settled_steps
 SANITIZERS := CXXFLAGS="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 SANITIZERS += LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)"
@@ -75,11 +76,11 @@ test-oldest: $(CUDA_VENV)/installed-gpu $(OLDEST_VENV)/with-torch
 
 test-twin: install
 	SUPERNEURONS_CORE=python $(BIN)/python $(PYTEST) -m "not cuda" $(TWIN_TESTS)
-	SUPERNEURONS_CORE=python $(call cuda_tests,$(CUDA_PYTHON)) tests/step tests/memory/test_attention.py $(CUDA_ARGS)
+	SUPERNEURONS_CORE=python $(call cuda_tests,$(CUDA_PYTHON)) tests/step/test_following.py tests/memory/test_attention.py $(CUDA_ARGS)
 
-# A sanitizer's own memory would count against a real budget. The other two are slow, and reach no more of the core.
+# A sanitizer's own memory would count against a real budget.
 test-sanitized: core-sanitized
-	$(SANITIZERS) $(BIN)/python $(PYTEST) -m "not cuda" -k "not budget_holds and not test_hard_cases and not all_differ" $(CORE_TESTS)
+	$(SANITIZERS) $(BIN)/python $(PYTEST) -m "not cuda" -k "not budget_holds" $(CORE_TESTS) $(FOLDING_TESTS)
 
 test-long:
 	$(MAKE) test ARGS="--programs 5000 --all-operators --full-size $(ARGS)"

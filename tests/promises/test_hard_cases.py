@@ -4,13 +4,14 @@ from harness import (
     ALL,
     BOTH,
     CUDA,
+    OFFLOAD,
     PAGE,
     PLAIN_CUDA,
+    RECOMPUTE,
     assert_evicted,
     assert_same_bits,
     device_of,
     every_backend,
-    every_technique,
     needs_cuda,
     needs_pool,
     settled_at_once,
@@ -34,7 +35,7 @@ def few_drafts(monkeypatch):
 
 
 @pytest.mark.usefixtures("few_drafts")
-@every_technique
+@pytest.mark.parametrize("techniques", [OFFLOAD, RECOMPUTE], ids="+".join)
 @every_backend
 @every_case
 @pytest.mark.usefixtures("slow_link")
