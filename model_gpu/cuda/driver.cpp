@@ -9,6 +9,7 @@ using namespace model_gpu;
 namespace {
 
 constexpr int kNvmlSuccess = 0;
+constexpr int kNvmlNoPermission = 4;
 
 CUresult unsupported_driver_call() { return CUDA_ERROR_NOT_SUPPORTED; }
 
@@ -43,10 +44,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 
-CUresult cuGetErrorString(CUresult, const char** text) {
-  *text = "an error of the model GPU";
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "an error of the model GPU";
   return CUDA_SUCCESS;
 }
+
+CUresult cuDriverGetVersion(int* version) { return static_cast<CUresult>(cudaDriverGetVersion(version)); }
+
+CUresult cuDeviceGetCount(int* count) { return static_cast<CUresult>(cudaGetDeviceCount(count)); }
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
   if (!is_device(index)) return CUDA_ERROR_INVALID_DEVICE;
@@ -56,10 +61,12 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
-  bool is_about_mapping = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
-  *value = (is_about_mapping && settings().has_virtual_memory) ||
-           attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING ||
-           attribute == CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY;
+  if (attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) {
+    *value = settings().has_virtual_memory;
+  } else {
+    // The runtime numbers its attributes as the driver does.
+    cudaDeviceGetAttribute(value, static_cast<cudaDeviceAttr>(attribute), device);
+  }
   return CUDA_SUCCESS;
 }
 
@@ -139,6 +146,6 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) {
   *count = 0;
-  return kNvmlSuccess;
+  return settings().lists_processes ? kNvmlSuccess : kNvmlNoPermission;
 }
 }

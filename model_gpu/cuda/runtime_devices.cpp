@@ -35,6 +35,7 @@ cudaDeviceProp card_properties() {
 }
 
 int card_attribute(cudaDeviceAttr attribute) {
+  constexpr int kBusBits = 5120;
   static const cudaDeviceProp card = card_properties();
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: return card.major;
@@ -46,6 +47,12 @@ int card_attribute(cudaDeviceAttr attribute) {
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return card.sharedMemPerBlockOptin;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return card.sharedMemPerMultiprocessor;
     case cudaDevAttrClockRate: return kCyclesPerSecond / 1000;
+    case cudaDevAttrMaxRegistersPerBlock: return card.regsPerBlock;
+    case cudaDevAttrGlobalMemoryBusWidth: return kBusBits;
+    // The clock is in kilohertz, and bits move on both of its edges.
+    case cudaDevAttrMemoryClockRate: return settings().memory_bytes_per_second * 8 / kBusBits / 2 / 1000;
+    case cudaDevAttrUnifiedAddressing:
+    case cudaDevAttrCanMapHostMemory:
     case cudaDevAttrCanUseHostPointerForRegisteredMem: return 1;
     default: return 0;
   }

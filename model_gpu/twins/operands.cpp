@@ -135,6 +135,8 @@ at::Tensor Operands::lower_tensor(const at::Tensor& tensor, bool is_written) {
     at::Tensor indices = lower_tensor(sparse_parts(tensor).indices(), /*is_written=*/false);
     alias = sparse_like(tensor, indices, lower_tensor(sparse_parts(tensor).values(), /*is_written=*/false));
   } else {
+    // A real kernel asks for a writable address, which gives a copy-on-write storage memory of its own.
+    if (is_written) tensor.storage().mutable_data();
     alias = dense_alias(tensor);
     touch(tensor, is_written);
   }
