@@ -5,6 +5,7 @@ It installs nothing, does what matters most first, writes its results as it goes
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
@@ -28,7 +29,15 @@ NEEDED = (
     "peft",
     "setuptools",
 )
-FIRST_TESTS = ("real_card", "cuda_pool", "cuda_arena", "cuda_plain_path", "cuda_refusals", "cuda_copies")
+FIRST_TESTS = (
+    "real_card",
+    "cuda_libraries",
+    "cuda_pool",
+    "cuda_arena",
+    "cuda_plain_path",
+    "cuda_refusals",
+    "cuda_copies",
+)
 FIRST_TESTS += ("attention", "cuda_ops", "operator_sweep", "hard_cases", "random_programs")
 TESTS_SHARE = 0.55
 """Of the time. What the tests leave goes to the benchmarks."""
@@ -63,6 +72,15 @@ def measure_constants(on_model: bool, file: Path) -> None:
     print(f"The card's constants are in {file}.", flush=True)
 
 
+def unfinished_files(log_lines: list[str], environment: dict[str, str]) -> list[str]:
+    """Names the files that have a test with no outcome in the log."""
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "cuda", *test_files()]
+    listing = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    ended = "\n".join(line for line in log_lines if re.search("PASSED|FAILED|SKIPPED|ERROR|XFAIL", line))
+    tests = (line for line in listing.stdout.splitlines() if "::" in line and line not in ended)
+    return sorted({Path(test.partition("::")[0]).name for test in tests})
+
+
 def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
     command = [sys.executable, "-m", "pytest", "-v", "-m", "cuda", "--require-cuda", "--tb=short"]
     if find_spec("xdist"):
@@ -80,6 +98,8 @@ def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
                 process.kill()
     lines = log.read_text().splitlines()
     print(*(line for line in lines if "FAILED" in line or "ERROR" in line), sep="\n")
+    if tests.wait() < 0:
+        print(f"Out of time, so these are unfinished: {', '.join(unfinished_files(lines, environment))}.")
     print(f"Tests: {lines[-1] if tests.wait() >= 0 else 'out of time'}. See {log}.", flush=True)
     return tests.wait() == 0
 

@@ -50,6 +50,8 @@ def _number_nodes_ahead():
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_process():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C.
+    # A failed assertion prints its operands, and a storage would be read byte by byte.
+    torch.UntypedStorage.__repr__ = object.__repr__
     model_gpu.prepare_torch()
     warm_math_library()
     if torch.cuda.is_available():

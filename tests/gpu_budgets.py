@@ -1,6 +1,7 @@
 """Real budgets on a GPU or the model GPU, judged by the allocator's own figures."""
 
 import contextlib
+import ctypes
 import gc
 
 import torch
@@ -88,3 +89,19 @@ def expecting_refusals():
     before = stat("num_ooms")
     yield
     assert stat("num_ooms") > before
+
+
+@contextlib.contextmanager
+def card_filled(left_mib):
+    """Takes memory from the driver, as another process would."""
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    size_bytes = (torch.cuda.mem_get_info()[0] // (2 * MIB) * 2 - left_mib) * MIB
+    on_device = (ctypes.c_int * 8)(1, 0, 1, 0)
+    assert (
+        driver.cuMemCreate(ctypes.byref(handle), ctypes.c_size_t(size_bytes), on_device, ctypes.c_uint64())
+        == 0
+    )
+    try:
+        yield
+    finally:
+        driver.cuMemRelease(handle)

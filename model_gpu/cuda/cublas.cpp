@@ -2,6 +2,8 @@
 // declared here, less the trailing parameters that the model doesn't read.
 #include <library_types.h>
 
+#include <cmath>
+
 #include "machine.h"
 #include "missing_twin.h"
 
@@ -16,6 +18,7 @@ constexpr int kCublasExecutionFailed = 13;
 constexpr int kCublasNotSupported = 15;
 // Float32 products don't run on the tensor cores.
 constexpr double kFloat32Slowdown = 13;
+constexpr double kTileSide = 256;
 
 struct CublasHandle {
   int device_index;
@@ -49,8 +52,9 @@ int multiply(void* handle, const Product& product) {
 
   LockedMachine machine;
   double seconds = std::max(arithmetic_seconds, memory_seconds);
-  seconds += machine->use_in_place(product.left, left_bytes);
-  seconds += machine->use_in_place(product.right, right_bytes);
+  // Each tile of the result reads its own rows and columns, and what comes over a link isn't cached.
+  seconds += machine->use_in_place(product.left, left_bytes * std::ceil(product.n / kTileSide));
+  seconds += machine->use_in_place(product.right, right_bytes * std::ceil(product.m / kTileSide));
   cudaError_t error = machine->launch(static_cast<CublasHandle*>(handle)->stream, seconds);
   return error ? kCublasExecutionFailed : kCublasSuccess;
 }

@@ -146,6 +146,6 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) {
   *count = 0;
-  return settings().lists_processes ? kNvmlSuccess : kNvmlNoPermission;
+  return from_environment("MODEL_GPU_LISTS_PROCESSES", 1) ? kNvmlSuccess : kNvmlNoPermission;
 }
 }

@@ -29,7 +29,6 @@ struct Settings {
   // Zero means that the devices have no peer access.
   double peer_bytes_per_second = from_environment("MODEL_GPU_PEER_GBS", 0) * 1e9;
   bool has_virtual_memory = from_environment("MODEL_GPU_VIRTUAL_MEMORY", 1) != 0;
-  bool lists_processes = from_environment("MODEL_GPU_LISTS_PROCESSES", 1) != 0;
   // Each of these is for one physical allocation, whatever its size.
   double create_seconds = from_environment("MODEL_GPU_CREATE_US", 12) * 1e-6;
   double map_seconds = from_environment("MODEL_GPU_MAP_US", 2) * 1e-6;

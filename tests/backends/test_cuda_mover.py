@@ -11,9 +11,7 @@ from programs import around
 
 import model_gpu
 import superneurons
-from superneurons._backends import storage_impl
 from superneurons._backends.cuda import allocator, driver
-from superneurons._base.torch_private import CAN_SWAP_MEMORY
 from superneurons._tiers import pinned
 
 pytestmark = needs_cuda
@@ -51,14 +49,7 @@ def page_in(paged, tensor):
     return paged.page_in(tensor.untyped_storage(), loaded)
 
 
-@pytest.mark.parametrize("is_layout_known", [True, False])
-def test_views_versions_and_writes_in_place_survive_the_trip(monkeypatch, is_layout_known):
-    assert storage_impl.is_layout_known()
-    if not is_layout_known:
-        monkeypatch.setattr(storage_impl, "is_layout_known", lambda: False)
-        if not CAN_SWAP_MEMORY:
-            assert "torch 2.13" in new_mover()
-            return
+def test_views_versions_and_writes_in_place_survive_the_trip():
     tensor = counting()
     view, before_bytes = tensor[1::2], torch.cuda.memory_allocated()
     paged = page_out(new_mover(), tensor)
@@ -95,12 +86,21 @@ def test_a_paged_storage_can_be_resized():
 
 def test_a_copy_on_write_storage_is_left_alone():
     mover, tensor = new_mover(), counting()
-    paged = mover.start_copy(tensor.untyped_storage())
-    paged.spill.written.wait()
     twin = torch._lazy_clone(tensor)
-    assert not paged.page_out(tensor.untyped_storage())
     assert not mover.can_page(twin.untyped_storage())
     assert torch._C._is_cow_tensor(tensor)
+
+
+def test_only_a_writable_address_outdates_a_copy():
+    tensor = counting()
+    before_bytes, paged = torch.cuda.memory_allocated(), new_mover().start_copy(tensor.untyped_storage())
+    assert tensor.add(1)[0].item() == 1
+    assert not paged.is_outdated()
+    tensor.data_ptr()
+    assert paged.is_outdated()
+    paged.spill.written.wait()
+    assert not paged.page_out(tensor.untyped_storage())
+    assert torch.cuda.memory_allocated() == before_bytes
 
 
 @needs_model_gpu

@@ -12,7 +12,7 @@ import pytest
 import torch
 from commands import python
 from fresh import in_fresh_process
-from gpu_budgets import MIB, block, chain, check_in_budget, start_afresh, stat
+from gpu_budgets import MIB, block, card_filled, chain, check_in_budget, start_afresh, stat
 from harness import OFFLOAD, PAGE, needs_cuda, needs_model_gpu, stop_gpu_pool
 
 import model_gpu
@@ -354,22 +354,6 @@ def test_a_forked_child_can_drop_the_run_without_touching_the_gpu():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@contextlib.contextmanager
-def _card_filled(left_mib):
-    """Takes memory from the driver, as another process would."""
-    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-    size_bytes = (torch.cuda.mem_get_info()[0] // (2 * MIB) * 2 - left_mib) * MIB
-    on_device = (ctypes.c_int * 8)(1, 0, 1, 0)
-    assert (
-        driver.cuMemCreate(ctypes.byref(handle), ctypes.c_size_t(size_bytes), on_device, ctypes.c_uint64())
-        == 0
-    )
-    try:
-        yield
-    finally:
-        driver.cuMemRelease(handle)
-
-
 @needs_model_gpu
 @pytest.mark.parametrize("is_before_entry", [True, False], ids=["before", "in mid-step"])
 def test_a_card_that_another_process_fills_is_trained_on_with_what_is_left(is_before_entry):
@@ -379,12 +363,12 @@ def test_a_card_that_another_process_fills_is_trained_on_with_what_is_left(is_be
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
         if is_before_entry:
-            stack.enter_context(_card_filled(80))
+            stack.enter_context(card_filled(80))
         with run:
             first = torch.randn(MIB // 2, device="cuda", requires_grad=True)
             hidden = chain(first, 20)
             if not is_before_entry:
-                stack.enter_context(_card_filled(40))
+                stack.enter_context(card_filled(40))
             chain(hidden, 40).sum().backward()
     assert torch.equal(first.grad.cpu(), expected)
     assert run.report().offloaded_bytes

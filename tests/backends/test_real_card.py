@@ -56,6 +56,32 @@ def test_a_compiled_model_trains(is_whole, spare_mib):
     assert _evicted_bytes(check_in_budget(program, spare_mib))
 
 
+def test_a_compiled_model_under_autocast_has_its_weights_paged():
+    def program():
+        model = _blocks(24)
+        for part in model:
+            part.compile()
+        return _train(model, (512, WIDTH), torch.autocast("cuda", torch.bfloat16)(model))
+
+    assert check_in_budget(program, 250).page_read_bytes
+
+
+def _train_with_graphs():
+    def program():
+        model = nn.Sequential(_blocks(2), _blocks(12))
+        model[0].compile(mode="reduce-overhead")
+        result = _train(model, (4096, WIDTH))
+        torch.compiler.reset()  # It frees the graphs.
+        return result
+
+    return check_in_budget(program, 1100)
+
+
+def test_a_part_that_is_compiled_into_graphs_trains_beside_one_that_evicts():
+    report = in_fresh_process(_train_with_graphs)
+    assert _evicted_bytes(report) or report.recomputed_ops
+
+
 def test_a_compiled_model_with_paged_weights_evaluates():
     def program():
         model = _blocks(24)
@@ -97,8 +123,8 @@ def _convolutions():
     return _train(nn.Sequential(*(part for layer in layers for part in layer)), (16, 64, 64, 64))
 
 
-def test_cudnn_keeps_its_bits():
-    report = check_in_budget(_convolutions, 250)
+def test_cudnn_keeps_its_bits(either_path):
+    report = check_in_budget(_convolutions, 300)
     assert report.offloaded_bytes or report.recomputed_ops
 
 

@@ -182,7 +182,9 @@ class Device(ABC):
             made = [] if op.fills_its_results else filter(self.is_plain, tensors_in([result]))
             cost.output_bytes = sum(tensor.nbytes for tensor in made)
         cost.peak_bytes = max(cost.peak_bytes, cost.output_bytes)
-        self.largest_op_bytes = max(self.largest_op_bytes, cost.peak_bytes)
+        # In a convolution's first run, the library may try out algorithms that it never uses again.
+        is_trial = op.is_convolution and not cost.runs and not self.runs_on_host
+        self.largest_op_bytes = max(self.largest_op_bytes, cost.output_bytes if is_trial else cost.peak_bytes)
         cost.runs += 1
         return result
 
@@ -195,6 +197,18 @@ class Device(ABC):
     @abstractmethod
     def take_refusal(self, error: RuntimeError) -> int | None:
         """Returns how much the failed op is known to have wanted, if the limit caused this error."""
+
+    def is_librarys_refusal(self, error: BaseException) -> bool:
+        """Returns whether an error says that a library couldn't get memory outside the allocator."""
+        return False
+
+    def give_way_to_libraries(self) -> bool:
+        """Gives some memory back to the system, and returns whether doing so again could free more."""
+        return False
+
+    def is_in_private_pool(self, storage: UntypedStorage) -> bool:
+        """Returns whether a graph or a `MemPool` owns its memory, so that nothing else could reuse that."""
+        return False
 
     def allocate(self, size_bytes: int) -> UntypedStorage:
         return UntypedStorage(size_bytes, device=self.torch_device)

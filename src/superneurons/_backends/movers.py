@@ -21,6 +21,15 @@ class Copy(Protocol):
     def size_bytes(self) -> int:
         """Returns the memory that it frees, and that bringing it back takes."""
 
+    def is_outdated(self) -> bool:
+        """Returns whether the storage is known to have been open to a write since it was copied."""
+
+    def trust(self) -> None:
+        """Declares that whoever has had the storage's address since it was last current only read it."""
+
+    def abandon(self) -> None:
+        """Leaves the storage as it was before this was made, or before this began to be loaded."""
+
     def page_out(self, storage: UntypedStorage) -> bool:
         """Puts the written copy in the place of a storage's memory.
 
@@ -43,11 +52,27 @@ class Copy(Protocol):
         """Gives back any memory that a kernel took by using these bytes while this stood in."""
 
 
-class Mover(ABC):
-    notices_writes: bool
-    """It says whether `page_out` can tell that a copy is outdated.
+class UnwatchedCopy:
+    """This is the base of copies that learn of writes only in `page_out` and `page_in`."""
 
-    If not, the store has to see every write.
+    def is_outdated(self) -> bool:
+        return False
+
+    def trust(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+    def rebind(self, storage: UntypedStorage) -> None:
+        pass
+
+
+class Mover(ABC):
+    keeps_addresses: bool
+    """It says whether a paged storage comes back by itself when it is used, at the address that it had.
+
+    If not, kernels that are no op's have to be seen to.
     """
 
     makes_bundles = False

@@ -17,10 +17,15 @@ def attainable_on_host(resident_bytes: int, available_bytes: int) -> int:
     return resident_bytes + available_bytes // 20 * 19
 
 
-def attainable_on_gpu(reserved_bytes: int, free_bytes: int, *, has_trained: bool) -> int:
-    """Returns the same for a GPU, whose kernels and library handles are loaded on their first use."""
+LIBRARY_BYTES = 256 * MIB
+"""A GPU keeps this free for kernels and library handles, which are loaded on their first use."""
+
+
+def attainable_on_gpu(reserved_bytes: int, free_bytes: int, *, has_trained: bool, is_on_windows: bool) -> int:
+    """Returns the same for a GPU. Windows moves to system memory well before a card is full, and silently."""
     reachable_bytes = reserved_bytes + free_bytes
-    return reachable_bytes - min(512 * MIB, reachable_bytes // 8) // (2 if has_trained else 1)
+    library_bytes = min(LIBRARY_BYTES, reachable_bytes // 16) * (1 if has_trained else 2)
+    return reachable_bytes - max(library_bytes, is_on_windows * reachable_bytes // 10)
 
 
 # 2. For the allocator

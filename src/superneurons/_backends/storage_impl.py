@@ -1,7 +1,7 @@
 """Reads and writes the fields of `c10::StorageImpl` that Python has no call for. Only this file knows them.
 
 Torch 2.11 has no call that exchanges the memory of two storages. The call in later versions also exchanges
-their allocators, after which a paged storage can't be resized, so it is only the fallback.
+their allocators, after which a paged storage can't be resized.
 """
 
 import ctypes
@@ -45,8 +45,7 @@ def _deleter_of(storage: UntypedStorage) -> int | None:
 
 def owns_alone(storage: UntypedStorage) -> bool:
     """Returns False if a storage's memory is borrowed, copy-on-write, or shared with another process."""
-    # PyTorch's own exchange makes a copy-on-write storage whole first.
-    return storage.resizable() and (not is_layout_known() or _deleter_of(storage) is not None)
+    return storage.resizable() and _deleter_of(storage) is not None
 
 
 def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
@@ -54,19 +53,40 @@ def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
     return is_layout_known() and _deleter_of(storage) == _deleter_of(UntypedStorage(1, device="cpu"))
 
 
-def can_exchange() -> bool:
-    return is_layout_known() or private.CAN_SWAP_MEMORY
+def peek_at_address(storage: UntypedStorage) -> int:
+    """Returns a storage's address, without its counting as a writable one."""
+    return int(_fields_of(storage).data_pointer[0])
+
+
+def watch(storage: UntypedStorage) -> None:
+    """Has `is_untouched` hold until any code, on any thread, asks for a writable address of a storage.
+
+    It becomes copy-on-write with nobody to share with. PyTorch undoes that before it gives out such an
+    address, and copies nothing.
+    """
+    if not is_untouched(storage):
+        words = _fields_of(storage).data_pointer
+        # PyTorch takes only a plain allocation. The deleter of memory that is borrowed ignores its argument.
+        words[1:3] = [word or words[0] for word in words[1:3]]
+        with private.only_kernels(), private.no_torch_function():
+            private.share_lazily(as_bytes(storage))
+
+
+def is_untouched(storage: UntypedStorage) -> bool:
+    return bool(_fields_of(storage).checks[0])
+
+
+def stop_watching(storage: UntypedStorage, *, is_borrowed: bool = False) -> bool:
+    """Returns whether it was untouched."""
+    was_untouched, address = is_untouched(storage), private.address_of(storage)
+    if is_borrowed:
+        words = _fields_of(storage).data_pointer
+        words[1:3] = [word * (word != address) for word in words[1:3]]
+    return was_untouched
 
 
 def exchange(first: UntypedStorage, second: UntypedStorage) -> None:
     """Exchanges the memory of two storages of one size, and nothing else about them."""
-    if is_layout_known():
-        _exchange(first, second)
-    else:
-        private.swap_memory(first, second)
-
-
-def _exchange(first: UntypedStorage, second: UntypedStorage) -> None:
     left, right = _fields_of(first).data_pointer, _fields_of(second).data_pointer
     # Nothing is called between the two stores, so neither Ctrl-C nor another thread's Python can part them.
     left[:], right[:] = right[:], left[:]
@@ -94,9 +114,9 @@ def is_layout_known() -> bool:
         fields = _fields_of(storage)
         if (fields.data_pointer[0], fields.size_bytes) != (address, size_bytes) or not _deleter_of(storage):
             return False
-    _exchange(*storages)
+    exchange(*storages)
     exchanged = [private.address_of(storage) for storage in reversed(storages)]
-    _exchange(*storages)
+    exchange(*storages)
     return exchanged == addresses
 
 

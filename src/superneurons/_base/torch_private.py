@@ -4,7 +4,7 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -283,11 +283,15 @@ storage_identity: Callable[[Tensor], int] = _C._storage_address
 """Returns the `identity_of` a tensor's storage, without giving that storage a Python object."""
 
 
-CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
+share_lazily: Callable[[Tensor], Tensor] = torch._lazy_clone
 
 
-def swap_memory(first: Any, second: UntypedStorage) -> None:
-    first._swap_data_ptr_(second)
+def is_held_by_python_alone(tensor: Any) -> bool:
+    """Returns whether a tensor has no owner in C++, and its storage none but it and a Python object."""
+    try:
+        return (tensor._use_count(), _C._storage_Use_Count(storage_identity(tensor))) == (1, 2)
+    except RuntimeError:
+        return False  # It has no storage.
 
 
 def storage_at(address: int, size_bytes: int, device: torch.device) -> UntypedStorage:
@@ -409,6 +413,21 @@ RUN_CUSTOM_BACKWARD = [
 ]
 
 
+ENTER_DEVICE = Attribute(torch.cuda._DeviceGuard, "__enter__")
+
+
+def inductors_launch(modules: Mapping[str, Any]) -> Attribute | None:
+    module = modules.get("torch._inductor.runtime.triton_heuristics")
+    return Attribute(module.CachingAutotuner, "run") if module else None
+
+
+def describe_inductors_kernel(kernel: Any) -> tuple[str, set[int]]:
+    """Returns its name, and the positions of the operands that it only reads."""
+    names = enumerate(kernel.fn.arg_names)
+    inputs = {at for at, name in names if name.startswith("in_ptr") and name not in kernel.mutated_arg_names}
+    return kernel.inductor_meta.get("kernel_name") or kernel.fn.__name__, inputs
+
+
 def has_other_step_hooks(optimizer: Any) -> bool:
     """Returns whether a step has any hooks besides our one global hook before it."""
     shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
@@ -519,6 +538,16 @@ LIBRARY_SETTINGS = {
 
 current_cuda_stream_id: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
 """Returns a device's current stream. A build without CUDA has no such function, and never calls it."""
+
+
+EMPTIES_CACHE_AFTER_SEARCH = Setting(
+    lambda: _C._cuda_get_conv_benchmark_empty_cache(),
+    lambda is_on: _C._cudnn_set_conv_benchmark_empty_cache(is_on),
+)
+
+
+def free_blas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
 
 
 def cuda_allocator_settings() -> str:

@@ -1,5 +1,6 @@
 """`superneurons doctor` shows what this machine offers, and checks that the promises hold on it."""
 
+import platform
 from argparse import Namespace
 from functools import partial
 
@@ -9,6 +10,7 @@ from superneurons import __version__
 from superneurons._base.sizes import format_size
 from superneurons._base.text import printable
 from superneurons._budget import budget
+from superneurons._cli import gpu_checks
 from superneurons._cli.contest import Contender
 from superneurons._cli.demo_model import DemoTrainee
 from superneurons._run import monitor_of
@@ -25,7 +27,7 @@ def main(arguments: Namespace) -> int:
     monitor = monitor_of(run)
     device, where = monitor.device, monitor.device.torch_device
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} threads"
-    _show("versions", f"superneurons {__version__}, torch {torch.__version__}")
+    _show("versions", f"superneurons {__version__}, torch {torch.__version__}, {platform.platform()}")
     _show("device", f"{where}, {name}, room for a budget of {format_size(device.attainable_bytes())}")
     _show("allocator", device.allocator_name)
     _show("core", monitor.core_name)
@@ -42,7 +44,15 @@ def main(arguments: Namespace) -> int:
         )
     for note in device.notes:
         _show("note", note)
-    return 0 if _self_test(where, arguments.spill_dir) else 1
+    return 0 if (_test_gpu(where) if where.type == "cuda" else _self_test(where, arguments.spill_dir)) else 1
+
+
+def _test_gpu(device: torch.device) -> bool:
+    has_failed = False
+    for name, verdict in gpu_checks.run_all(device):
+        _show(name, verdict)
+        has_failed |= verdict.startswith("FAILED")
+    return not has_failed
 
 
 def _self_test(device: torch.device, spill_dir: str | None) -> bool:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
+from superneurons._hooks.inductor import reporting_launches
 from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver, tensor_unless_modified
@@ -23,11 +24,9 @@ from superneurons._step.updates import Updates
 _EXPOSING = {
     private.SHARE_CUDA_STORAGE: Exposure.POINTER,
     Attribute(Tensor, "numpy"): Exposure.POINTER,
-    Attribute(Tensor, "data_ptr"): Exposure.ADDRESS,
     Attribute(Tensor, "__dlpack__"): Exposure.POINTER,
     Attribute(torch.utils.dlpack, "to_dlpack"): Exposure.POINTER,
     Attribute(torch, "to_dlpack"): Exposure.POINTER,
-    Attribute(UntypedStorage, "data_ptr"): Exposure.ADDRESS,
     Attribute(UntypedStorage, "resize_"): Exposure.RESIZED,
     **{Attribute(Tensor, name): Exposure.NONE for name in ("apply_", "map_", "map2_")},
 }
@@ -45,17 +44,12 @@ class BackwardWrapper(Protocol):
     def __call__(self, run: Callable[[], Any], *, creates_graph: bool) -> Any: ...
 
 
-for _method in (
-    *(
-        Observer.dispatch,
-        Saver.pack,
-        Saver.unpack,
-        tensor_unless_modified,
-        Observer.on_unseen_write,
-        Observer.on_custom_function,
-    ),
-    *(Observer.on_custom_backward, inspect.unwrap(Observer.running), Updates.before_step, Updates.after_step),
-):
+_NEVER_COMPILED: tuple[Kernel, ...] = (
+    *(Observer.dispatch, Observer.on_unseen_write, Observer.take_address),
+    *(inspect.unwrap(Observer.running_forward), inspect.unwrap(Observer.running_backward)),
+    *(Saver.pack, Saver.unpack, tensor_unless_modified, Updates.before_step, Updates.after_step),
+)
+for _method in _NEVER_COMPILED:
     private.never_compile(_method)
 
 
@@ -90,18 +84,26 @@ private.never_compile(_restore)
 
 
 def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
-    # Kernels written in Triton or C take their operands by address. An op's schema says which it writes.
-    trusts_schema = original.__name__ == "data_ptr"
-
     @functools.wraps(original)
     def exposing(target: Any, *args: Any, **kwargs: Any) -> Any:
-        is_declared = trusts_schema and private.is_inside_op()
-        if (observer := _observer) and not is_declared and isinstance(target, Tensor | UntypedStorage):
+        if (observer := _observer) and isinstance(target, Tensor | UntypedStorage):
             observer.on_unseen_write(target, exposure)
         return original(target, *args, **kwargs)
 
     private.never_compile(exposing)
     return exposing
+
+
+def _reporting_address(original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def data_ptr(target: Any) -> Any:
+        # Kernels written in Triton or C take their operands by address. An op's schema says which it writes.
+        if (observer := _observer) is None or private.is_inside_op():
+            return original(target)
+        return observer.take_address(target, original)
+
+    private.never_compile(data_ptr)
+    return data_ptr
 
 
 def _reporting_read(original: Kernel) -> Kernel:
@@ -144,9 +146,7 @@ def _on_new_context(observer: Observer, context: Any) -> None:
 
     def reporting_forward(*args: Any, **kwargs: Any) -> Any:
         restore()
-        arguments = (*args, *kwargs.values())
-        observer.on_custom_function(arguments)
-        with observer.running(function):
+        with observer.running_forward(function, (*args, *kwargs.values())):
             return forward(*args, **kwargs)
 
     private.never_compile(reporting_forward, nor_its_callees=False)
@@ -155,10 +155,9 @@ def _on_new_context(observer: Observer, context: Any) -> None:
 
 def _as_region(original: Kernel, observer: Observer) -> Kernel:
     def run_custom_backward(context: Any, *gradients: Any) -> Any:
-        if not _is_watched(function := private.function_of(context)):
+        if not _is_watched(private.function_of(context)):
             return original(context, *gradients)
-        observer.on_custom_backward(gradients)
-        with observer.running(function):
+        with observer.running_backward(context, gradients):
             return original(context, *gradients)
 
     private.never_compile(run_custom_backward, nor_its_callees=False)
@@ -261,14 +260,23 @@ def observing(
         replacements[attribute] = _reporting_read(getattr(*attribute))
     copy = Attribute(UntypedStorage, "copy_")
     replacements[copy] = _reporting_read(observer.copying(getattr(*copy)))
+    for attribute in Attribute(Tensor, "data_ptr"), Attribute(UntypedStorage, "data_ptr"):
+        replacements[attribute] = _reporting_address(getattr(*attribute))
     for attribute, exposure in _EXPOSING.items():
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 
     with ExitStack() as stack:
+
+        def replace(attribute: Attribute, replacement: object) -> None:
+            stack.enter_context(_replaced(attribute, replacement))
+
+        replacements[private.ENTER_DEVICE] = reporting_launches(
+            getattr(*private.ENTER_DEVICE), observer, replace
+        )
         stack.callback(_set_observer, saver.core, None)
         _set_observer(saver.core, observer, hooks.pack)
         for attribute, replacement in replacements.items():
-            stack.enter_context(_replaced(attribute, replacement))
+            replace(attribute, replacement)
         stack.enter_context(register_optimizer_step_pre_hook(_as_optimizer_hook(updates.before_step)))
         stack.enter_context(register_optimizer_step_post_hook(_as_optimizer_hook(updates.after_step)))
         stack.callback(private.set_intercepting, False)

@@ -4,10 +4,18 @@ Activations need none of this. The store evicts one only while nobody else holds
 """
 
 import math
-from collections.abc import Container, Iterator
+import weakref
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from threading import get_ident
 
+from torch import Tensor
+
+from superneurons._backends.base import Device
+from superneurons._base import extensions
 from superneurons._base import torch_private as private
 from superneurons._memory.core import Core
 from superneurons._memory.records import Entry, Location
@@ -21,30 +29,96 @@ Running = tuple[Arguments, Keywords, int | None]
 NOTHING_RUNNING: Running = ((), {}, None)
 
 
+@dataclass(slots=True, eq=False)
+class Region:
+    """One run of a custom function's forward or backward, which may hand any of its tensors to a kernel."""
+
+    given: Callable[[], list[Tensor]]
+    made: "list[weakref.ref[Entry]] | None"
+    """It is None if nothing is kept for the function, as for compiled code, whose launches are all seen."""
+    addressed: list[Entry] = field(default_factory=list)
+
+
 class _AllState:
     def __contains__(self, entry: object) -> bool:
         return isinstance(entry, Entry) and entry.is_state
 
 
+class _PossibleOperands:
+    """Holds all state but that whose address a running extension can be shown not to have."""
+
+    def __init__(self, known: Container[Entry]) -> None:
+        self._known = known
+
+    def __contains__(self, entry: object) -> bool:
+        if not isinstance(entry, Entry) or not entry.is_state:
+            return False
+        if entry in self._known or (storage := entry.version.live_storage()) is None:
+            return True
+        # Taking its address would have outdated its copy.
+        is_untouched = entry.copy and not entry.is_copy_outdated
+        return not is_untouched and private.identity_of(storage) not in self._unheld
+
+    @cached_property
+    def _unheld(self) -> set[int]:
+        return extensions.storages_held_by_python_alone()
+
+
 class InUse:
-    def __init__(self, table: Table, core: Core) -> None:
-        self._table, self._core = table, core
+    def __init__(self, device: Device, table: Table, core: Core) -> None:
+        self._device, self._table, self._core = device, table, core
         self.running = NOTHING_RUNNING
         self.is_in_unseen_kernel = False
         self._addresses: dict[Entry, float] = {}
         """For each page whose address the program has, the store's clock at which it may move again."""
-        self._region_addresses: list[Entry] | None = None
+        self.region: Region | None = None
 
     # Operands
 
     def operands(self) -> Container[Entry]:
-        """Returns the pages that the kernel under way may be using."""
-        return _AllState() if self.is_in_unseen_kernel else self.known_operands()
+        """Returns the pages that the code under way may be using."""
+        if self.is_in_unseen_kernel:
+            return _AllState()
+        known = set(self.known_operands())
+        return _PossibleOperands(known) if self.is_in_extension() else known
+
+    def is_in_extension(self) -> bool:
+        """Says whether one is running, where that matters. On a CPU a page keeps its address."""
+        return not self._device.runs_on_host and extensions.is_extension_running()
 
     def known_operands(self) -> list[Entry]:
         args, kwargs, _ = self.running
         with private.no_torch_function():
-            return self._table.pages_of(operands_of(args, kwargs) + self._core.running_operands())
+            operands = self._table.pages_of(operands_of(args, kwargs) + self._core.running_operands())
+            return operands + self._pages_of_region()
+
+    def _pages_of_region(self) -> list[Entry]:
+        """Returns what it was given and what it has made, up to half of the budget."""
+        if not (region := self.region) or region.made is None or self._device.runs_on_host:
+            return []
+        made = (
+            page
+            for each in reversed(region.made)
+            if (page := each()) and page.location is not Location.NOWHERE
+        )
+        pages = list(dict.fromkeys([*self._table.pages_of(region.given()), *made]))
+        totals = accumulate(page.size_bytes for page in pages)
+        return [page for page, total in zip(pages, totals, strict=True) if self.affords(total)]
+
+    def note_result(self, page: Entry) -> None:
+        if self.region and self.region.made is not None:
+            self.region.made.append(weakref.ref(page))
+
+    def let_go_of_region(self) -> bool:
+        """Lets a function's tensors move, for want of other room. It may be a checkpoint, not one kernel."""
+        if not self.region or self.region.made is None:
+            return False
+        self.region.made = None
+        return True
+
+    def affords(self, kept_bytes: int) -> bool:
+        """Says whether so much may stay on the device for kernels that may or may not use it."""
+        return 2 * kept_bytes < self._device.budget_bytes
 
     @contextmanager
     def inside_request(self) -> Iterator[None]:
@@ -67,9 +141,10 @@ class InUse:
         """Notes that the program has a page's address. Infinity means the end of the step or the region."""
         if len(self._addresses) >= _MAX_ADDRESSES:
             self._addresses = {each: self._addresses[each] for each in self.kept_in_place(clock)}
-        if self._region_addresses is not None and self._addresses.get(page, 0) < until == math.inf:
-            self._region_addresses.append(page)
-        self._addresses[page] = max(self._addresses.get(page, 0), until)
+        earlier = self._addresses.get(page, 0)
+        if self.region and (earlier <= clock or earlier < until == math.inf):
+            self.region.addressed.append(page)
+        self._addresses[page] = max(earlier, until)
 
     def kept_in_place(self, clock: int) -> list[Entry]:
         kept = (page for page, until in self._addresses.items() if until > clock)
@@ -78,20 +153,16 @@ class InUse:
     def bytes_kept_in_place(self, clock: int) -> int:
         return sum(page.size_bytes for page in self.kept_in_place(clock) if not page.is_away)
 
-    @property
-    def is_in_region(self) -> bool:
-        return self._region_addresses is not None
-
     @contextmanager
-    def region(self) -> Iterator[None]:
+    def inside(self, region: Region) -> Iterator[None]:
         """Surrounds a custom function. Once that returns, its kernels have been given their addresses."""
-        outer, self._region_addresses = self._region_addresses, []
+        outer, self.region = self.region, region
         try:
             yield
         finally:
-            for page in self._region_addresses or ():
+            for page in region.addressed:
                 self._addresses.pop(page, None)
-            self._region_addresses = outer
+            self.region, region.given = outer, list
 
     def end_step(self) -> None:
         self._addresses = {page: until for page, until in self._addresses.items() if until < math.inf}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import UntypedStorage
 
+from superneurons._backends import storage_impl
 from superneurons._backends.evictor import Clearing
-from superneurons._base import torch_private as private
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.records import Entry, Location
 from superneurons._memory.store import Store
@@ -23,14 +23,14 @@ _MOST_TRIES = 8
 
 class Occupants:
     def __init__(self, store: Store, pager: Pager) -> None:
-        self._store, self._pager = store, pager
+        self._store, self._pager, self._may_relocate = store, pager, pager.may_relocate
         self._activations: dict[int, Entry] = {}
         self._pages: dict[int, Entry] = {}
         """Both go by address. A saved tensor may be in both."""
 
     def compact(self, move_down: Move) -> None:
         """Moves what the program holds to lower addresses. Nothing that is being copied is waited for."""
-        if self._pager.may_relocate and not self._pager.is_active:
+        if self._may_relocate and not self._pager.is_active:
             self._pager.search()
         costs = self._survey()
         for address in sorted(costs, reverse=True):
@@ -41,7 +41,7 @@ class Occupants:
         """Returns whether the range is free now. The program's tensors are searched for only if need be."""
         if self._clear(clearing, evict):
             return True
-        return self._pager.may_relocate and self._pager.search() and self._clear(clearing, evict)
+        return self._may_relocate and self._pager.search() and self._clear(clearing, evict)
 
     def _clear(self, clearing: Clearing, evict: Evict) -> bool:
         stuck: list[int] = []
@@ -64,7 +64,7 @@ class Occupants:
 
         A step may do this for one request in twenty, so it looks at each entry only once, and briefly.
         """
-        store, may_relocate, here = self._store, self._pager.may_relocate, Location.DEVICE
+        store, may_relocate, here = self._store, self._may_relocate, Location.DEVICE
         entries = store.table.resident()
         if not may_relocate:
             entries = [
@@ -97,15 +97,21 @@ class Occupants:
         if idle := next(filter(store.is_idle, entries), None):
             return (idle.storage is not None and move(idle.storage)) or evict(idle) > 0
         storage = entries[0].version.live_storage()
-        if storage is None or not self._pager.may_relocate or storage.nbytes() < MIN_PAGE_BYTES:
+        if storage is None or not self._may_relocate or storage.nbytes() < MIN_PAGE_BYTES:
             return False
         page = store.table.page_of(storage)
-        return store.may_leave(page) and (move(storage) or (self._pager.is_active and evict(page) > 0))
+        if not store.may_leave(page):
+            return False
+        with self._pager.only_reading([page]):
+            if page.copy:
+                storage_impl.stop_watching(storage)  # Only a plain allocation can be moved.
+            has_moved = move(storage)
+        return has_moved or (self._pager.is_active and evict(page) > 0)
 
 
 def _address_of(entry: Entry) -> int:
     if entry.arrival:
-        return private.address_of(entry.arrival[0])
+        return storage_impl.peek_at_address(entry.arrival[0])
     reference = entry.version.storage
     storage = reference() if entry.is_state and reference else entry.storage
-    return 0 if storage is None else private.address_of(storage)
+    return 0 if storage is None else storage_impl.peek_at_address(storage)

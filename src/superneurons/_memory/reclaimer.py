@@ -95,7 +95,9 @@ class Reclaimer:
             return False
         pager.activate()
         has_searched = pager.search()
-        return self._evict_victims(size_bytes) or (has_searched and pager.write_back_dirty() > 0)
+        if self._evict_victims(size_bytes) or (has_searched and pager.write_back_dirty() > 0):
+            return True
+        return self._store.in_use.let_go_of_region() and self._evict_victims(size_bytes)
 
     def _evict_victims(self, wanted_bytes: int, *, rounds: bool = False) -> bool:
         """Starts all the copies before it waits for any, so that the tier is kept busy."""

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.movers import Copy
-from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure, Layout
 from superneurons._base.tally import Origin, Place
 from superneurons._memory.codecs.base import Codec
@@ -156,9 +155,6 @@ class Entry:
 
     copy: Copy | None = None
     """Owns `spill`, and can take the place of the storage's memory."""
-    counter: Tensor | None = None
-    """Shares a version counter with a tensor on it, which shows what other threads' ops have written."""
-    copied_writes: int = 0
     pageable_extent: tuple[int, int] | None = None
     """The address and size at which it was found fit for paging."""
     is_fixed: bool = False
@@ -175,8 +171,8 @@ class Entry:
         return self.location is Location.TIER or self.location is Location.ARRIVING
 
     @property
-    def writes(self) -> int:
-        return 0 if self.counter is None else private.version_of(self.counter)
+    def is_copy_outdated(self) -> bool:
+        return self.copy is not None and self.copy.is_outdated()
 
     def dropped_dependents(self) -> "list[Entry]":
         entries = (reference() for reference in self.dependents or ())

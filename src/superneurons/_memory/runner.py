@@ -123,13 +123,28 @@ class Runner:
                 and (cost := cost or self._device.cost_of(op, args, kwargs))
             ):
                 self._reclaimer.round_for(cost)
-            return self._device.run(op, args, kwargs, cost, is_timed)
+            return self._run_beside_libraries(op, partial(self._device.run, op, args, kwargs, cost, is_timed))
         except RuntimeError as error:
             if (asked_bytes := self._refused_bytes(error)) is None:
                 raise
         finally:
             in_use.running = NOTHING_RUNNING
         raise self._shortage(op, args, kwargs, cost, asked_bytes)
+
+    def _run_beside_libraries(self, op: Op, run: Callable[[], Result]) -> Result:
+        """Gives memory back to the system for as long as a library says that it can't get its own."""
+        may_help = True
+        while True:
+            try:
+                return run()
+            except RuntimeError as error:
+                if not may_help or not self.is_librarys_refusal(error, op):
+                    raise
+            may_help = self._device.give_way_to_libraries()
+
+    def is_librarys_refusal(self, error: BaseException, op: Op) -> bool:
+        """Returns whether an op has failed for want of memory outside the allocator, and can be run again."""
+        return op.is_repeatable and not op.is_random and self._device.is_librarys_refusal(error)
 
     def page_in(
         self,
@@ -143,13 +158,11 @@ class Runner:
         in_use = self._in_use
         if not self.pager.is_active or op.reads_only_shape or not self._store.is_limiting:
             return
-        tensors = operands_of(args, kwargs)
-        if not (used := pages.known_pages(tensors)):
+        if not (used := pages.known_pages(operands_of(args, kwargs))):
             return
         in_use.running = (args, kwargs, None)
         try:
             with self._store.lock:
-                self.pager.follow_versions(tensors, used)
                 if on_use:
                     on_use(used)
                 written = pages.known_pages(op.written_tensors(args, kwargs)) if op.may_write else []
@@ -174,7 +187,9 @@ class Runner:
         return self._device.take_refusal(error)
 
     def shortage_from(self, error: Exception, op: Op, args: Arguments, kwargs: Keywords) -> Exception | None:
-        """Returns our error for one that a kernel has raised, if the limit caused that."""
+        """Returns our error for a kernel's, if the limit caused that, or its own if we can mend that."""
+        if self._store.is_limiting and self.is_librarys_refusal(error, op):
+            return error
         asked_bytes = self._refused_bytes(error)
         return None if asked_bytes is None else self._shortage(op, args, kwargs, None, asked_bytes)
 

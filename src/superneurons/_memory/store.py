@@ -9,6 +9,7 @@ and leaves the entry restorable at every call.
 """
 
 import contextlib
+import math
 import threading
 import weakref
 from collections import deque
@@ -24,14 +25,16 @@ from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError
 from superneurons._base.slots import core_slots
+from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Tally
 from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
-from superneurons._memory.in_use import InUse
+from superneurons._memory.in_use import InUse, Region
 from superneurons._memory.paging import pages
 from superneurons._memory.records import UNKNOWN_ORIGIN, Entry, Location
 from superneurons._memory.table import Table
 from superneurons._memory.tracker import Tracker
+from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._tiers.tiers import Tiers
 
 TryToAllocate = Callable[[int], UntypedStorage | None]
@@ -46,13 +49,15 @@ class Store:
         self.lock = threading.RLock()
         """Guards all of the memory's parts. It is free while kernels run, as their threads may evict."""
         self.tracker, self.table = Tracker(), Table(device, makes_bundles=bool(mover and mover.makes_bundles))
-        self.in_use = InUse(self.table, core)
+        self.in_use = InUse(device, self.table, core)
         self.is_limiting = False
         """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
         self.counter = memoryview(bytearray(8)).cast("q")
         """Holds the clock where the native core can advance it without the GIL."""
         self.records_calls, self.expects_to_fit = True, False
         """The native core does without calls if it may, and leaves saves with autograd if they fit."""
+        self.addressed: dict[weakref.ref[UntypedStorage], Region | None] = {}
+        """The program has taken these addresses, in these regions, while the step was expected to fit."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
 
     @property
@@ -65,6 +70,18 @@ class Store:
         if self.expects_to_fit:
             self.expects_to_fit, self.records_calls = False, True
             self.core.hold_all(self)
+            while self.addressed:
+                reference, region = self.addressed.popitem()
+                if (storage := reference()) is not None:
+                    self._note_address(storage, is_held=region is None or region is self.in_use.region)
+
+    def _note_address(self, storage: UntypedStorage, *, is_held: bool) -> None:
+        if storage.device != self.device.torch_device:
+            return
+        version = self.tracker.find(storage) or self.tracker.adopt(storage)
+        version.exposure = max(version.exposure, Exposure.ADDRESS)
+        if is_held and self._mover and not self._mover.keeps_addresses and storage.nbytes() >= MIN_PAGE_BYTES:
+            self.in_use.keep_in_place(self.table.page_of(storage), self.clock, math.inf)
 
     def is_idle(self, entry: Entry) -> bool:
         """Returns whether letting go of an entry's storage would free memory."""
@@ -86,7 +103,7 @@ class Store:
     def write(self, entry: Entry) -> bool:
         """Starts a copy, unless there is a current one. Returns whether the memory may now be taken."""
         if entry.location is Location.DEVICE:
-            if entry.writes != entry.copied_writes:
+            if entry.is_copy_outdated:
                 self.forget_copy(entry)
             if entry.spill or (self.may_leave(entry) and self._start_copy(entry)):
                 self._leaving.append(weakref.ref(entry))
@@ -94,17 +111,16 @@ class Store:
         return entry.location is Location.LEAVING
 
     def _start_copy(self, entry: Entry) -> bool:
-        if entry.storage is not None:
+        if entry.storage is not None and self.device.is_in_private_pool(entry.storage):
+            entry.version.owns_memory = False
+        elif entry.storage is not None:
             size_bytes = entry.size_bytes = entry.storage.nbytes()  # It may have been resized unseen.
             counted, totals = {entry.version.origin: size_bytes}, self._tally.offloaded_bytes
             if spill := self._tiers.store(entry.storage, partial(totals.subtract, counted)):
                 entry.spill = spill
                 totals.update(counted)
-        else:
-            writes = entry.writes
-            if copy := self._copy_page(entry):
-                entry.copy, entry.spill, entry.copied_writes = copy, copy.spill, writes
-                entry.size_bytes = copy.size_bytes
+        elif copy := self._copy_page(entry):
+            entry.copy, entry.spill, entry.size_bytes = copy, copy.spill, copy.size_bytes
         return entry.spill is not None
 
     def _copy_page(self, page: Entry) -> Copy | None:
@@ -114,7 +130,9 @@ class Store:
         # Once paged, memory no longer shows where it came from.
         extent = private.address_of(storage), storage.nbytes()
         try:
-            if extent != page.pageable_extent and not mover.can_page(storage):
+            if extent != page.pageable_extent and (
+                not mover.can_page(storage) or self.device.is_in_private_pool(storage)
+            ):
                 page.is_fixed = True
                 return None
             page.pageable_extent = extent
@@ -163,7 +181,7 @@ class Store:
         return entry.spill is not None
 
     def _page_out(self, page: Entry, copy: Copy) -> bool:
-        if (storage := page.version.live_storage()) is None or page.writes != page.copied_writes:
+        if (storage := page.version.live_storage()) is None:
             return False
         before = page.location, page.copy, page.spill
         # This comes first: after a Ctrl-C in between, the copy must not be freed from under the storage.
@@ -204,6 +222,8 @@ class Store:
     def forget_copy(self, entry: Entry) -> None:
         """Gives up the copy of an entry that may be written to. A page that is away is written in place."""
         if (spill := entry.spill) and not entry.is_away:
+            if entry.copy:
+                entry.copy.abandon()
             entry.location, entry.spill, entry.copy = Location.DEVICE, None, None
             spill.written.cancel()
 
@@ -221,7 +241,7 @@ class Store:
         A page whose address the program has stays away, unless it `must` come.
         """
         self.keep(entry)
-        if entry.arrival and entry.writes != entry.copied_writes:
+        if entry.arrival and entry.is_copy_outdated:
             self.cancel_fetch(entry)
         if entry.location is not Location.TIER or not (must or self.in_use.may_move(entry, self.clock)):
             return True
@@ -229,14 +249,14 @@ class Store:
             return False
         if entry.spill:  # A page may have died meanwhile.
             self.table.note_resident(entry)
-            entry.copied_writes, transfer = entry.writes, self._tiers.load(entry.spill, memory)
+            transfer = self._tiers.load(entry.spill, memory)
             entry.location, entry.arrival = Location.ARRIVING, (memory, transfer)
             self._tally.page_read_bytes += entry.size_bytes * entry.is_state
         return True
 
     def finish_fetch(self, entry: Entry) -> None:
         """Waits for an entry that is arriving, and gives it its memory."""
-        if not entry.arrival or entry.writes != entry.copied_writes:
+        if not entry.arrival or entry.is_copy_outdated:
             self.cancel_fetch(entry)
             return
         memory, transfer = entry.arrival
@@ -256,6 +276,8 @@ class Store:
         if not (arrival := entry.arrival):
             return 0
         entry.location, entry.arrival = Location.TIER, None
+        if entry.copy:
+            entry.copy.abandon()
         arrival[1].cancel()
         with contextlib.suppress(SpillError):
             arrival[1].wait()

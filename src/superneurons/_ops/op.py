@@ -38,9 +38,9 @@ def operands_of(args: Arguments, kwargs: Keywords) -> list[Tensor]:
 
 class Op:
     def __init__(self, overload: Any) -> None:
-        schema = private.describe_op(overload)
+        schema = overload if isinstance(overload, private.Schema) else private.describe_op(overload)
         self.full_name = schema.full_name
-        is_aten = schema.namespace == "aten"
+        self.is_aten = is_aten = schema.namespace == "aten"
         self.name = schema.name if is_aten else f"{schema.namespace}::{schema.name}"
         self.kernel = schema.kernel
         self.positions = {name: position for position, name in enumerate(schema.arguments)}
@@ -83,6 +83,18 @@ class Op:
             and (self.is_in_place or not self.written)
             and torch.Tag.nondeterministic_bitwise not in schema.tags
         )
+
+    @staticmethod
+    def of_launch(name: str) -> "Op":
+        """Describes a compiled kernel. It takes what it reads, what it writes, and its launcher."""
+        arguments = "read", "written", "launch"
+        op = Op(
+            private.Schema(
+                name, "compiled", name, arguments, ("written",), True, 0, (), lambda *args: args[2]()
+            )
+        )
+        op.is_repeatable = True  # It has all of its memory before it starts.
+        return op
 
     def argument(self, name: str, args: Arguments, kwargs: Keywords, default: Any = None) -> Any:
         position = self.positions.get(name, len(args))

@@ -17,10 +17,11 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
+from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
-from superneurons._memory.records import Call, Version
+from superneurons._memory.records import Call, Saved, Version
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
@@ -32,6 +33,8 @@ from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.tiling import Tiling
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Observer:
@@ -72,7 +75,7 @@ class Observer:
     ) -> Any:
         """Runs an op for the program. With an `error`, the core has tried, and was refused memory."""
         try:
-            if error is None:
+            if error is None or self.runner.is_librarys_refusal(error, op):
                 return self.on_op(op, args, kwargs)
             if not isinstance(error, BudgetError):
                 raise error
@@ -96,11 +99,10 @@ class Observer:
         self.store.counter[0] += 1
         is_on_main = device.streams.is_on_main()
         if not is_on_main and device.streams.is_capturing():
-            # A captured graph holds its operands' addresses for good.
-            for tensor in filter(device.is_plain, operands_of(args, kwargs)):
-                self.pager.fix(tensor.untyped_storage(), lambda size_bytes: None)
-                device.lend_address(tensor.untyped_storage())
-            return op.kernel(*args, **kwargs)
+            result = op.kernel(*args, **kwargs)
+            written = tensors_in([result, op.written_tensors(args, kwargs)])
+            self._give_to_graph(operands_of(args, kwargs), written)
+            return result
         if self.steps.early_update.untouchable:
             self.steps.early_update.check(op, args, kwargs)
         result = self._slice_or(
@@ -113,6 +115,26 @@ class Observer:
             self.tiling.note_stream(operands_of(args, kwargs))
             device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
+
+    def _give_to_graph(self, read: list[Tensor], written: list[Tensor]) -> None:
+        """Notes that a captured graph holds these addresses for good. Nothing may be copied meanwhile."""
+        with self._lock:
+            for tensor in filter(self._device.is_plain, (*read, *written)):
+                self.pager.fix(tensor.untyped_storage(), lambda size_bytes: None)
+                self._device.lend_address(tensor.untyped_storage())
+            for version in map(self._tracker.track, filter(self._device.is_plain, written)):
+                version.exposure, version.owns_memory = Exposure.POINTER, False
+
+    def must_see_launch(self, written: list[Tensor]) -> bool:
+        """Returns False if there is nothing to do for a compiled kernel but launch it."""
+        if self.steps.recording or self._is_watchful():
+            return True
+        known = map(self._tracker.known_storage, filter(self._device.is_plain, written))
+        return not self.store.expects_to_fit and any(storage is not None for storage in known)
+
+    def _is_watchful(self) -> bool:
+        is_active = self.pager.is_active or self.runner.is_slicing
+        return is_active or any(self.marks) or not self._device.streams.is_on_main()
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if op.is_listwise and self.pager.is_enabled and not private.is_tracing():
@@ -187,7 +209,13 @@ class Observer:
             self._note_operands(plain, module)
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
-        result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
+        # PyTorch's own kernels ask for a writable address only where they write.
+        with (
+            nullcontext()
+            if op.is_aten or not pager.is_active
+            else pager.only_reading(pages.known_pages(plain))
+        ):
+            result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
         if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None
 
@@ -232,6 +260,7 @@ class Observer:
         """Lets results be paged. A step with a plan does without, since most of them are soon gone."""
         for page in self.store.table.pages_of(tensors, Origin(module, op.name)):
             page.last_used = self.store.clock
+            self.store.in_use.note_result(page)
 
     def _place(self) -> Place:
         recording = self.steps.recording
@@ -295,6 +324,24 @@ class Observer:
             if isinstance(target, Tensor | UntypedStorage):
                 self.tiling.before_unseen_use(target, is_write=False)
 
+    def take_address(self, target: Tensor | UntypedStorage, take: Callable[[Any], int]) -> int:
+        """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
+        store = self.store
+        if store.expects_to_fit and type(target) in _PLAIN_TYPES and not self._is_watchful():
+            address, storage = take(target), target.untyped_storage()  # type: ignore[union-attr]
+            store.core.before_unseen_write(self.steps, storage)
+            if store.addressed.get(reference := weakref.ref(storage), True):
+                store.addressed[reference] = store.in_use.region
+            return address
+        self.on_unseen_write(target, Exposure.ADDRESS)
+        if not self.pager.is_active:
+            return take(target)
+        # A copy that is still there is that of a page which is trusted to be only read.
+        with private.no_torch_function():
+            found = pages.known_pages([target]) if isinstance(target, Tensor) else []
+        with self.pager.only_reading(found):
+            return take(target)
+
     @refusals.announcing
     def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
         """Prepares for a write by code that we can't watch. With an `exposure`, it may come at any time."""
@@ -307,6 +354,9 @@ class Observer:
                 if tensor is None
                 else self._device.is_plain(tensor)
             ):
+                return
+            if self._device.streams.is_capturing():
+                self._give_to_graph([], [] if tensor is None or not exposure else [tensor])
                 return
             storage = target.untyped_storage() if isinstance(target, Tensor) else target
             self.steps.early_update.check_unseen_use(storage)
@@ -345,27 +395,56 @@ class Observer:
         pager.use_unseen(page, self.runner.allocate if tensor is not None else None, is_write=is_write)
         if exposure:
             pager.give_address(page, is_for_the_step=is_for_the_step)
-        return is_for_the_step and not store.in_use.is_in_region
-
-    def on_custom_function(self, args: Arguments) -> None:
-        for tensor in tensors_in(args):
-            if not isinstance(tensor, torch.nn.Parameter):
-                self.on_unseen_write(tensor, Exposure.NONE)
+        return is_for_the_step and not store.in_use.region
 
     @contextmanager
-    def running(self, function: type) -> Iterator[None]:
-        """Surrounds the forward or the backward of a custom function."""
-        is_compiled = private.is_compiled(function)
-        needs_room = is_compiled and self.store.is_limiting and not self._device.streams.is_capturing()
-        with (
-            self._device.room_for_compiled_code() if needs_room else nullcontext(),
-            self.store.in_use.region(),
-        ):
+    def running_forward(self, function: type, args: Arguments) -> Iterator[None]:
+        tensors = tensors_in(args)
+        for tensor in tensors:
+            if not isinstance(tensor, torch.nn.Parameter):
+                self.on_unseen_write(tensor, Exposure.NONE)
+        with self._running(function, lambda: tensors):
             yield
 
-    def on_custom_backward(self, gradients: Arguments) -> None:
-        for gradient in tensors_in(gradients) if self.runner.is_slicing else ():
+    @contextmanager
+    def running_backward(self, context: Any, gradients: Arguments) -> Iterator[None]:
+        tensors = tensors_in(gradients)
+        for gradient in tensors if self.runner.is_slicing else ():
             self.tiling.before_unseen_use(gradient, is_write=True)
+
+        def given() -> list[Tensor]:
+            saves = private.saved_by_function(context)
+            return tensors + [each.tensor for each in saves if isinstance(each, Saved) and not each.entry]
+
+        with self._running(private.function_of(context), given):
+            yield
+
+    @contextmanager
+    def _running(self, function: type, given: Callable[[], list[Tensor]]) -> Iterator[None]:
+        is_compiled, is_capturing = private.is_compiled(function), self._device.streams.is_capturing()
+        needs_room = is_compiled and self.store.is_limiting and not is_capturing
+        with (
+            self._device.room_for_compiled_code() if needs_room else nullcontext(),
+            self.store.in_use.inside(Region(given, None if is_compiled else [])),
+        ):
+            if self.pager.is_active and self.pager.must_see_uses and not is_compiled and not is_capturing:
+                self._fetch_weights(given())
+            yield
+
+    def _fetch_weights(self, tensors: list[Tensor]) -> None:
+        """Brings in a custom function's weights, which an extension would read across the link."""
+        with private.no_torch_function(), private.not_intercepting(), self._lock:
+            weights = [
+                each for each in tensors if self._device.is_plain(each) and private.is_of_parameter(each)
+            ]
+            if not self.store.in_use.affords(sum(weight.nbytes for weight in weights)):
+                return
+            used = self.store.table.pages_of(weights)
+            self.steps.on_use(used)
+            for page in used:
+                self.pager.use_unseen(page, self.runner.allocate, is_write=False)
+            if used and (recording := self.steps.recording):
+                recording.add_op("unseen read", list(map(self.version_of, weights)), [], None, False)
 
 
 def _attach(call: Call, version: Version) -> None:

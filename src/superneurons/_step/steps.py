@@ -190,7 +190,7 @@ class Steps:
 
     def on_use(self, used: list[Entry]) -> None:
         moves = self.follower.moves if self.follower else self._update_moves
-        if moves and self._memory.pager.trusts_copies and (tick := moves.tick_of_use(used)) is not None:
+        if moves and (tick := moves.tick_of_use(used)) is not None:
             moves.reach(tick)
 
     # Beginning
@@ -285,6 +285,10 @@ class Steps:
             self._waits_for_update -= 1
             most_rows = _LEAST_UPDATE_OPS + _UPDATE_OPS_PER_OP * _OPS_PER_SAVE * len(follower.saves)
             self._begin_recording(most_rows, is_update=True)
+
+    def leave_plan(self) -> None:
+        """Has the rest of this update do without its plan."""
+        self._update_moves = None
 
     def _forget_update(self) -> None:
         self.recording = None

@@ -1,29 +1,26 @@
-"""Hears of optimizers' steps, to name the gradients that they read and to catch writes that no op makes."""
+"""Hears of optimizers' steps, to name the gradients that they read and the state that they make."""
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from superneurons._base import torch_private as private
 from superneurons._memory.memory import Memory
-from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._step.labels import label_state
 from superneurons._step.steps import Steps
 from superneurons._variants.optimizers import is_pytorchs
 
 
 class Updates:
-    """Guards pages against an extension's optimizer, which may hand them straight to a kernel, as Apex does.
+    """Keeps copies out of the way of an optimizer that hands tensors straight to a kernel, as Apex does.
 
-    Such a kernel reaches a page wherever it is, but leaves its copy outdated unnoticed. So until an optimizer
-    has been seen to write every weight by ops, nothing is fetched ahead and no copy is kept while it runs.
+    Its writes would outdate them. So until it has been seen to write every weight by ops, none is made ahead.
     """
 
     def __init__(self, memory: Memory, steps: Steps) -> None:
         self._memory, self._steps = memory, steps
         self._pager, self._tracker = memory.pager, memory.store.tracker
-        self._distrusted = 0
-        self._trusted: set[type] = set()
-        self._versions_before: list[tuple[Tensor, object]] = []
+        self._using_ops: set[type] = set()
+        self._versions_before: dict[type, list[tuple[Tensor, object]]] = {}
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> Optimizer | None:
         """Returns the optimizer that is to step instead, if backward has updated some weights."""
@@ -43,30 +40,22 @@ class Updates:
                 self._steps.weights.name_gradients(weights, recording)
             if pager.is_active:  # A planned step doesn't list its results, and searching for them is slow.
                 self._memory.store.table.pages_of(self._steps.weights.gradients_of(weights))
-            if pager.is_active and pager.must_see_uses and not self._is_trusted(optimizer):
+            if pager.must_see_uses and type(optimizer) not in self._using_ops and not is_pytorchs(optimizer):
                 pager.forget_copies()
-                if not pager.trusts_copies:
-                    return  # The one that wraps it is distrusted too, or an error ended its last step.
-                pager.trusts_copies, self._distrusted = False, id(optimizer)
-                large = (each for each in weights if each.grad is not None and self._may_be_paged(each))
-                self._versions_before = [(each, self._tracker.track(each)) for each in large]
+                self._steps.leave_plan()
+                updated = filter(
+                    self._memory.device.is_plain, (each for each in weights if each.grad is not None)
+                )
+                self._versions_before[type(optimizer)] = [
+                    (each, self._tracker.track(each)) for each in updated
+                ]
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._steps.early_update.after_step(optimizer)
+        if before := self._versions_before.pop(type(optimizer), None):
+            with self._memory.lock, private.no_torch_function():
+                if all(self._tracker.track(weight) is not version for weight, version in before):
+                    self._using_ops.add(type(optimizer))
         if self._pager.is_active and self._steps.recording:
             with self._memory.lock, private.no_torch_function():
                 label_state(self._memory.store, self._memory.tally, optimizer)
-        if self._pager.trusts_copies or id(optimizer) != self._distrusted:
-            return  # It may be one that the distrusted one wraps.
-        with self._memory.lock, private.no_torch_function():
-            before, self._versions_before = self._versions_before, []
-            if before and all(self._tracker.track(weight) is not version for weight, version in before):
-                self._trusted.add(type(optimizer))
-            self._pager.forget_copies()
-            self._pager.trusts_copies = True
-
-    def _is_trusted(self, optimizer: Optimizer) -> bool:
-        return type(optimizer) in self._trusted or is_pytorchs(optimizer)
-
-    def _may_be_paged(self, weight: Tensor) -> bool:
-        return self._memory.device.is_plain(weight) and weight.nbytes >= MIN_PAGE_BYTES

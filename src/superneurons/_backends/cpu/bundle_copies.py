@@ -7,6 +7,7 @@ from torch import UntypedStorage
 
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.ranges import Range, tokens
+from superneurons._backends.movers import UnwatchedCopy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._tiers.disk import CPU_STAGING_BYTES, DiskSpill, DiskTier, checksum_of
@@ -42,7 +43,7 @@ class _Parts:
 
 
 @dataclass(frozen=True, slots=True)
-class BundleCopy:
+class BundleCopy(UnwatchedCopy):
     takes_memory_when_used: ClassVar[bool] = True
 
     spill: DiskSpill
@@ -95,9 +96,6 @@ class BundleCopy:
 
     def dirty_bytes(self) -> int:
         return sum(self._written_bytes())
-
-    def rebind(self, storage: UntypedStorage) -> None:
-        pass
 
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         """Leaves so few pages to the pool's watchdog."""

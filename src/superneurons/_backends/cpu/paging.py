@@ -18,7 +18,7 @@ from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.bundle_copies import BundleCopy
 from superneurons._backends.cpu.file_mappings import FileMappings
 from superneurons._backends.cpu.ranges import Range, is_block, is_pytorchs, tokens
-from superneurons._backends.movers import Copy, Mover
+from superneurons._backends.movers import Copy, Mover, UnwatchedCopy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier
@@ -89,7 +89,7 @@ _overlays = _Overlays()
 
 
 @dataclass(frozen=True, slots=True)
-class _FileCopy:
+class _FileCopy(UnwatchedCopy):
     takes_memory_when_used: ClassVar[bool] = True
 
     spill: DiskSpill
@@ -135,9 +135,6 @@ class _FileCopy:
     def dirty_bytes(self) -> int:
         return max(_pool.written_bytes(self.pages.owner, self.token), 0)
 
-    def rebind(self, storage: UntypedStorage) -> None:
-        pass
-
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         pages, spill = self.pages, self.spill
         first = max(pages.owner + start - pages.start, 0) // ALIGNMENT * ALIGNMENT
@@ -171,7 +168,7 @@ class _UnownedWindow:
 
 
 class FileMover(Mover):
-    notices_writes = makes_bundles = True
+    keeps_addresses = makes_bundles = True
 
     def __init__(self, tier: DiskTier) -> None:
         self._tier = tier

@@ -5,7 +5,9 @@ after a refusal all that is idle is evicted and the op runs again.
 """
 
 import os
+import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -41,6 +43,8 @@ _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
 _HASHED_WORDS = 1 << 19
 _NO_LOADER_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+_LIBRARYS_REFUSAL = re.compile(r"(CUDA error|\[CUDA\]|driver error): out of memory|_ALLOC(ATION)?_FAILED")
+"""It matches the words of the runtime, Triton, the driver, cuBLAS, cuDNN and their like."""
 _FALLBACK_NOTE = (
     "A library's workspace didn't fit and it chose another algorithm, so results may round differently "
     "from plain PyTorch's. Raise the budget to avoid that."
@@ -58,6 +62,17 @@ def _loading_on_the_calling_thread() -> Iterator[None]:
         yield
     finally:
         os.environ.pop(_NO_LOADER_THREADS, None)
+
+
+@contextmanager
+def _keeping_the_cache_after_searches() -> Iterator[None]:
+    """Keeps cuDNN from emptying the cache after each search for an algorithm, which waits for the GPU."""
+    was_on = private.EMPTIES_CACHE_AFTER_SEARCH.get()
+    private.EMPTIES_CACHE_AFTER_SEARCH.set(False)
+    try:
+        yield
+    finally:
+        private.EMPTIES_CACHE_AFTER_SEARCH.set(was_on)
 
 
 class CudaDevice(Device):
@@ -83,6 +98,7 @@ class CudaDevice(Device):
         self._users_cap_bytes = self._limit_bytes = 0
         self._sampled_peak_bytes = self._earlier_peak_bytes = 0
         self._known_refusals = self._steps_begun = 0
+        self._convolved: set[tuple[int, OpCost]] = set()
 
     def total_bytes(self) -> int:
         return cuda_allocator.total_bytes(self.torch_device)
@@ -92,7 +108,10 @@ class CudaDevice(Device):
             self._stats().reserved_bytes,
             torch.cuda.mem_get_info(self.torch_device)[0],
         )
-        return reserves.attainable_on_gpu(reserved_bytes, free_bytes, has_trained=self._steps_begun > 1)
+        has_trained, is_on_windows = self._steps_begun > 1, cuda_allocator.is_on_windows()
+        return reserves.attainable_on_gpu(
+            reserved_bytes, free_bytes, has_trained=has_trained, is_on_windows=is_on_windows
+        )
 
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         return cuda_tiers.make_tiers(settings, self.streams)
@@ -104,7 +123,8 @@ class CudaDevice(Device):
 
     @contextmanager
     def _limiting(self) -> Iterator[None]:
-        with self._holding, _loading_on_the_calling_thread() if self.is_paging else nullcontext():
+        loading = _loading_on_the_calling_thread() if self.is_paging else nullcontext()
+        with self._holding, loading, _keeping_the_cache_after_searches():
             self._impose_limit()
             try:
                 yield
@@ -197,12 +217,24 @@ class CudaDevice(Device):
         refusals = self._stats().refusals
         # When no algorithm's workspace fits, cuDNN reports that it has none.
         is_cudnns = "unable to find an engine" in str(error).lower() and refusals > 0
-        if not is_cudnns and not isinstance(error, torch.OutOfMemoryError):
+        # On MIG and Jetson, the allocator fails to list the card's processes for its message.
+        is_unworded = "NVML_SUCCESS" in str(error) and "CUDACachingAllocator" in str(error)
+        if not is_cudnns and not is_unworded and not isinstance(error, torch.OutOfMemoryError):
             return None
         self._known_refusals = refusals
         if self._evictor:
             self._update_limit()
         return cuda_allocator.requested_bytes(error)
+
+    def is_librarys_refusal(self, error: BaseException) -> bool:
+        return not isinstance(error, BudgetError) and bool(_LIBRARYS_REFUSAL.search(str(error)))
+
+    def give_way_to_libraries(self) -> bool:
+        used_bytes, reserved_bytes = self.used_bytes(), self._stats().reserved_bytes
+        self._update_limit()
+        self.make_room(max(self.free_bytes() + used_bytes - reserved_bytes, 0) + reserves.LIBRARY_BYTES)
+        torch.cuda.empty_cache()
+        return self.used_bytes() < used_bytes
 
     # Ops
 
@@ -211,8 +243,18 @@ class CudaDevice(Device):
         undo = prepare_undo(self, op, args, kwargs, cost)
         if cost is None:
             return self._retrying(partial(op.kernel, *args, **kwargs), undo)
-        self.make_room(cost.peak_bytes)
+        self.make_room(self._bytes_for_first_convolution(cost) if op.is_convolution else cost.peak_bytes)
         return self._retrying(partial(self._run_measured, op, args, kwargs, cost, is_timed), undo)
+
+    def _bytes_for_first_convolution(self, cost: OpCost) -> int:
+        """Asks for half of the room when a thread first meets a shape.
+
+        If the workspace is refused then, cuDNN silently takes another algorithm, and that thread keeps to it.
+        """
+        if (user := (threading.get_ident(), cost)) in self._convolved:
+            return cost.peak_bytes
+        self._convolved.add(user)
+        return max(cost.peak_bytes, self.room_bytes() // 2)
 
     def attempt(self, work: Callable[[], Result], size_bytes: int, *, is_exact: bool = False) -> Result:
         if size_bytes:
@@ -221,6 +263,7 @@ class CudaDevice(Device):
 
     def _retrying(self, work: Callable[[], Result], undo: Undo | None) -> Result:
         while True:
+            limit_bytes = self._limit_bytes
             try:
                 return work()
             except RuntimeError as error:
@@ -228,7 +271,10 @@ class CudaDevice(Device):
                     raise
                 for step in undo or ():
                     step()
-                if undo is None or not self.evictor.evict(self._bytes_to_evict_for(refused_bytes)):
+                if undo is None:
+                    raise
+                has_evicted = self.evictor.evict(self._bytes_to_evict_for(refused_bytes))
+                if not has_evicted and self._limit_bytes <= limit_bytes:
                     raise
 
     def _bytes_to_evict_for(self, refused_bytes: int) -> int:

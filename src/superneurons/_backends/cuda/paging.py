@@ -26,9 +26,12 @@ def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
 
 
 class _AddressableCopy:
-    """This copy is its own spill, since loading it has to wait for the storage that points at it."""
+    """This copy is its own spill, since loading it has to wait for the storage that points at it.
 
-    __slots__ = ("_address", "_compute", "_spill", "_storage", "size_bytes", "written")
+    Whenever the bytes are in two places, the storage is watched. So no write is lost, whoever makes it.
+    """
+
+    __slots__ = ("_address", "_compute", "_is_watching", "_spill", "_storage", "size_bytes", "written")
     takes_memory_when_used: ClassVar[bool] = False
 
     def __init__(self, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams) -> None:
@@ -39,27 +42,55 @@ class _AddressableCopy:
         self._storage = weakref.ref(storage)
         self.size_bytes = piece.size_bytes
         self.written = spill.written
+        self._is_watching = False
 
     @property
     def spill(self) -> "_AddressableCopy":
         return self
 
+    def watch(self, storage: UntypedStorage) -> None:
+        self._is_watching = True
+        storage_impl.watch(storage)
+
+    def _stop_watching(self, storage: UntypedStorage) -> bool:
+        """Returns whether the bytes are the same in both places."""
+        self._is_watching = False
+        is_away = storage_impl.peek_at_address(storage) == self._address
+        return storage_impl.stop_watching(storage, is_borrowed=is_away)
+
+    def is_outdated(self) -> bool:
+        storage = self._storage()
+        return self._is_watching and storage is not None and not storage_impl.is_untouched(storage)
+
+    def trust(self) -> None:
+        if self._is_watching and (storage := self._storage()) is not None:
+            storage_impl.watch(storage)
+
+    def abandon(self) -> None:
+        if self._is_watching and (storage := self._storage()) is not None:
+            self._stop_watching(storage)
+
     def load(self, into: UntypedStorage) -> Transfer:
         if (storage := self._storage()) is not None:
             self._compute.pass_on_uses(storage, into)
+            if storage_impl.peek_at_address(storage) == self._address:
+                self.watch(storage)
         return self._spill.load(into)
 
     def page_out(self, storage: UntypedStorage) -> bool:
-        if storage.nbytes() != self.size_bytes or not storage_impl.owns_alone(storage):
+        is_current = self._stop_watching(storage) and storage.nbytes() == self.size_bytes
+        if not is_current or not storage_impl.owns_alone(storage):
             return False
         self.rebind(storage)
         storage_impl.exchange(storage, private.storage_at(self._address, self.size_bytes, storage.device))
         return True
 
     def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+        self.abandon()
         # A storage that was resized meanwhile has memory of its own again.
         if is_ours := private.address_of(storage) == self._address:
             storage_impl.exchange(storage, loaded)
+            self.watch(storage)
         if _standing_in.get(key := weakref.ref(storage)) is self:
             del _standing_in[key]
         return is_ours
@@ -86,7 +117,7 @@ class _AddressableCopy:
 
 
 class PointerMover(Mover):
-    notices_writes = False
+    keeps_addresses = False
 
     def __init__(self, tiers: Sequence[SlabTier], compute: ComputeStreams) -> None:
         self._tiers = tiers
@@ -113,4 +144,5 @@ class PointerMover(Mover):
             if not (spill := self._last_resort.store_as_last_resort(storage)):
                 return None
         self._last_resort.note_stored(storage)
-        return _AddressableCopy(spill, storage, self._compute)
+        (copy := _AddressableCopy(spill, storage, self._compute)).watch(storage)
+        return copy

@@ -1,6 +1,5 @@
 """Limits a GPU on the native pool, which calls back for room and then places each request itself."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,14 +13,13 @@ from superneurons._backends import reserves, storage_impl
 from superneurons._backends.base import CallsBack
 from superneurons._backends.cuda import _pool
 from superneurons._backends.cuda.advice import Adviser
+from superneurons._backends.cuda.blas import BlasWorkspaces
 from superneurons._backends.cuda.clearing import ArenaClearing
 from superneurons._backends.cuda.device import CudaDevice, Meter
 from superneurons._backends.cuda.takeover import (
-    Destination,
     GpuPoolCounts,
     lent_storages,
     pool_counts,
-    sending_requests,
     why_no_pool,
 )
 from superneurons._backends.evictor import Evictor
@@ -57,8 +55,9 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         self._advisers: dict[int, Adviser] = {}
         self._stranded_bytes = 0
         self._has_flushed, self._flushed_steps = False, 0
-        self._blas_users: set[tuple[int, int]] = set()
-        self._blas_placeholder: UntypedStorage | None = None
+        self._private_segments: tuple[int, list[range]] = 0, []
+        """They are as they were when PyTorch's allocator had reserved so much."""
+        self._blas = BlasWorkspaces()
 
     def _counts(self) -> GpuPoolCounts:
         return pool_counts(self._index)
@@ -85,7 +84,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
             yield
         finally:
             _pool.pause(index)
-            self._blas_placeholder = None
+            self._blas.free_placeholder()
 
     def _set_limit(self, limit_bytes: int) -> None:
         spare_bytes = reserves.tiny_block_bytes(limit_bytes)
@@ -134,8 +133,9 @@ class PooledCudaDevice(CallsBack, CudaDevice):
                 return True
             if self._flush_for(size_bytes, spare_bytes) or evictor.reclaim(size_bytes):
                 return True
-            placeholder, self._blas_placeholder = self._blas_placeholder, None
-            return placeholder is not None
+            limit_bytes = self._limit_bytes
+            self._update_limit()  # Another process may have ended.
+            return self._limit_bytes > limit_bytes or self._blas.free_placeholder()
 
     def _clear_range(self, size_bytes: int, evictor: Evictor) -> bool:
         self._adviser.clearings += 1
@@ -172,6 +172,20 @@ class PooledCudaDevice(CallsBack, CudaDevice):
     def _bytes_to_evict_for(self, refused_bytes: int) -> int:
         return refused_bytes
 
+    def give_way_to_libraries(self) -> bool:
+        self._has_flushed = True
+        return super().give_way_to_libraries()
+
+    def is_in_private_pool(self, storage: UntypedStorage) -> bool:
+        return any(storage_impl.peek_at_address(storage) in each for each in self._private_ranges())
+
+    def _private_ranges(self) -> list[range]:
+        if (reserved_bytes := self._counts().their_reserved_bytes) != self._private_segments[0]:
+            segments = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+            ranges = [range(each["address"], each["address"] + each["total_size"]) for each in segments]
+            self._private_segments = reserved_bytes, ranges
+        return self._private_segments[1]
+
     # Steps and ops
 
     def begin_step(self) -> None:
@@ -193,31 +207,21 @@ class PooledCudaDevice(CallsBack, CudaDevice):
                 self._compact()
 
     def _compact(self) -> None:
-        self.evictor.compact(lambda storage: self._move(storage, private.address_of(storage), NEVER))
+        self.evictor.compact(
+            lambda storage: self._move(storage, storage_impl.peek_at_address(storage), NEVER)
+        )
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> object:
         if op.is_product and self.is_plain(args[0]):
-            self._give_blas_its_workspace()
+            # A captured graph holds the address of its workspace.
+            if self._blas.has_stale_ones(self._index, self._steps_begun) and not self._private_ranges():
+                self._blas.free_all()
+                self.blas_threads.clear()
+            self._blas.prepare(self._index, self._steps_begun, self.allocate_if_free)
         return super().run(op, args, kwargs, cost, is_timed)
 
     def lend_address(self, storage: UntypedStorage) -> None:
         lent_storages.add(storage)
-
-    def _give_blas_its_workspace(self) -> None:
-        """Has cuBLAS allocate its workspace outside the arena.
-
-        cuBLAS keeps one for each thread and stream. Taken in mid-step, it would cut the arena in two.
-        """
-        user = threading.get_ident(), private.current_cuda_stream_id(self._index)
-        if user in self._blas_users:
-            return
-        with torch.cuda.device(self._index), sending_requests(Destination.LASTING):
-            self._blas_placeholder, live_bytes = None, self._counts().live_bytes
-            torch.cuda.current_blas_handle()
-            if not self._blas_users and (size_bytes := self._counts().live_bytes - live_bytes) > 0:
-                # Autograd's thread will want one too, when the arena has taken all of the budget.
-                self._blas_placeholder = self.allocate_if_free(size_bytes)
-        self._blas_users.add(user)
 
     def _start_meter(self) -> Meter:
         pauses = self._counts().pauses

@@ -119,6 +119,7 @@ class ComputeStreams(Streams):
             return
         current = self.current()
         self._note_use([storage])
+        private.address_of(storage)  # PyTorch's allocator would ignore a storage that is still being watched.
         with unobserved():
             for stream in users:
                 as_bytes(storage).record_stream(stream)

@@ -54,6 +54,6 @@ def make_mover(tiers: list[Tier]) -> Mover | str:
         return why_not
     if not allocator.is_native():
         return "it needs PyTorch's own caching allocator"
-    if not storage_impl.can_exchange():
-        return "this build of torch lays out its storages in an unknown way; use torch 2.13 or later"
+    if not storage_impl.can_invalidate():
+        return "this build of torch lays out its storages in an unknown way"
     return PointerMover(addressable, copier.compute)

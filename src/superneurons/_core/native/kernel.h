@@ -254,9 +254,8 @@ class Observation {
   Object prepare_write(const Object& old) const {
     Object storage = live_storage(old);
     if (live_entry(old)) return observer_->python["writes"_].call("prepare"_, old, storage, op_.name);
-    // No recipe refers to most of what an optimizer writes. Paging goes by versions to see that it wrote.
-    bool is_needless = !recording_ && !old["is_source"_] && !old["call"_];
-    if (is_needless && observer_->pager["trusts_copies"_]) return old;
+    // No recipe refers to most of what an optimizer writes.
+    if (!recording_ && !old["is_source"_] && !old["call"_]) return old;
     if (old["was_replayed_from"_]) store_.share(storage);
     return store_.succeed(old, storage, op_.name);
   }

@@ -47,17 +47,13 @@ class Running {
 };
 
 // Says whether an op uses a page that has to be fetched or looked after. If not, it notes the pages' use.
-inline bool needs_pager(const Store& store, const Object& pager, const Op& op, const Tensors& operands) {
+inline bool needs_pager(const Store& store, const Op& op, const Tensors& operands) {
   c10::SmallVector<Object, 4> used;
   for (const at::Tensor& tensor : operands) {
     Object page = package->pages.get(identity_of(tensor));
     if (!page) continue;
-    bool has_copy_at_risk = !page["spill"_].is_none() && (op.may_write || !pager["trusts_copies"_]);
+    bool has_copy_at_risk = op.may_write && !page["spill"_].is_none();
     if (page["is_planned"_] || !page["location"_].is(package->on_device) || has_copy_at_risk) return true;
-    if (pager["must_see_uses"_] && page["counter"_].is_none() && !tensor.is_inference()) {
-      page.set("counter"_, counter_of(tensor));
-      page.set("copied_writes"_, tensor._version());
-    }
     used.push_back(page);
   }
   for (int64_t clock = store.clock; const Object& page : used) {
@@ -78,8 +74,7 @@ inline bool needs_runner(const Store& store, const Object& runner, const Op& op,
   if (op.is_product && store.is_plain(operands[0]))
     if (PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1)
       return true;
-  return runner["pager"_]["is_active"_] && !op.reads_only_shape &&
-         needs_pager(store, runner["pager"_], op, operands);
+  return runner["pager"_]["is_active"_] && !op.reads_only_shape && needs_pager(store, op, operands);
 }
 
 // Runs a kernel, and returns what it throws.

@@ -19,7 +19,6 @@ from superneurons._base.heap import all_tensors
 from superneurons._base.pause import Pause
 from superneurons._base.sizes import MIB
 from superneurons._base.slots import core_slots
-from superneurons._base.storages import counter_of
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.paging import pages
@@ -32,16 +31,14 @@ _ADDRESS_LIFE = 64
 
 
 class Pager:
-    __slots__ = core_slots("is_active", "trusts_copies", "must_see_uses")
+    __slots__ = core_slots("is_active")
 
     def __init__(self, device: Device, store: Store, mover: Mover | None, tally: Tally) -> None:
         self._device, self._store, self._table, self._tally = device, store, store.table, tally
         self.is_enabled = mover is not None
-        self.must_see_uses = mover is not None and not mover.notices_writes
-        """Whether a use that we miss would read a paged storage slowly, or leave a stale copy of it."""
+        self.must_see_uses = mover is not None and not mover.keeps_addresses
+        """Whether a use that we miss would read a paged storage slowly, or have it move meanwhile."""
         self.is_active = False
-        self.trusts_copies = True
-        """False while code runs that may write state unseen."""
         self._moved_bytes = 0
         self._allow_search()
 
@@ -60,8 +57,6 @@ class Pager:
         """Turns paging off after a step that moved nothing."""
         # A planned step lists none of its results, and may be short just where the last one was.
         self._allow_search()
-        if not self.trusts_copies:  # An error ended an optimizer's step, or its closure is running.
-            self.forget_copies()
         if self.is_active:
             pages.release_unused_copies()
             tally, before_bytes = self._tally, self._moved_bytes
@@ -76,7 +71,7 @@ class Pager:
         return self.must_see_uses and any(page.is_away for page in self._pageable())
 
     def forget_copies(self) -> None:
-        """Prepares for writes that go unseen. Pages stay where they are."""
+        """Gives up the copies of what is on the device, and stops all fetches. Pages stay where they are."""
         for page in self._pageable() if self.is_active else ():
             self._hold_still(page, is_written=self.must_see_uses)
             self._store.cancel_fetch(page)
@@ -90,7 +85,8 @@ class Pager:
     @property
     def may_relocate(self) -> bool:
         """Says whether pages may move within the device. A custom function may hold any address."""
-        return self.may_page and (self.is_active or not self._store.in_use.is_in_region)
+        in_use = self._store.in_use
+        return self.may_page and (self.is_active or not in_use.region) and not in_use.is_in_extension()
 
     # Finding state
 
@@ -132,16 +128,6 @@ class Pager:
 
     # Uses by ops
 
-    def follow_versions(self, tensors: list[Tensor], used: list[Entry]) -> None:
-        """Has these tensors' pages notice other threads' writes, where the mover doesn't."""
-        if not self.must_see_uses or all(page.counter is not None for page in used):
-            return
-        for tensor in tensors:
-            for page in pages.known_pages([tensor]):
-                if page.counter is None and not tensor.is_inference():
-                    page.counter = counter_of(tensor)
-                    page.copied_writes = page.writes
-
     def use(self, used: list[Entry], written: list[Entry], allocate: Allocate) -> None:
         """Brings back an op's operands."""
         store, clock = self._store, self._store.clock
@@ -155,7 +141,7 @@ class Pager:
             if page.arrival:
                 store.finish_fetch(page)
                 self._prefetch_neighbors(page, allocate)
-        for page in written if self.trusts_copies else used:
+        for page in written:
             store.forget_copy(page)
 
     def _prefetch_neighbors(self, page: Entry, allocate: Allocate) -> None:
@@ -171,11 +157,21 @@ class Pager:
 
     def use_unseen(self, page: Entry, allocate: Allocate | None, *, is_write: bool) -> None:
         """Readies a page for a kernel that is no op's. That can reach one that is away, so it never fails."""
-        store, budget_bytes = self._store, self._device.budget_bytes
-        if allocate and page.is_away and 2 * store.in_use.bytes_kept_in_place(store.clock) < budget_bytes:
+        store = self._store
+        if allocate and page.is_away and store.in_use.affords(store.in_use.bytes_kept_in_place(store.clock)):
             with contextlib.suppress(BudgetError):
                 self.use([page], [], allocate)
         self._hold_still(page, is_written=is_write)
+
+    @contextlib.contextmanager
+    def only_reading(self, read: list[Entry]) -> Iterator[None]:
+        """Surrounds code that may ask for these pages' addresses, but is known not to write them."""
+        current = [(page, page.copy) for page in read if page.copy and not page.is_copy_outdated]
+        yield
+        with self._store.lock:
+            for page, copy in current:
+                if page.copy is copy:
+                    copy.trust()
 
     def _hold_still(self, page: Entry, *, is_written: bool) -> None:
         self._store.keep(page)

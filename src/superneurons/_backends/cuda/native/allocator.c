@@ -56,7 +56,9 @@ typedef union {
         void *init;
         double (*get_fraction)(void *, int8_t);
         void (*set_fraction)(void *, double, int8_t);
-        void *segment_sizes, *enable, *is_enabled, *cache_info, *get_base_allocation;
+        void *segment_sizes, *enable, *is_enabled;
+        void (*cache_info)(void *, int8_t, size_t *);
+        void *get_base_allocation;
         void (*record_stream)(void *, const DataPtr *, CudaStream);
         void *snapshot;
         void (*begin_private_pool)(void *, int8_t, PoolId, void *);
@@ -424,6 +426,14 @@ static void set_fraction(void *self, double fraction, int8_t device) {
     cap_theirs(gpu);
 }
 
+/* cuDNN asks this how large a workspace it may try in a search. With all that the card has free, it would have
+ * everything evicted, and might choose an algorithm that leaves no room for anything else. */
+static void cache_info(void *self, int8_t device, size_t *largest_bytes) {
+    theirs.cache_info(self, device, largest_bytes);
+    LOCKED(gpu, device);
+    if (gpu->is_open && gpu->limit_bytes != NO_LIMIT) *largest_bytes = limit_of(gpu) / 4;
+}
+
 static void begin_private_pool(void *self, int8_t device, PoolId pool, void *filter) {
     theirs.begin_private_pool(self, device, pool, filter);
     /* A graph begins its own pool, and `use_mem_pool` is a binding. */
@@ -468,7 +478,7 @@ bool allocator_install(const char *path) {
     ours.raw_alloc = raw_alloc, ours.raw_alloc_with_stream = raw_alloc_with_stream;
     ours.record_stream = record_stream, ours.empty_cache = empty_cache;
     ours.get_stats = get_stats, ours.reset_peaks = reset_peaks, ours.reset_totals = reset_totals;
-    ours.get_fraction = get_fraction, ours.set_fraction = set_fraction;
+    ours.get_fraction = get_fraction, ours.set_fraction = set_fraction, ours.cache_info = cache_info;
     ours.begin_private_pool = begin_private_pool, ours.end_private_pool = end_private_pool;
     pthread_atfork(lock_for_fork, allocator_unlock, unlock_in_child);
     __atomic_store_n(*instance, ours.words + 2, __ATOMIC_RELEASE);
