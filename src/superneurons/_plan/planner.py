@@ -104,7 +104,7 @@ def make_plan(
     if step.peak_bytes <= room_bytes:
         return Proposal(Plan(), simulate(step, Plan()), {})
     if hint:
-        proposal = _Search(step, room_bytes, means, effort, hint.pages, hint.bits).propose(hint)
+        proposal = _Search(step, room_bytes, means, effort, hint.pages, hint.bits).adapt(hint)
         if proposal.outcome.peak_bytes <= room_bytes:
             return proposal
     exact = _search(step, room_bytes, means, effort, bits=0)
@@ -302,6 +302,21 @@ class _Search:
             share = self._best_settings().copied_share
             self._vary("copied_share", max(share - distance, 0), min(share + distance, 1))
         return self._refine(self.tried[self._best_settings()])
+
+    def adapt(self, hint: DraftSettings) -> Proposal:
+        """Starts from a like step's settings. With more to free, the link hides a smaller share of it."""
+        self.drafts_left += _TRIES
+        self._consider(hint)
+        while hint == self._best_settings() and hint.copied_share > 1 / 8 and not self._is_good_enough():
+            self._consider(hint := hint._replace(copied_share=hint.copied_share / 2))
+        return self.tried[self._best_settings()]
+
+    def _is_good_enough(self) -> bool:
+        return self._rank(self.tried[self._best_settings()]) <= (
+            False,
+            0,
+            self.step.seconds * _PAGING_THRESHOLD,
+        )
 
     def _vary(self, name: str, *candidates: float) -> None:
         best = self._best_settings()

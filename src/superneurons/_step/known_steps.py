@@ -360,10 +360,10 @@ class KnownSteps:
 
 def _is_far_worse(planned: Planned, other: Planned) -> bool:
     """Says whether a plan loses more against another than finding holes for requests could cost."""
-    return (
-        planned.outcome.peak_bytes > planned.room_bytes
-        or planned.outcome.seconds > 1.15 * other.outcome.seconds
-    )
+    # The other may have been made before its ops were timed again.
+    slowdown, others = (each.outcome.seconds / each.kernel_seconds for each in (planned, other))
+    overshoots = planned.outcome.peak_bytes > planned.room_bytes
+    return overshoots or planned.plan.pages > other.plan.pages or slowdown > 1.15 * others
 
 
 def _is_pageable(name: Name) -> bool:

@@ -66,3 +66,6 @@ def begin_step(device: int, /) -> None:
 
 def advise(device: int, table: bytes, /) -> None:
     """Gives the step's requests their addresses: rows of a size, an address and a zero, sorted by size."""
+
+def pack(blocks: bytearray, /) -> bool:
+    """Gives addresses to those rows of a log that lack one, as packing.h says, and sorts all by address."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from superneurons._backends.cuda import _pool
+from superneurons._backends.cuda import _pool, offsets
 from superneurons._backends.cuda.clearing import sorted_extents
 from superneurons._base.log import logger
-from superneurons._plan import offsets
 
 _MAX_PATTERNS = 8
-_REQUESTS_PER_CLEARING = 64
+_REQUESTS_PER_CLEARING = 256
 """Placing this many requests takes the host about as long as clearing one range."""
 _BACKOFF_FACTOR = 32.0
 

@@ -16,6 +16,7 @@ from superneurons._backends.cuda.advice import Adviser
 from superneurons._backends.cuda.blas import BlasWorkspaces
 from superneurons._backends.cuda.clearing import ArenaClearing
 from superneurons._backends.cuda.device import CudaDevice, Meter
+from superneurons._backends.cuda.offsets import NEVER
 from superneurons._backends.cuda.takeover import (
     GpuPoolCounts,
     lent_storages,
@@ -27,7 +28,6 @@ from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
-from superneurons._plan.offsets import NEVER
 
 _PAGE_BYTES = 2 * MIB
 _TINY_BYTES = 32 << 10

@@ -2,6 +2,7 @@
 #include "../../native/callback.h"
 
 #include "allocator.h"
+#include "packing.h"
 
 #define PARSE(...) \
     if (!PyArg_ParseTuple(arguments, __VA_ARGS__)) return NULL
@@ -224,6 +225,13 @@ static PyObject *advise(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *pack(PyObject *module, PyObject *arguments) {
+    PyObject *table;
+    PARSE("O!", &PyByteArray_Type, &table);
+    Request *blocks = (Request *)PyByteArray_AsString(table);
+    return PyBool_FromLong(pack_lowest_first(blocks, PyByteArray_Size(table) / sizeof *blocks));
+}
+
 static PyMethodDef methods[] = {
     {"open", open_pool, METH_VARARGS},
     {"start", start, METH_VARARGS},
@@ -245,6 +253,7 @@ static PyMethodDef methods[] = {
     {"read_log", read_log, METH_VARARGS},
     {"begin_step", begin_step, METH_VARARGS},
     {"advise", advise, METH_VARARGS},
+    {"pack", pack, METH_VARARGS},
     {NULL},
 };
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from superneurons._backends.cuda import _pool
+
 NEVER = 1 << 62
 """A block that outlives the step dies at this time."""
 
@@ -26,37 +28,33 @@ def place(earlier: Sequence[Block], present: Sequence[Block], spans: Sequence[ra
     addresses that have memory, in order. Blocks that outlive the step go first, to keep them together, and
     then the largest. Each takes the lowest address that is free for all of its life.
     """
-    timetable = _Timetable(len(earlier) + len(present) + len(spans) + 1)
-    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), NEVER]
-    for begin, end in zip(edges[::2], edges[1::2], strict=True):
-        timetable.add(Block(end - begin, begin, 0, NEVER))
+    # Walls fill what lies between the spans. The first begins at 1, since 0 stands for no address.
+    edges = [1, *(edge for span in spans for edge in (span.start, span.stop)), NEVER]
+    fixed = [Block(end - begin, begin, -1, NEVER) for begin, end in zip(edges[::2], edges[1::2], strict=True)]
 
     found_before = _oldest_first(each for each in earlier if each.born < 0)
     freed: dict[int, deque[Block]] = defaultdict(deque)
     for size_bytes, blocks in _oldest_first(present).items():
         for block in blocks:
             died = found_before[size_bytes].popleft().died if found_before[size_bytes] else NEVER
-            timetable.add(block := block._replace(died=died))
+            fixed.append(block := Block(size_bytes, block.address, -1, died))
             if died != NEVER:
                 freed[size_bytes].append(block)
 
-    placed, unplaced = [], []
+    unplaced = []
     for each in sorted((each for each in earlier if each.born >= 0), key=lambda each: each.born):
         # What a step leaves for the next goes where it found the same, so that the next finds what it did.
         twin = freed[each.size_bytes].popleft() if each.died == NEVER and freed[each.size_bytes] else None
         if twin and twin.died < each.born:
-            placed.append(each._replace(address=twin.address))
-            timetable.add(placed[-1])
+            fixed.append(each._replace(address=twin.address))
         else:
-            unplaced.append(each)
-    for each in sorted(
-        unplaced, key=lambda each: (each.died != NEVER, -each.size_bytes, each.born - each.died)
-    ):
-        placed.append(each._replace(address=timetable.lowest_gap(each)))
-        if not placed[-1].address:
-            return None
-        timetable.add(placed[-1])
-    return sorted(placed, key=lambda each: each.born)
+            unplaced.append(Block(each.size_bytes, 0, each.born, each.died))
+    fixed.sort(key=lambda each: each.address)
+    unplaced.sort(key=lambda each: (each.died != NEVER, -each.size_bytes, each.born - each.died))
+    if not _pool.pack(table := bytearray(np.array(fixed + unplaced, dtype=np.int64))):
+        return None
+    rows = np.frombuffer(table, dtype=np.int64).reshape(-1, len(Block._fields)).tolist()
+    return sorted((each for each in map(Block._make, rows) if each.born >= 0), key=lambda each: each.born)
 
 
 def _oldest_first(blocks: Iterable[Block]) -> dict[int, deque[Block]]:
@@ -65,25 +63,3 @@ def _oldest_first(blocks: Iterable[Block]) -> dict[int, deque[Block]]:
     for block in sorted(blocks, key=lambda block: block.born):
         by_size[block.size_bytes].append(block)
     return by_size
-
-
-class _Timetable:
-    """Holds the blocks that have their addresses."""
-
-    def __init__(self, capacity: int) -> None:
-        self._columns = np.empty((len(Block._fields), capacity), dtype=np.int64)
-        self._count = 0
-
-    def add(self, block: Block) -> None:
-        self._columns[:, self._count] = block
-        self._count += 1
-
-    def lowest_gap(self, request: Block) -> int:
-        """Returns the lowest address at which nothing is in a request's way while it lives, or 0."""
-        sizes, addresses, births, deaths = self._columns[:, : self._count]
-        clashing = np.flatnonzero((births <= request.died) & (request.born <= deaths))
-        clashing = clashing[addresses[clashing].argsort()]
-        begins = addresses[clashing]
-        reached = np.maximum.accumulate(begins + sizes[clashing])[:-1]
-        fitting = np.flatnonzero(begins[1:] - reached >= request.size_bytes)
-        return int(reached[fitting[0]]) if fitting.size else 0

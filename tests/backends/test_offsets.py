@@ -3,7 +3,8 @@ from itertools import combinations
 
 import pytest
 
-from superneurons._plan.offsets import NEVER, Block, place
+offsets = pytest.importorskip("superneurons._backends.cuda.offsets", exc_type=ImportError)
+NEVER, Block, place = offsets.NEVER, offsets.Block, offsets.place
 
 SPANS = [range(1000, 1400), range(2000, 2600)]
 
