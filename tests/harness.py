@@ -28,7 +28,7 @@ from superneurons._memory.paging import pager, pages
 from superneurons._ops.costs import OpCost
 from superneurons._plan.link import Link
 from superneurons._run import Run
-from superneurons._step import bundles, known_steps, observer, weights
+from superneurons._step import bundles, known_steps, unseen, weights
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling import jobs
@@ -37,9 +37,19 @@ AMPLE = 1 << 45
 OFFLOAD, RECOMPUTE, BOTH = ("offload",), ("recompute",), ("offload", "recompute")
 PAGE, ALL = ("page",), (*BOTH, "page")
 
+
+def memory_of(run):
+    """Is for the tests of the store's own parts."""
+    return run._engine.memory
+
+
+def tiling_of(run):
+    return run._engine.tiling
+
+
 HAS_POOL = superneurons.budget(device="cpu").report().allocator == "native pool"
 needs_pool = pytest.mark.skipif(not HAS_POOL, reason="the native pool isn't available")
-HAS_PAGING = superneurons.budget(device="cpu")._engine.memory.pager.is_enabled
+HAS_PAGING = memory_of(superneurons.budget(device="cpu")).pager.is_enabled
 needs_paging = pytest.mark.skipif(not HAS_PAGING, reason="paging isn't available")
 needs_native_core = pytest.mark.skipif(load_core()[0].NAME != "native", reason="the twin is running")
 needs_cuda = pytest.mark.cuda
@@ -205,7 +215,7 @@ def evicting_any_size():
         mock.patch.object(reclaimer, "BATCH_BYTES", 1),
         mock.patch.object(table, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
-        mock.patch.object(observer, "MIN_PAGE_BYTES", 4096),
+        mock.patch.object(unseen, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
     ):
         yield
@@ -218,11 +228,6 @@ def outside(run):
         yield
     finally:
         run.__enter__()
-
-
-def memory_of(run):
-    """Is for the tests of the store's own parts."""
-    return run._engine.memory
 
 
 def page_out(run, *tensors):
@@ -308,7 +313,6 @@ def assert_evicted(report, techniques):
 @contextlib.contextmanager
 def slicing(run, least_bytes=1 << 14, slice_bytes=1 << 13):
     """As if an op had failed to fit, so that results from `least_bytes` up are deferred."""
-    engine = run._engine
-    engine.memory.runner.is_slicing, engine.tiling.least_deferred_bytes = True, least_bytes
+    memory_of(run).runner.is_slicing, tiling_of(run).least_deferred_bytes = True, least_bytes
     with mock.patch.multiple(jobs, _LEAST_SLICE_BYTES=slice_bytes, _MOST_SLICE_BYTES=slice_bytes):
         yield

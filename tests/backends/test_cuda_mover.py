@@ -12,6 +12,7 @@ from programs import around
 import model_gpu
 import superneurons
 from superneurons._backends.cuda import allocator, driver
+from superneurons._run import monitor_of
 from superneurons._tiers import pinned
 
 pytestmark = needs_cuda
@@ -26,8 +27,8 @@ def _small_slabs(monkeypatch):
 
 
 def new_mover(**options):
-    engine = superneurons.budget("1GiB", device="cuda:0", **options)._engine
-    return engine.device.make_mover(engine.tiers.members)
+    monitor = monitor_of(superneurons.budget("1GiB", device="cuda:0", **options))
+    return monitor.device.make_mover(monitor.tiers)
 
 
 def counting():
@@ -152,13 +153,13 @@ def test_the_place_of_a_dead_storage_is_not_reused_under_a_side_stream():
 @needs_model_gpu
 def test_a_refusal_to_pin_is_recorded_and_leaves_no_error_behind():
     gc.collect()
-    engine, tensor = superneurons.budget("1GiB", device="cuda:0")._engine, counting()
+    monitor, tensor = monitor_of(superneurons.budget("1GiB", device="cuda:0")), counting()
     model_gpu.limit_pinning(0)
     try:
-        assert engine.device.make_mover(engine.tiers.members).start_copy(tensor.untyped_storage()) is None
+        assert monitor.device.make_mover(monitor.tiers).start_copy(tensor.untyped_storage()) is None
     finally:
         model_gpu.limit_pinning(None)
-    shortage = engine.tiers.members[0].shortage
+    shortage = monitor.tiers[0].shortage
     assert (shortage.needed_bytes, shortage.limit_name) == (SIZE_BYTES, None)
     assert tensor.neg()[1].item() == -1
 

@@ -18,6 +18,7 @@ from harness import (
     observe,
     slicing,
     squeezed_run,
+    tiling_of,
 )
 from torch.nn import functional
 
@@ -159,7 +160,7 @@ def test_a_finished_budget_is_freed_without_a_collection():
     gc.disable()
     try:
         with superneurons.budget("auto", device="cpu") as run:
-            tiling = weakref.ref(run._engine.tiling)
+            tiling = weakref.ref(tiling_of(run))
         del run
         assert tiling() is None
     finally:

@@ -69,7 +69,7 @@ class Device(ABC):
         """These threads have given `run` a matrix product, for which a library may have to be readied."""
         self._evictor: Evictor | None = None
         self.budget_bytes = 0
-        self.is_paging = self._is_room_kept = False
+        self.is_paging = False
         self.out_of_reach = ""
         """If the device can't give the whole budget just now, this is a sentence that says so."""
         self.notes: list[str] = []
@@ -146,16 +146,6 @@ class Device(ABC):
         while (shortfall := self.trim_to_fit(size_bytes)) > 0 and self.evictor.evict(shortfall):
             pass
 
-    @contextmanager
-    def room_for_compiled_code(self) -> Iterator[None]:
-        """Makes room for code that allocates without any op, and keeps prefetches from taking it."""
-        was_kept = self._is_room_kept
-        self._is_room_kept |= self.evictor.evict_saved()
-        try:
-            yield
-        finally:
-            self._is_room_kept = was_kept
-
     @abstractmethod
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> Any:
         """Runs an op within the limit, and updates its cost if it is given one. A refusal is raised."""
@@ -198,10 +188,6 @@ class Device(ABC):
     def take_refusal(self, error: RuntimeError) -> int | None:
         """Returns how much the failed op is known to have wanted, if the limit caused this error."""
 
-    def is_librarys_refusal(self, error: BaseException) -> bool:
-        """Returns whether an error says that a library couldn't get memory outside the allocator."""
-        return False
-
     def give_way_to_libraries(self) -> bool:
         """Gives some memory back to the system, and returns whether doing so again could free more."""
         return False
@@ -216,7 +202,7 @@ class Device(ABC):
     def allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
         """Allocates memory that can be done without, or returns None. The caller has checked `free_bytes`."""
         try:
-            return None if self._is_room_kept else self.allocate(size_bytes)
+            return self.allocate(size_bytes)
         except RuntimeError as error:
             if self.take_refusal(error) is None:
                 raise
@@ -254,7 +240,3 @@ class CallsBack(Device):
         if cost is None:
             return op.kernel(*args, **kwargs)
         return self._run_measured(op, args, kwargs, cost, is_timed)
-
-    @contextmanager
-    def room_for_compiled_code(self) -> Iterator[None]:
-        yield

@@ -26,9 +26,6 @@ class Evictor(Protocol):
     def evict(self, size_bytes: int) -> bool:
         """Frees about this much by any means, between kernels, and returns whether it freed any."""
 
-    def evict_saved(self) -> bool:
-        """Evicts every idle saved tensor if memory has been short before, and returns whether it has."""
-
     def reclaim(self, size_bytes: int, is_needed: bool = True) -> bool:
         """Does as `evict` does, from inside a kernel. Bytes that aren't needed are freed only at no cost."""
 

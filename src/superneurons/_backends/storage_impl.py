@@ -25,6 +25,7 @@ class _Fields(ctypes.Structure):
     )
 
 
+_ADDRESS_OFFSET, _word_at = _Fields.data_pointer.offset, ctypes.c_uint64.from_address
 _NO_CHECKS, _WRITES_RAISE, _ACCESS_RAISES = [0, 0, 0], [1, 1, 0], [1, 0, 1]
 
 
@@ -34,7 +35,7 @@ def _fields_of(storage: UntypedStorage) -> _Fields:
 
 def data_pointer_address(storage: UntypedStorage) -> int:
     """Returns where a storage keeps its `DataPtr`, for native code."""
-    return private.identity_of(storage) + _Fields.data_pointer.offset
+    return private.identity_of(storage) + _ADDRESS_OFFSET
 
 
 def _deleter_of(storage: UntypedStorage) -> int | None:
@@ -55,7 +56,7 @@ def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
 
 def peek_at_address(storage: UntypedStorage) -> int:
     """Returns a storage's address, without its counting as a writable one."""
-    return int(_fields_of(storage).data_pointer[0])
+    return _word_at(private.identity_of(storage) + _ADDRESS_OFFSET).value
 
 
 def watch(storage: UntypedStorage) -> None:

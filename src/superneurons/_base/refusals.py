@@ -4,6 +4,7 @@ The runtime recovers from many refusals, so one counts only where it passes from
 """
 
 import functools
+import re
 from collections.abc import Callable
 from types import FrameType
 from typing import ParamSpec
@@ -13,6 +14,8 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.places import describe_place
 
 _Arguments = ParamSpec("_Arguments")
+_LIBRARYS_WORDS = re.compile(r"(CUDA error|\[CUDA\]|driver error): out of memory|_ALLOC(ATION)?_FAILED")
+"""It matches those of CUDA's runtime, Triton, the driver, cuBLAS, cuDNN and their like."""
 
 callbacks: list[Callable[[BudgetError], None]] = []
 """These hear of every refusal in the process, since a budget covers all of it."""
@@ -23,6 +26,11 @@ def announce(error: BaseException) -> None:
     if isinstance(error, BudgetError):
         for callback in callbacks:
             callback(error)
+
+
+def is_librarys(error: BaseException) -> bool:
+    """Returns whether an error says that a library couldn't get a GPU's memory outside the allocator."""
+    return not isinstance(error, BudgetError) and bool(_LIBRARYS_WORDS.search(str(error)))
 
 
 def announcing(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:

@@ -22,6 +22,7 @@ from superneurons._report.last_step import StepMeter
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver
 from superneurons._step.steps import Steps
+from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 from superneurons._tiers.tiers import Tiers
 
@@ -55,6 +56,7 @@ class Engine:
         self._observer = Observer(memory, steps, may_recompute=may_recompute)
         self.tiling = self._observer.tiling
         self._saver = Saver(memory, steps, self._observer)
+        self._unseen = UnseenCode(memory, self._observer)
         self._updates = Updates(memory, steps)
         self.step_meter = StepMeter(self.tally)
         self._backward_depth = 0
@@ -76,7 +78,9 @@ class Engine:
                 with self._observation:
                     self.memory.store.is_limiting = True
                     pager.enter()
-                    hooks = interception.observing(self._observer, self._saver, self._updates, self._backward)
+                    hooks = interception.observing(
+                        self._observer, self._unseen, self._saver, self._updates, self._backward
+                    )
                     if not self._observation.enter_context(hooks):
                         device.note(_HOOKS_NOTE, is_problem=True)
                     self._observation.callback(self.steps.early_update.leave)

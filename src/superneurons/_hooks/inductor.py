@@ -12,11 +12,14 @@ from superneurons._base import torch_private as private
 from superneurons._base.torch_private import Attribute, Kernel
 from superneurons._ops.op import Op
 from superneurons._step.observer import Observer
+from superneurons._step.unseen import UnseenCode
 
 Replace = Callable[[Attribute, object], object]
 
 
-def reporting_launches(enter_device: Kernel, observer: Observer, replace: Replace) -> Kernel:
+def reporting_launches(
+    enter_device: Kernel, observer: Observer, unseen: UnseenCode, replace: Replace
+) -> Kernel:
     """Returns a stand-in for the call that all compiled code begins with.
 
     Importing Inductor takes seconds, so its launcher is replaced only once that call shows it to be in use.
@@ -27,14 +30,14 @@ def reporting_launches(enter_device: Kernel, observer: Observer, replace: Replac
         nonlocal is_replaced
         if not is_replaced and (launch := private.inductors_launch(sys.modules)):
             is_replaced = True
-            replace(launch, _as_op(getattr(*launch), observer))
+            replace(launch, _as_op(getattr(*launch), observer, unseen))
         return enter_device(guard)
 
     private.never_compile(enter)
     return enter
 
 
-def _as_op(original: Kernel, observer: Observer) -> Kernel:
+def _as_op(original: Kernel, observer: Observer, unseen: UnseenCode) -> Kernel:
     described: weakref.WeakKeyDictionary[object, tuple[Op, set[int]]] = weakref.WeakKeyDictionary()
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +55,7 @@ def _as_op(original: Kernel, observer: Observer) -> Kernel:
                 (read if position in inputs else written).append(argument)
         with private.not_intercepting(), private.no_torch_function():
             # A first launch may try out several variants, for which it allocates.
-            if is_first or observer.must_see_launch(written):
+            if is_first or unseen.must_see_launch(written):
                 return observer.dispatch(op, (read, written, launch), {}, None)
             return launch()
 

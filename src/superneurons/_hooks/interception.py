@@ -19,6 +19,7 @@ from superneurons._hooks.inductor import reporting_launches
 from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver, tensor_unless_modified
+from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 
 _EXPOSING = {
@@ -36,7 +37,7 @@ _READING = Attribute(Tensor, "tolist"), Attribute(Tensor, "share_memory_"), Attr
 
 _ARRAY_INTERFACE = Attribute(Tensor, "__cuda_array_interface__")
 
-_observer: Observer | None = None
+_unseen: UnseenCode | None = None
 """Compiled code may keep a wrapper, so it looks here for whom to tell."""
 
 
@@ -45,8 +46,8 @@ class BackwardWrapper(Protocol):
 
 
 _NEVER_COMPILED: tuple[Kernel, ...] = (
-    *(Observer.dispatch, Observer.on_unseen_write, Observer.take_address),
-    *(inspect.unwrap(Observer.running_forward), inspect.unwrap(Observer.running_backward)),
+    *(Observer.dispatch, UnseenCode.on_write, UnseenCode.take_address),
+    *(inspect.unwrap(UnseenCode.running_forward), inspect.unwrap(UnseenCode.running_backward)),
     *(Saver.pack, Saver.unpack, tensor_unless_modified, Updates.before_step, Updates.after_step),
 )
 for _method in _NEVER_COMPILED:
@@ -86,8 +87,8 @@ private.never_compile(_restore)
 def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
     @functools.wraps(original)
     def exposing(target: Any, *args: Any, **kwargs: Any) -> Any:
-        if (observer := _observer) and isinstance(target, Tensor | UntypedStorage):
-            observer.on_unseen_write(target, exposure)
+        if (unseen := _unseen) and isinstance(target, Tensor | UntypedStorage):
+            unseen.on_write(target, exposure)
         return original(target, *args, **kwargs)
 
     private.never_compile(exposing)
@@ -98,9 +99,9 @@ def _reporting_address(original: Kernel) -> Kernel:
     @functools.wraps(original)
     def data_ptr(target: Any) -> Any:
         # Kernels written in Triton or C take their operands by address. An op's schema says which it writes.
-        if (observer := _observer) is None or private.is_inside_op():
+        if (unseen := _unseen) is None or private.is_inside_op():
             return original(target)
-        return observer.take_address(target, original)
+        return unseen.take_address(target, original)
 
     private.never_compile(data_ptr)
     return data_ptr
@@ -109,8 +110,8 @@ def _reporting_address(original: Kernel) -> Kernel:
 def _reporting_read(original: Kernel) -> Kernel:
     @functools.wraps(original)
     def reading(*args: Any, **kwargs: Any) -> Any:
-        if observer := _observer:
-            observer.on_unseen_read(args)
+        if unseen := _unseen:
+            unseen.on_read(args)
         return original(*args, **kwargs)
 
     private.never_compile(reading)
@@ -122,9 +123,9 @@ def _reporting_writes(original: Kernel) -> Kernel:
 
     def announce(tensors: Any) -> Any:
         tensors = list(tensors)
-        if observer := _observer:
+        if unseen := _unseen:
             for tensor in tensors:
-                observer.on_unseen_write(tensor, Exposure.NONE)
+                unseen.on_write(tensor, Exposure.NONE)
         return original(tensors)
 
     private.never_compile(announce)
@@ -136,7 +137,7 @@ def _is_watched(function: type) -> bool:
     return private.is_intercepting() and not function.__module__.startswith("torch.nn.")
 
 
-def _on_new_context(observer: Observer, context: Any) -> None:
+def _on_new_context(unseen: UnseenCode, context: Any) -> None:
     """Reports the arguments of the custom function that is about to run, by standing in for it once."""
     function: Any = private.function_of(context)
     if not _is_watched(function):
@@ -146,27 +147,27 @@ def _on_new_context(observer: Observer, context: Any) -> None:
 
     def reporting_forward(*args: Any, **kwargs: Any) -> Any:
         restore()
-        with observer.running_forward(function, (*args, *kwargs.values())):
+        with unseen.running_forward(function, (*args, *kwargs.values())):
             return forward(*args, **kwargs)
 
     private.never_compile(reporting_forward, nor_its_callees=False)
     function.forward = staticmethod(reporting_forward)
 
 
-def _as_region(original: Kernel, observer: Observer) -> Kernel:
+def _as_region(original: Kernel, unseen: UnseenCode) -> Kernel:
     def run_custom_backward(context: Any, *gradients: Any) -> Any:
         if not _is_watched(private.function_of(context)):
             return original(context, *gradients)
-        with observer.running_backward(context, gradients):
+        with unseen.running_backward(context, gradients):
             return original(context, *gradients)
 
     private.never_compile(run_custom_backward, nor_its_callees=False)
     return run_custom_backward
 
 
-def _reporting_contexts(observer: Observer) -> Kernel:
+def _reporting_contexts(unseen: UnseenCode) -> Kernel:
     def on_new_context(context: Any) -> None:
-        _on_new_context(observer, context)
+        _on_new_context(unseen, context)
 
     private.never_compile(on_new_context)
     return on_new_context
@@ -226,15 +227,18 @@ private.never_compile(_Hooks.forbid)
 private.never_compile(_Hooks.allow)
 
 
-def _set_observer(core: Core, observer: Observer | None, pack_hook: object = None) -> None:
-    global _observer
-    _observer = observer
+def _set_observer(
+    core: Core, observer: Observer | None = None, unseen: UnseenCode | None = None, pack_hook: object = None
+) -> None:
+    global _unseen
+    _unseen = unseen
     core.listen(observer, pack_hook)
 
 
 @contextmanager
 def observing(
     observer: Observer,
+    unseen: UnseenCode,
     saver: Saver,
     updates: Updates,
     wrap_backward: BackwardWrapper,
@@ -242,7 +246,7 @@ def observing(
     """Yields whether saved tensors reach the saver. The user's own hooks, if any, come first."""
     hooks = _Hooks(saver)
     replacements: dict[Attribute, object] = {
-        private.MAKE_CONTEXT: _reporting_contexts(observer),
+        private.MAKE_CONTEXT: _reporting_contexts(unseen),
         private.ANNOUNCE_WRITE: _reporting_writes(getattr(*private.ANNOUNCE_WRITE)),
         private.RUN_BACKWARD: _bracketing_backward(getattr(*private.RUN_BACKWARD), wrap_backward),
         private.FORBID_HOOKS: hooks.forbid,
@@ -255,7 +259,7 @@ def observing(
     interface = _reporting_exposure(getattr(*_ARRAY_INTERFACE).fget, Exposure.POINTER)
     replacements[_ARRAY_INTERFACE] = property(interface)
     for attribute in private.RUN_CUSTOM_BACKWARD:
-        replacements[attribute] = _as_region(getattr(*attribute), observer)
+        replacements[attribute] = _as_region(getattr(*attribute), unseen)
     for attribute in (*_READING, *private.SHARE_CPU_STORAGE):
         replacements[attribute] = _reporting_read(getattr(*attribute))
     copy = Attribute(UntypedStorage, "copy_")
@@ -271,10 +275,10 @@ def observing(
             stack.enter_context(_replaced(attribute, replacement))
 
         replacements[private.ENTER_DEVICE] = reporting_launches(
-            getattr(*private.ENTER_DEVICE), observer, replace
+            getattr(*private.ENTER_DEVICE), observer, unseen, replace
         )
-        stack.callback(_set_observer, saver.core, None)
-        _set_observer(saver.core, observer, hooks.pack)
+        stack.callback(_set_observer, saver.core)
+        _set_observer(saver.core, observer, unseen, hooks.pack)
         for attribute, replacement in replacements.items():
             replace(attribute, replacement)
         stack.enter_context(register_optimizer_step_pre_hook(_as_optimizer_hook(updates.before_step)))

@@ -49,7 +49,7 @@ class Reclaimer:
         self._victims = Victims(store, pager, tiers)
         self._to_round = Victims(store, pager, tiers, rounds=True)
         """It has a ranking of its own, since rounding allocates, and so may ask for other victims."""
-        self.reclaims = 0
+        self.reclaims, self._is_room_kept = 0, False
         self.unplanned = Unplanned()
 
     def begin_step(self) -> None:
@@ -133,16 +133,25 @@ class Reclaimer:
                 raise
             return 0  # A smaller one may yet fit.
 
-    def evict_saved(self) -> bool:
-        store = self._store
+    @contextmanager
+    def keeping_room(self) -> Iterator[None]:
+        """Surrounds code that allocates without any op, where the allocator can't ask for room.
+
+        If memory has ever been short, all idle saved tensors leave, and nothing is fetched ahead meanwhile.
+        """
+        store, was_kept = self._store, self._is_room_kept
         with store.lock:
-            if was_short := store.is_limiting and self.reclaims > 0:
+            if store.is_limiting and self.reclaims:
+                self._is_room_kept = True
                 store.hold_all()
                 self._tiers.drain()
                 for entry in store.table.resident():
                     if not entry.is_state:
                         self._evict_somehow(entry)
-            return was_short
+        try:
+            yield
+        finally:
+            self._is_room_kept = was_kept
 
     def _evict_somehow(self, entry: Entry) -> int:
         if entry.is_state or entry.spill:
@@ -164,7 +173,7 @@ class Reclaimer:
         while (shortfall := self._device.trim_to_fit(size_bytes)) > 0:
             if not self._store.free_leaving(shortfall):
                 return None
-        return self._device.allocate_if_free(size_bytes)
+        return None if self._is_room_kept else self._device.allocate_if_free(size_bytes)
 
     # Ranges
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device, Result
+from superneurons._base import refusals
 from superneurons._base.errors import BudgetError
 from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.encoder import Encoder
@@ -144,7 +145,7 @@ class Runner:
 
     def is_librarys_refusal(self, error: BaseException, op: Op) -> bool:
         """Returns whether an op has failed for want of memory outside the allocator, and can be run again."""
-        return op.is_repeatable and not op.is_random and self._device.is_librarys_refusal(error)
+        return op.is_repeatable and not op.is_random and refusals.is_librarys(error)
 
     def page_in(
         self,

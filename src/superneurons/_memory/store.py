@@ -175,9 +175,10 @@ class Store:
 
     def _confirm(self, entry: Entry) -> bool:
         """Waits until an entry's copy is written, and forgets a copy that has failed."""
-        with self._tally.waiting():
-            if entry.spill and not self._tiers.confirm(entry.spill):
-                self.forget_copy(entry)
+        if entry.spill:
+            with self._tally.waiting():
+                if not self._tiers.confirm(entry.spill):
+                    self.forget_copy(entry)
         return entry.spill is not None
 
     def _page_out(self, page: Entry, copy: Copy) -> bool:

@@ -1,8 +1,8 @@
 """Takes the ops that the core hands over, and keeps versions, recipes and the step's recording up to date."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,15 +17,13 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
-from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
-from superneurons._memory.records import Call, Saved, Version
+from superneurons._memory.records import Call, Version
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
-from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
 from superneurons._step.storage_copies import copying_by_kernel
@@ -33,8 +31,6 @@ from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.tiling import Tiling
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Observer:
@@ -101,7 +97,7 @@ class Observer:
         if not is_on_main and device.streams.is_capturing():
             result = op.kernel(*args, **kwargs)
             written = tensors_in([result, op.written_tensors(args, kwargs)])
-            self._give_to_graph(operands_of(args, kwargs), written)
+            self.give_to_graph(operands_of(args, kwargs), written)
             return result
         if self.steps.early_update.untouchable:
             self.steps.early_update.check(op, args, kwargs)
@@ -116,7 +112,7 @@ class Observer:
             device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
 
-    def _give_to_graph(self, read: list[Tensor], written: list[Tensor]) -> None:
+    def give_to_graph(self, read: list[Tensor], written: list[Tensor]) -> None:
         """Notes that a captured graph holds these addresses for good. Nothing may be copied meanwhile."""
         with self._lock:
             for tensor in filter(self._device.is_plain, (*read, *written)):
@@ -124,17 +120,6 @@ class Observer:
                 self._device.lend_address(tensor.untyped_storage())
             for version in map(self._tracker.track, filter(self._device.is_plain, written)):
                 version.exposure, version.owns_memory = Exposure.POINTER, False
-
-    def must_see_launch(self, written: list[Tensor]) -> bool:
-        """Returns False if there is nothing to do for a compiled kernel but launch it."""
-        if self.steps.recording or self._is_watchful():
-            return True
-        known = map(self._tracker.known_storage, filter(self._device.is_plain, written))
-        return not self.store.expects_to_fit and any(storage is not None for storage in known)
-
-    def _is_watchful(self) -> bool:
-        is_active = self.pager.is_active or self.runner.is_slicing
-        return is_active or any(self.marks) or not self._device.streams.is_on_main()
 
     def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         if op.is_listwise and self.pager.is_enabled and not private.is_tracing():
@@ -289,9 +274,9 @@ class Observer:
         storages = dict.fromkeys(storage for storage in map(storage_of, tensors) if storage is not None)
         for storage in storages if op.is_collective else ():
             self.pager.fix(storage, self.runner.allocate)
-        return [new for storage in storages if (new := self._prepare_write(storage, op.name, exposure))]
+        return [new for storage in storages if (new := self.prepare_write(storage, op.name, exposure))]
 
-    def _prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
+    def prepare_write(self, storage: UntypedStorage, op_name: str, exposure: Exposure) -> Version | None:
         old = self._tracker.find(storage) or (self._tracker.adopt(storage) if exposure else None)
         if old is None:
             return None
@@ -313,138 +298,6 @@ class Observer:
                     _attach(call, version)
                 made.append(version)
         return made
-
-    # Reads and writes that don't go through an op
-
-    @refusals.announcing
-    def on_unseen_read(self, args: Arguments) -> None:
-        for target in args if self.steps.early_update.untouchable else ():
-            self.steps.early_update.check_unseen_use(target)
-        for target in args if self.runner.is_slicing else ():
-            if isinstance(target, Tensor | UntypedStorage):
-                self.tiling.before_unseen_use(target, is_write=False)
-
-    def take_address(self, target: Tensor | UntypedStorage, take: Callable[[Any], int]) -> int:
-        """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
-        store = self.store
-        if store.expects_to_fit and type(target) in _PLAIN_TYPES and not self._is_watchful():
-            address, storage = take(target), target.untyped_storage()  # type: ignore[union-attr]
-            store.core.before_unseen_write(self.steps, storage)
-            if store.addressed.get(reference := weakref.ref(storage), True):
-                store.addressed[reference] = store.in_use.region
-            return address
-        self.on_unseen_write(target, Exposure.ADDRESS)
-        if not self.pager.is_active:
-            return take(target)
-        # A copy that is still there is that of a page which is trusted to be only read.
-        with private.no_torch_function():
-            found = pages.known_pages([target]) if isinstance(target, Tensor) else []
-        with self.pager.only_reading(found):
-            return take(target)
-
-    @refusals.announcing
-    def on_unseen_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
-        """Prepares for a write by code that we can't watch. With an `exposure`, it may come at any time."""
-        if self.runner.is_slicing:
-            self.tiling.before_unseen_use(target, is_write=True)
-        with private.no_torch_function(), private.not_intercepting(), self._lock:
-            tensor = target if isinstance(target, Tensor) else None
-            if not (
-                target.device == self._device.torch_device
-                if tensor is None
-                else self._device.is_plain(tensor)
-            ):
-                return
-            if self._device.streams.is_capturing():
-                self._give_to_graph([], [] if tensor is None or not exposure else [tensor])
-                return
-            storage = target.untyped_storage() if isinstance(target, Tensor) else target
-            self.steps.early_update.check_unseen_use(storage)
-            self.steps.collect()
-            self.store.core.before_unseen_write(self.steps, storage)
-            if tensor is not None and exposure is Exposure.POINTER:
-                self._device.lend_address(storage)
-            is_kept = self._ready_page(storage, tensor, exposure)
-            if (new := self._prepare_write(storage, "", exposure)) and (recording := self.steps.recording):
-                if tensor is not None and private.is_of_parameter(tensor) and recording.is_update:
-                    recording.updating_ops = len(recording.rows) + 1
-                if is_kept:
-                    recording.add_kept_in_place(new)
-                recording.add_op("unseen write", [], [new], None, False)
-
-    def _ready_page(self, storage: UntypedStorage, tensor: Tensor | None, exposure: Exposure) -> bool:
-        """Returns whether it has to stay where it is for the rest of the step."""
-        pager, store = self.pager, self.store
-        if not pager.must_see_uses or storage.nbytes() < MIN_PAGE_BYTES:
-            return False
-        if exposure > Exposure.ADDRESS:
-            pager.fix(storage, self.runner.allocate)
-            return False
-        page = self.store.table.page_of(storage)
-        if tensor is not None and private.is_of_parameter(tensor):
-            page.is_frozen = is_frozen_weight(tensor)
-        is_in_step = self.steps.follower is not None
-        # A kernel may keep a running average in a frozen weight, but not in a quantized one.
-        is_write = not (
-            page.is_frozen and is_in_step and tensor is not None and not tensor.is_floating_point()
-        )
-        is_for_the_step = bool(exposure) and is_in_step and not page.is_frozen
-        # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
-        if tensor is not None and pager.is_active:
-            self.steps.on_use([page])
-        pager.use_unseen(page, self.runner.allocate if tensor is not None else None, is_write=is_write)
-        if exposure:
-            pager.give_address(page, is_for_the_step=is_for_the_step)
-        return is_for_the_step and not store.in_use.region
-
-    @contextmanager
-    def running_forward(self, function: type, args: Arguments) -> Iterator[None]:
-        tensors = tensors_in(args)
-        for tensor in tensors:
-            if not isinstance(tensor, torch.nn.Parameter):
-                self.on_unseen_write(tensor, Exposure.NONE)
-        with self._running(function, lambda: tensors):
-            yield
-
-    @contextmanager
-    def running_backward(self, context: Any, gradients: Arguments) -> Iterator[None]:
-        tensors = tensors_in(gradients)
-        for gradient in tensors if self.runner.is_slicing else ():
-            self.tiling.before_unseen_use(gradient, is_write=True)
-
-        def given() -> list[Tensor]:
-            saves = private.saved_by_function(context)
-            return tensors + [each.tensor for each in saves if isinstance(each, Saved) and not each.entry]
-
-        with self._running(private.function_of(context), given):
-            yield
-
-    @contextmanager
-    def _running(self, function: type, given: Callable[[], list[Tensor]]) -> Iterator[None]:
-        is_compiled, is_capturing = private.is_compiled(function), self._device.streams.is_capturing()
-        needs_room = is_compiled and self.store.is_limiting and not is_capturing
-        with (
-            self._device.room_for_compiled_code() if needs_room else nullcontext(),
-            self.store.in_use.inside(Region(given, None if is_compiled else [])),
-        ):
-            if self.pager.is_active and self.pager.must_see_uses and not is_compiled and not is_capturing:
-                self._fetch_weights(given())
-            yield
-
-    def _fetch_weights(self, tensors: list[Tensor]) -> None:
-        """Brings in a custom function's weights, which an extension would read across the link."""
-        with private.no_torch_function(), private.not_intercepting(), self._lock:
-            weights = [
-                each for each in tensors if self._device.is_plain(each) and private.is_of_parameter(each)
-            ]
-            if not self.store.in_use.affords(sum(weight.nbytes for weight in weights)):
-                return
-            used = self.store.table.pages_of(weights)
-            self.steps.on_use(used)
-            for page in used:
-                self.pager.use_unseen(page, self.runner.allocate, is_write=False)
-            if used and (recording := self.steps.recording):
-                recording.add_op("unseen read", list(map(self.version_of, weights)), [], None, False)
 
 
 def _attach(call: Call, version: Version) -> None:

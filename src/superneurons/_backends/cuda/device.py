@@ -5,7 +5,6 @@ after a refusal all that is idle is evicted and the op runs again.
 """
 
 import os
-import re
 import sys
 import threading
 import time
@@ -43,8 +42,6 @@ _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
 _HASHED_WORDS = 1 << 19
 _NO_LOADER_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
-_LIBRARYS_REFUSAL = re.compile(r"(CUDA error|\[CUDA\]|driver error): out of memory|_ALLOC(ATION)?_FAILED")
-"""It matches the words of the runtime, Triton, the driver, cuBLAS, cuDNN and their like."""
 _FALLBACK_NOTE = (
     "A library's workspace didn't fit and it chose another algorithm, so results may round differently "
     "from plain PyTorch's. Raise the budget to avoid that."
@@ -225,9 +222,6 @@ class CudaDevice(Device):
         if self._evictor:
             self._update_limit()
         return cuda_allocator.requested_bytes(error)
-
-    def is_librarys_refusal(self, error: BaseException) -> bool:
-        return not isinstance(error, BudgetError) and bool(_LIBRARYS_REFUSAL.search(str(error)))
 
     def give_way_to_libraries(self) -> bool:
         used_bytes, reserved_bytes = self.used_bytes(), self._stats().reserved_bytes

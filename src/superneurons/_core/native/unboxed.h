@@ -8,12 +8,17 @@
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/clone_ops.h>
 #include <ATen/ops/div_ops.h>
+#include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/neg_ops.h>
 #include <ATen/ops/pow_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
 #include <ATen/ops/sigmoid_backward_ops.h>
 #include <ATen/ops/sigmoid_ops.h>
+#include <ATen/ops/silu_backward_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/slice_backward_ops.h>
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/tanh_backward_ops.h>
@@ -70,8 +75,8 @@ inline void register_commonest_ops(torch::Library& library) {
   using namespace at::_ops;
   register_unboxed<add_Tensor, add__Tensor, sub_Tensor, mul_Tensor, mul__Tensor, mul_Scalar, div_Tensor,
                    div_Scalar, neg, pow_Tensor_Scalar, sum_dim_IntList, mm, addmm, bmm, at::_ops::clone,
-                   _to_copy, at::_ops::tanh, tanh_, tanh_backward, sigmoid, sigmoid_, sigmoid_backward>(
-      library);
+                   _to_copy, at::_ops::tanh, tanh_, tanh_backward, sigmoid, sigmoid_, sigmoid_backward,
+                   mean_dim, at::_ops::rsqrt, silu, silu_backward, slice_backward>(library);
 }
 
 }  // namespace superneurons

@@ -1,12 +1,12 @@
 #include "pool.h"
 
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define ALIGNMENT 512
 #define SPANS_PER_CARD 4
 #define MAX_BUSY_STREAMS 16
+#define BUCKET_BITS 14
 
 typedef struct {
     int device;
@@ -23,32 +23,40 @@ struct Block {
     bool has_events;
     int64_t born;
     int64_t entry; /* Its place in the log, or -1. */
-    Block *next_retired;
+    Block *next_retired, *next_in_bucket;
 };
-
-static int by_address(const void *left, const void *right) {
-    uintptr_t a = ((const Block *)left)->address, b = ((const Block *)right)->address;
-    return (a > b) - (a < b);
-}
 
 static int heap_of(const Pool *pool, uintptr_t address) {
     return address >= pool->heaps[ARENA].span.begin ? ARENA : SMALL;
 }
 
-static Block *find(const Pool *pool, uintptr_t address) {
-    Block **found = tfind(&(Block){address}, &pool->blocks[heap_of(pool, address)], by_address);
-    return found ? *found : NULL;
+/* Returns the link that points at a block, or else the one at the end of its bucket. */
+static Block **link_to(const Pool *pool, uintptr_t address) {
+    Block **link = pool->buckets + (address * 0x9E3779B97F4A7C15 >> (64 - BUCKET_BITS));
+    while (*link && (*link)->address != address) link = &(*link)->next_in_bucket;
+    return link;
 }
 
+static Block *find(const Pool *pool, uintptr_t address) { return *link_to(pool, address); }
+
 static void add(Pool *pool, Block *block) {
-    if (!tsearch(block, &pool->blocks[heap_of(pool, block->address)], by_address)) abort();
+    block->next_in_bucket = NULL;
+    *link_to(pool, block->address) = block;
 }
+
+static void unlist(Pool *pool, const Block *block) { *link_to(pool, block->address) = block->next_in_bucket; }
+
+#define FOR_EACH_IN_ARENA(block, pool) \
+    for (size_t bucket = 0; bucket < 1 << BUCKET_BITS; bucket++) \
+        for (Block *block = pool->buckets[bucket]; block; block = block->next_in_bucket) \
+            if (heap_of(pool, block->address) == ARENA)
 
 bool pool_open(Pool *pool, int device, size_t card_bytes, size_t (*allowance)(const Pool *)) {
     size_t span = (card_bytes / GPU_PAGE + 1) * GPU_PAGE * SPANS_PER_CARD;
     uintptr_t base = gpu_reserve(device, 2 * span);
     if (!base) return false;
     *pool = (Pool){.allowance = allowance, .log = resized(NULL, MAX_REQUESTS * sizeof(Request))};
+    pool->buckets = memset(resized(NULL, sizeof(Block *) << BUCKET_BITS), 0, sizeof(Block *) << BUCKET_BITS);
     for (int kind = SMALL; kind <= ARENA; kind++) {
         Range addresses = {base + kind * span, base + (kind + 1) * span};
         pool->heaps[kind] = (Heap){.device = device, .span = addresses, .most_mapping_bytes = GPU_PAGE};
@@ -74,14 +82,10 @@ static void log_birth(Pool *pool, Block *block) {
     pool->log[block->entry] = (Request){block->size, block->address, block->born - pool->step_began_at, NEVER};
 }
 
-static void inherit(const void *node, VISIT visit, void *pool) {
-    if (visit == postorder || visit == leaf) log_birth(pool, *(Block *const *)node);
-}
-
 void pool_begin_step(Pool *pool) {
     pool->log_count = pool->advice_count = 0;
     pool->step_began_at = pool->clock;
-    twalk_r(pool->blocks[ARENA], inherit, pool);
+    FOR_EACH_IN_ARENA(block, pool) log_birth(pool, block);
 }
 
 void pool_advise(Pool *pool, const Advice *advice, size_t count) {
@@ -119,7 +123,7 @@ size_t pool_give(Pool *pool, uintptr_t address) {
     Block *block = find(pool, address);
     if (!block) return 0;
     size_t requested = block->requested;
-    tdelete(block, &pool->blocks[heap_of(pool, address)], by_address);
+    unlist(pool, block);
     pool->live_bytes -= block->size;
     if (block->entry >= 0) pool->log[block->entry].died = pool->clock++ - pool->step_began_at;
     if (!block->use_count) {
@@ -261,7 +265,7 @@ uintptr_t pool_move(Pool *pool, uintptr_t address, Range barred, Stream stream) 
     gpu_order(device, block->stream, device, stream);
     for (size_t at = 0; at < block->use_count; at++) gpu_order(uses[at].device, uses[at].stream, device, stream);
     heap_give(arena, address, block->size, stream);
-    tdelete(block, &pool->blocks[ARENA], by_address);
+    unlist(pool, block);
     block->address = target;
     add(pool, block);
     if (block->entry >= 0) pool->log[block->entry].address = target;
@@ -301,14 +305,9 @@ static void list(Listing *listing, Extent extent) {
     listing->count++;
 }
 
-static void list_block(const void *node, VISIT visit, void *listing) {
-    const Block *block = *(Block *const *)node;
-    if (visit == postorder || visit == leaf) list(listing, (Extent){block->address, block->address + block->size});
-}
-
 size_t pool_list(const Pool *pool, Extent *extents) {
     Listing listing = {extents};
-    twalk_r(pool->blocks[ARENA], list_block, &listing);
+    FOR_EACH_IN_ARENA(block, pool) list(&listing, (Extent){block->address, block->address + block->size});
     const Ranges *holes = &pool->heaps[ARENA].holes;
     for (size_t at = 0; at < holes->count; at++)
         list(&listing, (Extent){holes->items[at].begin, holes->items[at].end, true});

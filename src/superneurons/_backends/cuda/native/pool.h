@@ -33,7 +33,7 @@ enum { SMALL, ARENA };
 typedef struct Pool Pool;
 struct Pool {
     Heap heaps[2];
-    void *blocks[2]; /* Search trees of the live blocks, by address. */
+    Block **buckets; /* The live blocks of both heaps, hashed by address. */
     Block *retired, *last_retired; /* Freed, in this order, but other streams may still be using them. */
     size_t live_bytes;
     size_t spare_bytes; /* Left for tiny blocks, which can't be moved. With any, those stay out of the arena. */
