@@ -1,6 +1,7 @@
 """Tiers of slabs, with made-up addresses and no copies."""
 
 import random
+import threading
 import weakref
 from itertools import count, pairwise
 from unittest import mock
@@ -23,14 +24,15 @@ class System:
     """Gives slabs until `size_bytes` of them are alive."""
 
     def __init__(self, size_bytes=1 << 50):
-        self.size_bytes, self.requests = size_bytes, 0
+        self.size_bytes, self.requests, self.threads = size_bytes, 0, []
         self.slabs, self.addresses = weakref.WeakSet(), count(0, 1 << 40)
 
     def used_bytes(self):
-        return sum(slab.size_bytes for slab in self.slabs)
+        return sum(slab.size_bytes for slab in list(self.slabs))
 
     def __call__(self, size_bytes):
         self.requests += 1
+        self.threads.append(threading.current_thread())
         if self.used_bytes() + size_bytes > self.size_bytes:
             return None
         self.slabs.add(slab := Slab(next(self.addresses), size_bytes))
@@ -129,6 +131,15 @@ def test_empty_slabs_make_way_for_a_storage_that_is_larger_than_any():
     assert tier.store_addressable(large := of_mib(600)) is None
     assert tier.store_as_last_resort(large)
     assert system.used_bytes() == 600 * MIB
+
+
+def test_a_large_tier_pins_its_next_slab_on_another_thread_and_within_its_limit():
+    system = System()
+    tier = host_tier(2 * GIB, system)
+    spills = [tier.store_addressable(of_mib(128)) for _ in range(20)]
+    assert sum(map(bool, spills)) == 16
+    assert system.used_bytes() == tier.held_bytes == 2 * GIB
+    assert [thread is threading.current_thread() for thread in system.threads] == [True] * 4 + [False] * 4
 
 
 def test_a_spill_keeps_its_own_slab_and_no_other():

@@ -7,6 +7,7 @@ copy that kernels must address lies in one.
 
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from torch import UntypedStorage
@@ -17,6 +18,8 @@ from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 
 SLAB_BYTES = 256 << 20
 """A tier grows by this much, if it can."""
+AHEAD_FROM_BYTES = 1 << 30
+"""A host tier that has grown so far is likely to grow on, so another thread pins its next slab."""
 _MAX_PIECES_PER_SLAB = 32
 """Gaps smaller than this share of `SLAB_BYTES` aren't worth a copy of their own."""
 _REQUESTS_BETWEEN_RETRIES = 256
@@ -181,15 +184,37 @@ class PinnedTier(SlabTier):
         super().__init__(copier, pinned, limit_bytes)
         self._allocate_ordinary = ordinary
         self._ordinary = Ranges()
+        self._ahead: tuple[int, Future[Slab | None]] | None = None
 
     @property
     def held_bytes(self) -> int:
-        return self._ranges.size_bytes + self._ordinary.size_bytes
+        return self._ranges.size_bytes + self._ordinary.size_bytes + (self._ahead[0] if self._ahead else 0)
+
+    def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
+        self._add_slab_from_ahead()
+        return super().store_as_last_resort(storage)
 
     def describe(self) -> str:
         if self._ordinary.size_bytes:
             return "host memory (pinning failed, so copies are slower)"
         return "pinned memory"
+
+    def _grow(self, least_bytes: int, slab_bytes: int) -> bool:
+        if not (has_grown := self._add_slab_from_ahead() >= least_bytes):
+            has_grown = super()._grow(least_bytes, slab_bytes)
+        next_bytes = slab_bytes if slab_bytes < 2 * SLAB_BYTES else SLAB_BYTES
+        if has_grown and self.held_bytes >= AHEAD_FROM_BYTES and next_bytes <= self._left_bytes():
+            pinner = ThreadPoolExecutor(1, "superneurons-pinning")
+            self._ahead = next_bytes, pinner.submit(self._allocate, next_bytes)
+            pinner.shutdown(wait=False)
+        return has_grown
+
+    def _add_slab_from_ahead(self) -> int:
+        """Waits for it, if there is one, and returns its size."""
+        slab, self._ahead = self._ahead[1].result() if self._ahead else None, None
+        if slab:
+            self._ranges.add(slab)
+        return slab.size_bytes if slab else 0
 
     def _take_some(self, size_bytes: int) -> Piece | None:
         return _take_some(self._ranges, size_bytes) or _take_some(self._ordinary, size_bytes)

@@ -20,6 +20,7 @@ _LIBRARY_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAN_MAP_HOST_MEMORY, _UNIFIED_ADDRESSING = 19, 41
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
 _ALREADY_ENABLED = 704
+_RELAXED_CAPTURE = 2
 
 
 class Driver:
@@ -36,9 +37,12 @@ class Driver:
         return self._attribute(_UNIFIED_ADDRESSING, index) and self._attribute(_CAN_MAP_HOST_MEMORY, index)
 
     def allocate_pinned(self, index: int, size_bytes: int) -> int | None:
-        address = c_void_p()
+        address, capture_mode = c_void_p(), c_int(_RELAXED_CAPTURE)
         with self._on(index):
+            # In the usual mode, this would spoil a graph that any thread is capturing.
+            self._library.cuThreadExchangeStreamCaptureMode(byref(capture_mode))
             failed = self._library.cuMemHostAlloc(byref(address), c_size_t(size_bytes), _PORTABLE_AND_MAPPED)
+            self._library.cuThreadExchangeStreamCaptureMode(byref(capture_mode))
         return None if failed else address.value
 
     def free_pinned(self, index: int, address: int) -> None:
