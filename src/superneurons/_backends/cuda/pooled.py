@@ -11,7 +11,7 @@ from torch import UntypedStorage
 
 from superneurons._backends import reserves, storage_impl
 from superneurons._backends.base import CallsBack
-from superneurons._backends.cuda import _pool
+from superneurons._backends.cuda import _pool, takeover
 from superneurons._backends.cuda.advice import Adviser
 from superneurons._backends.cuda.blas import BlasWorkspaces
 from superneurons._backends.cuda.clearing import ArenaClearing
@@ -21,7 +21,6 @@ from superneurons._backends.cuda.takeover import (
     GpuPoolCounts,
     lent_storages,
     pool_counts,
-    why_no_pool,
 )
 from superneurons._backends.evictor import Evictor
 from superneurons._base import torch_private as private
@@ -73,7 +72,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
     @contextmanager
     def _holding_to_limit(self) -> Iterator[None]:
         index = self._index
-        if reason := why_no_pool(self.torch_device):
+        if reason := takeover.why_no_pool(self.torch_device):
             raise RuntimeError(f"Training moved to cuda:{index}, but {reason}. Pass that GPU as device.")
         try:
             # The reference that this replaces will never call back.
