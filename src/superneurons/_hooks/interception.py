@@ -46,7 +46,7 @@ class BackwardWrapper(Protocol):
 
 
 _NEVER_COMPILED: tuple[Kernel, ...] = (
-    *(Observer.dispatch, UnseenCode.on_write, UnseenCode.take_address),
+    *(Observer.dispatch, Observer.page_in, UnseenCode.on_write, UnseenCode.take_address),
     *(inspect.unwrap(UnseenCode.running_forward), inspect.unwrap(UnseenCode.running_backward)),
     *(Saver.pack, Saver.unpack, tensor_unless_modified, Updates.before_step, Updates.after_step),
 )

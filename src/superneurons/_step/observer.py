@@ -20,7 +20,7 @@ from superneurons._base.tally import Origin, Place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight
-from superneurons._memory.records import Call, Version
+from superneurons._memory.records import Call, Entry, Version
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
@@ -111,6 +111,16 @@ class Observer:
             self.tiling.note_stream(operands_of(args, kwargs))
             device.streams.note_side_use(tensors_in((*args, *kwargs.values(), result)))
         return result
+
+    def page_in(self, used: list[Entry]) -> bool:
+        """Brings back what an op of the core's only reads. If that doesn't fit, the op is handed over."""
+        with self._lock:
+            self.steps.on_use(used)
+            try:
+                self.pager.use(used, [], self.runner.allocate)
+            except BudgetError:
+                return False
+        return True
 
     def give_to_graph(self, read: list[Tensor], written: list[Tensor]) -> None:
         """Notes that a captured graph holds these addresses for good. Nothing may be copied meanwhile."""

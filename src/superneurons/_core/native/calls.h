@@ -234,12 +234,18 @@ inline Stack arguments_for(const Store& store, const Recorded& recorded, const O
 inline Tensors run_again(const Store& store, const Object& runner, const Op& op, const Object& python_op,
                          const Object& cost, const Stack& arguments) {
   Stack stack = arguments;
-  if (needs_runner(store, runner, op, tensors_in(arguments))) {
-    PythonArguments python(op, arguments);
+  auto run_in_python = [&] {
+    PythonArguments python(op, stack = arguments);
     return_from_python(op, runner.call("run"_, python_op, python.args, python.kwargs, cost), stack);
+  };
+  if (Tensors operands = tensors_in(arguments);
+      needs_runner(store, runner, op, operands) || needs_pager(store, runner, op, operands)) {
+    run_in_python();
   } else if (auto failure = (py::gil_scoped_release(), Running(arguments),
                              attempt([&] { op.handle.callBoxed(stack); }))) {
-    raise(shortage_from(failure, runner, op, arguments));
+    Object error = shortage_from(failure, runner, op, arguments);
+    if (!runner.call("is_librarys_refusal"_, error, op.python)) raise(error);
+    run_in_python();
   }
   return tensors_in(stack);
 }

@@ -170,7 +170,17 @@ class Observation {
     if (recording_ && (!cost_ || cost_["timed_runs"_].integer() < package->timed_runs)) return true;
     if (may_replay_ && op_.is_attention && !cost_["repeats_under"_].is(current_settings(store_.where, true)))
       return true;
-    return needs_runner(store_, runner_, op_, operands_);
+    if (needs_runner(store_, runner_, op_, operands_)) return true;
+    return needs_pager(store_, runner_, op_, operands_) && (op_.may_write || !op_.is_aten || !page_in());
+  }
+
+  // Has Python bring back the operands, which takes far less than handing it the op.
+  bool page_in() const {
+    Object used = new_list();
+    for (const at::Tensor& tensor : operands_)
+      if (Object page = package->pages.get(identity_of(tensor))) used.append(page);
+    Running running(arguments_);
+    return !!observer_->python.call("page_in"_, used);
   }
 
   bool has_marked_operand() const {

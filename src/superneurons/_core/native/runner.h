@@ -47,7 +47,8 @@ class Running {
 };
 
 // Says whether an op uses a page that has to be fetched or looked after. If not, it notes the pages' use.
-inline bool needs_pager(const Store& store, const Op& op, const Tensors& operands) {
+inline bool needs_pager(const Store& store, const Object& runner, const Op& op, const Tensors& operands) {
+  if (!runner["pager"_]["is_active"_] || op.reads_only_shape || !store.python["is_limiting"_]) return false;
   c10::SmallVector<Object, 4> used;
   for (const at::Tensor& tensor : operands) {
     Object page = package->pages.get(identity_of(tensor));
@@ -64,7 +65,7 @@ inline bool needs_pager(const Store& store, const Op& op, const Tensors& operand
   return false;
 }
 
-// Says whether room has to be made ahead of an op, or its operands, library or stream have to be seen to.
+// Says whether room has to be made ahead of an op, or its library or stream have to be seen to.
 inline bool needs_runner(const Store& store, const Object& runner, const Op& op, const Tensors& operands) {
   if (op.is_convolution && !runner["is_exact"_]) return true;
   if (!store.python["is_limiting"_]) return false;
@@ -72,9 +73,8 @@ inline bool needs_runner(const Store& store, const Object& runner, const Op& op,
   if (Object encoder = runner["encoder"_]; encoder && (encoder["overflows"_] || runner["tiers"_]["failure"_]))
     return true;
   if (op.is_product && store.is_plain(operands[0]))
-    if (PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1)
-      return true;
-  return runner["pager"_]["is_active"_] && !op.reads_only_shape && needs_pager(store, op, operands);
+    return PySet_Contains(store.device["blas_threads"_].ptr(), Object(PyThread_get_thread_ident()).ptr()) < 1;
+  return false;
 }
 
 // Runs a kernel, and returns what it throws.
