@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from gpu_budgets import MIB, block, card_filled, chain, check_in_budget, start_afresh
-from harness import OFFLOAD, RECOMPUTE, assert_same_bits, needs_cuda, needs_model_gpu, squeezed_run
+from harness import OFFLOAD, RECOMPUTE, assert_same_bits, memory_of, needs_cuda, needs_model_gpu, squeezed_run
 
 import model_gpu
 import superneurons
@@ -48,6 +49,40 @@ def test_an_unseen_write_outlasts_a_copy_that_was_made_before(kind, either_path)
         assert state[-1].item() == 7
 
 
+@torch.library.custom_op("libraries::fill_undeclared", mutates_args=[])
+def fill_undeclared(values: torch.Tensor) -> None:
+    values.fill_(7)
+
+
+def test_a_write_that_an_op_does_not_declare_lasts():
+    with _budget(200):
+        state = block(80)
+        block(130)
+        fill_undeclared(state)
+        block(130)
+        assert pages.is_out(state.untyped_storage())
+        assert state[-1].item() == 7
+
+
+@pytest.mark.usefixtures("plain_path")
+def test_another_thread_can_record_a_stream_on_a_tensor_that_has_a_copy(races):
+    def use():
+        with torch.cuda.stream(side):
+            state.sum()
+            state.record_stream(side)
+
+    with _budget(300), ThreadPoolExecutor(1) as thread:
+        state, side = block(80), torch.cuda.Stream()
+        block(200)
+        assert pages.is_out(state.untyped_storage())
+        assert state[0].item() == 1
+        side.wait_stream(torch.cuda.current_stream())
+        thread.submit(use).result()
+        state = None
+        block(80)
+    assert not races()
+
+
 @pytest.fixture(scope="module")
 def moves_during_the_call(tmp_path_factory):
     library, folder = tmp_path_factory.mktemp("extension") / "extension.so", Path(torch.__file__).parent
@@ -70,6 +105,29 @@ def test_an_extensions_operand_stays_while_it_allocates(moves_during_the_call):
         del weights, run
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="looks at the native stack")
+@pytest.mark.usefixtures("gpu_pool")
+def test_an_extension_in_backward_has_weights_paged_for_it(moves_during_the_call):
+    class Allocating(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            return inputs + 1
+
+        @staticmethod
+        def backward(context, gradient):
+            assert not moves_during_the_call(gradient, 40)
+            return gradient
+
+    def program():
+        weights, hidden = [torch.nn.Parameter(block(4)) for _ in range(22)], block(1)[:1]
+        for weight in weights:
+            hidden = hidden * weight
+        Allocating.apply(hidden).sum().backward()
+        return weights[0].grad
+
+    assert check_in_budget(program, 120).page_written_bytes
+
+
 class _TakesAddressesFirst(torch.autograd.Function):
     @staticmethod
     def forward(context, inputs, weight):
@@ -82,9 +140,10 @@ class _TakesAddressesFirst(torch.autograd.Function):
 
 
 def _allocating_beside(*tensors):
+    tensors[1].sum()
     tensors += (block(4),)
     addresses = list(map(address_in_cpp, tensors))
-    block(24)
+    block(24).sum()
     assert list(map(address_in_cpp, tensors)) == addresses
     assert not any(pages.is_out(tensor.untyped_storage()) for tensor in tensors)
     return tensors[0] + 1
@@ -103,6 +162,12 @@ def test_a_custom_functions_tensors_are_fetched_and_stay_until_it_returns():
         return first.grad
 
     assert check_in_budget(program, 100).page_read_bytes
+
+
+class _RunsShort(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return inputs + block(150)[0]
 
 
 def _python_calls(work):
@@ -124,6 +189,7 @@ def test_an_address_is_cheap_in_a_step_that_fits_and_still_holds_if_that_runs_sh
             calls = _python_calls(state[0].data_ptr)
             address = state[0].data_ptr()
             if step == 4:
+                _RunsShort.apply(loss)
                 block(150)
                 assert address_in_cpp(state[0]) == address
             loss.backward()
@@ -146,6 +212,21 @@ def test_an_address_that_is_taken_during_a_capture_holds_for_good():
             each.add_(block(10))
         assert [address_in_cpp(state[0]), address_in_cpp(state[-1])] == addresses
     assert run.report().page_read_bytes
+
+
+@pytest.mark.usefixtures("gpu_pool")
+def test_a_weight_that_is_being_fetched_can_be_captured():
+    with _budget(200) as run:
+        weight, result, graph = block(70), block(1), torch.cuda.CUDAGraph()
+        block(150)
+        memory_of(run).executor.prefetch(page := pages.find(weight.untyped_storage()))
+        assert page.arrival
+        with torch.cuda.graph(graph):
+            torch.neg(weight[: len(result)], out=result)
+        weight.fill_(5)
+        torch.cuda.synchronize()
+        graph.replay()
+        assert result[0].item() == -5
 
 
 def test_nothing_is_replayed_from_what_a_graph_writes():

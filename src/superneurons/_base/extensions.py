@@ -22,7 +22,9 @@ def is_extension_running() -> bool:
         return False
     frames = (ctypes.c_void_p * _MOST_FRAMES)()
     owners = list(map(_owner_of, frames[: _libc.backtrace(frames, _MOST_FRAMES)]))
-    return "extension" in owners[owners.index("core") if "core" in owners else 0 :]
+    core = owners.index("core") if "core" in owners else 0
+    # One that wraps a registered op of its own leaves the addresses to that op, whose operands are known.
+    return "extension" in owners[core:] and "extension" not in owners[:core]
 
 
 @cache
@@ -42,8 +44,15 @@ def _owner_of(address: int) -> str:
     return "extension" if is_linked and not os.path.realpath(path).startswith(_TORCH) else ""
 
 
-def storages_held_by_python_alone() -> set[int]:
-    """Returns their identities. An extension holds a reference of its own to each operand."""
+def storages_out_of_reach(*, trusts_weights: bool) -> set[int]:
+    """Returns their identities. An extension holds a reference of its own to each operand.
+
+    Autograd holds weights too, so those can only be trusted not to be operands.
+    """
     with private.no_torch_function():
-        tensors = filter(private.has_plain_shape, all_tensors())
-        return {private.storage_identity(each) for each in tensors if private.is_held_by_python_alone(each)}
+        tensors = list(filter(private.has_plain_shape, all_tensors()))
+        weights = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
+        gradients = [each.grad for each in weights if each.grad is not None]
+        found = [each for each in tensors if private.has_owners(each, 1)]
+        found += [each for each in gradients if private.has_plain_shape(each) and private.has_owners(each, 2)]
+        return set(map(private.storage_identity, found + weights * trusts_weights))

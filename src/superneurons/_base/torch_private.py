@@ -286,10 +286,10 @@ storage_identity: Callable[[Tensor], int] = _C._storage_address
 share_lazily: Callable[[Tensor], Tensor] = torch._lazy_clone
 
 
-def is_held_by_python_alone(tensor: Any) -> bool:
-    """Returns whether a tensor has no owner in C++, and its storage none but it and a Python object."""
+def has_owners(tensor: Any, count: int) -> bool:
+    """Returns whether a tensor has so many, Python included, and its storage none but it and Python."""
     try:
-        return (tensor._use_count(), _C._storage_Use_Count(storage_identity(tensor))) == (1, 2)
+        return (tensor._use_count(), _C._storage_Use_Count(storage_identity(tensor))) == (count, 2)
     except RuntimeError:
         return False  # It has no storage.
 

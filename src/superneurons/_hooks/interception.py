@@ -118,6 +118,16 @@ def _reporting_read(original: Kernel) -> Kernel:
     return reading
 
 
+def _preceded_by(tell: Callable[[Any], None], original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def method(target: Any, *args: Any, **kwargs: Any) -> Any:
+        tell(target)
+        return original(target, *args, **kwargs)
+
+    private.never_compile(method)
+    return method
+
+
 def _reporting_writes(original: Kernel) -> Kernel:
     """Hears of the inputs that compiled code announces it is about to modify."""
 
@@ -266,6 +276,12 @@ def observing(
     replacements[copy] = _reporting_read(observer.copying(getattr(*copy)))
     for attribute in Attribute(Tensor, "data_ptr"), Attribute(UntypedStorage, "data_ptr"):
         replacements[attribute] = _reporting_address(getattr(*attribute))
+    if observer.pager.must_see_uses:
+        # On other threads these aren't seen as ops.
+        for attribute in Attribute(Tensor, "record_stream"), Attribute(Tensor, "resize_"):
+            replacements[attribute] = _preceded_by(unseen.before_using_allocation, getattr(*attribute))
+        capture = Attribute(torch.cuda.CUDAGraph, "capture_begin")
+        replacements[capture] = _preceded_by(lambda graph: unseen.before_capture(), getattr(*capture))
     for attribute, exposure in _EXPOSING.items():
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 

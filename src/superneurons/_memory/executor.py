@@ -27,7 +27,9 @@ class Executor:
     def evict(self, entry: Entry, verb: Verb) -> None:
         """Carries out any verb but `FETCH` and `ENCODE`."""
         store = self._store
-        if verb is Verb.FREE and not self._device.runs_on_host:
+        if entry.is_state and (region := store.in_use.region) and entry in store.in_use.pages_of_region():
+            region.afterwards.append(partial(self.evict, entry, verb))
+        elif verb is Verb.FREE and not self._device.runs_on_host:
             # Only the device waits for the copy, and each step then allocates like the last.
             store.free(entry)
         elif verb in (Verb.WRITE, Verb.FREE):

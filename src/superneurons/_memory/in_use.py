@@ -37,6 +37,11 @@ class Region:
     made: "list[weakref.ref[Entry]] | None"
     """It is None if nothing is kept for the function, as for compiled code, whose launches are all seen."""
     addressed: list[Entry] = field(default_factory=list)
+    afterwards: list[Callable[[], object]] = field(default_factory=list)
+    """What a plan wanted to do to its tensors meanwhile."""
+    is_open: bool = True
+    trusts_weights: bool = False
+    """It says whether weights that it wasn't given are taken not to be operands of its extensions."""
 
 
 class _AllState:
@@ -47,8 +52,8 @@ class _AllState:
 class _PossibleOperands:
     """Holds all state but that whose address a running extension can be shown not to have."""
 
-    def __init__(self, known: Container[Entry]) -> None:
-        self._known = known
+    def __init__(self, known: Container[Entry], *, trusts_weights: bool) -> None:
+        self._known, self._trusts_weights = known, trusts_weights
 
     def __contains__(self, entry: object) -> bool:
         if not isinstance(entry, Entry) or not entry.is_state:
@@ -61,7 +66,7 @@ class _PossibleOperands:
 
     @cached_property
     def _unheld(self) -> set[int]:
-        return extensions.storages_held_by_python_alone()
+        return extensions.storages_out_of_reach(trusts_weights=self._trusts_weights)
 
 
 class InUse:
@@ -80,7 +85,9 @@ class InUse:
         if self.is_in_unseen_kernel:
             return _AllState()
         known = set(self.known_operands())
-        return _PossibleOperands(known) if self.is_in_extension() else known
+        if not self.is_in_extension():
+            return known
+        return _PossibleOperands(known, trusts_weights=bool(self.region and self.region.trusts_weights))
 
     def is_in_extension(self) -> bool:
         """Says whether one is running, where that matters. On a CPU a page keeps its address."""
@@ -90,9 +97,9 @@ class InUse:
         args, kwargs, _ = self.running
         with private.no_torch_function():
             operands = self._table.pages_of(operands_of(args, kwargs) + self._core.running_operands())
-            return operands + self._pages_of_region()
+            return operands + self.pages_of_region()
 
-    def _pages_of_region(self) -> list[Entry]:
+    def pages_of_region(self) -> list[Entry]:
         """Returns what it was given and what it has made, up to half of the budget."""
         if not (region := self.region) or region.made is None or self._device.runs_on_host:
             return []
@@ -101,19 +108,28 @@ class InUse:
             for each in reversed(region.made)
             if (page := each()) and page.location is not Location.NOWHERE
         )
-        pages = list(dict.fromkeys([*self._table.pages_of(region.given()), *made]))
+        with private.no_torch_function():
+            pages = list(dict.fromkeys([*self._table.pages_of(region.given()), *made]))
         totals = accumulate(page.size_bytes for page in pages)
-        return [page for page, total in zip(pages, totals, strict=True) if self.affords(total)]
+        pairs = zip(pages, totals, strict=True)
+        return [page for page, total in pairs if region.trusts_weights or self.affords(total)]
 
     def note_result(self, page: Entry) -> None:
         if self.region and self.region.made is not None:
             self.region.made.append(weakref.ref(page))
 
     def let_go_of_region(self) -> bool:
-        """Lets a function's tensors move, for want of other room. It may be a checkpoint, not one kernel."""
-        if not self.region or self.region.made is None:
+        """Lets more move for want of other room, and returns whether there was more.
+
+        With no extension running, that is the function's own tensors: it may be a checkpoint, not one kernel.
+        """
+        if not (region := self.region) or region.made is None:
             return False
-        self.region.made = None
+        if not self.is_in_extension():
+            region.made = None
+        elif region.trusts_weights:
+            return False
+        region.trusts_weights = region.made is not None
         return True
 
     def affords(self, kept_bytes: int) -> bool:
@@ -137,13 +153,13 @@ class InUse:
     def may_move(self, entry: Entry, clock: int) -> bool:
         return not entry.is_fixed and self._addresses.get(entry, 0) <= clock
 
-    def keep_in_place(self, page: Entry, clock: int, until: float) -> None:
+    def keep_in_place(self, page: Entry, clock: int, until: float, region: Region | None) -> None:
         """Notes that the program has a page's address. Infinity means the end of the step or the region."""
         if len(self._addresses) >= _MAX_ADDRESSES:
             self._addresses = {each: self._addresses[each] for each in self.kept_in_place(clock)}
         earlier = self._addresses.get(page, 0)
-        if self.region and (earlier <= clock or earlier < until == math.inf):
-            self.region.addressed.append(page)
+        if region and (earlier <= clock or earlier < until == math.inf):
+            region.addressed.append(page)
         self._addresses[page] = max(earlier, until)
 
     def kept_in_place(self, clock: int) -> list[Entry]:
@@ -162,7 +178,7 @@ class InUse:
         finally:
             for page in region.addressed:
                 self._addresses.pop(page, None)
-            self.region, region.given = outer, list
+            self.region, region.given, region.is_open = outer, list, False
 
     def end_step(self) -> None:
         self._addresses = {page: until for page, until in self._addresses.items() if until < math.inf}

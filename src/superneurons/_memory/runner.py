@@ -168,7 +168,9 @@ class Runner:
                     on_use(used)
                 written = pages.known_pages(op.written_tensors(args, kwargs)) if op.may_write else []
                 try:
-                    self.pager.use(used, written, self.allocate)
+                    (self.pager.use_what_fits if op.is_launch else self.pager.use)(
+                        used, written, self.allocate
+                    )
                 except BudgetError:
                     raise self._shortage(op, args, kwargs, cost, 0) from None
         except BaseException:

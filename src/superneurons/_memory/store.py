@@ -73,15 +73,16 @@ class Store:
             while self.addressed:
                 reference, region = self.addressed.popitem()
                 if (storage := reference()) is not None:
-                    self._note_address(storage, is_held=region is None or region is self.in_use.region)
+                    self._note_address(storage, region)
 
-    def _note_address(self, storage: UntypedStorage, *, is_held: bool) -> None:
+    def _note_address(self, storage: UntypedStorage, region: Region | None) -> None:
         if storage.device != self.device.torch_device:
             return
         version = self.tracker.find(storage) or self.tracker.adopt(storage)
         version.exposure = max(version.exposure, Exposure.ADDRESS)
+        is_held = region is None or region.is_open
         if is_held and self._mover and not self._mover.keeps_addresses and storage.nbytes() >= MIN_PAGE_BYTES:
-            self.in_use.keep_in_place(self.table.page_of(storage), self.clock, math.inf)
+            self.in_use.keep_in_place(self.table.page_of(storage), self.clock, math.inf, region)
 
     def is_idle(self, entry: Entry) -> bool:
         """Returns whether letting go of an entry's storage would free memory."""

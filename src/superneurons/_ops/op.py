@@ -44,6 +44,7 @@ class Op:
         self.name = schema.name if is_aten else f"{schema.namespace}::{schema.name}"
         self.kernel = schema.kernel
         self.positions = {name: position for position, name in enumerate(schema.arguments)}
+        self.is_launch = False
         self.is_collective = "c10d" in schema.namespace
         self.is_listwise = is_aten and schema.name.startswith(_LISTWISE) and schema.result_count <= 1
         self.is_convolution = self.name in ("convolution", "convolution_backward")
@@ -93,7 +94,7 @@ class Op:
                 name, "compiled", name, arguments, ("written",), True, 0, (), lambda *args: args[2]()
             )
         )
-        op.is_repeatable = True  # It has all of its memory before it starts.
+        op.is_launch = op.is_repeatable = True  # It has all of its memory before it starts.
         return op
 
     def argument(self, name: str, args: Arguments, kwargs: Keywords, default: Any = None) -> Any:

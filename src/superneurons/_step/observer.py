@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,7 +19,7 @@ from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._memory.paging.pager import is_frozen_weight
+from superneurons._memory.paging.pager import is_frozen_weight, is_quantized_weight
 from superneurons._memory.records import Call, Entry, Version
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
@@ -95,9 +95,9 @@ class Observer:
         self.store.counter[0] += 1
         is_on_main = device.streams.is_on_main()
         if not is_on_main and device.streams.is_capturing():
+            self.give_to_graph(operands_of(args, kwargs), op.written_tensors(args, kwargs))
             result = op.kernel(*args, **kwargs)
-            written = tensors_in([result, op.written_tensors(args, kwargs)])
-            self.give_to_graph(operands_of(args, kwargs), written)
+            self.give_to_graph([], tensors_in([result]))
             return result
         if self.steps.early_update.untouchable:
             self.steps.early_update.check(op, args, kwargs)
@@ -204,12 +204,7 @@ class Observer:
             self._note_operands(plain, module)
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
-        # PyTorch's own kernels ask for a writable address only where they write.
-        with (
-            nullcontext()
-            if op.is_aten or not pager.is_active
-            else pager.only_reading(pages.known_pages(plain))
-        ):
+        with self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext():
             result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
         if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None
@@ -225,6 +220,11 @@ class Observer:
                 weights = written and filter(private.is_of_parameter, op.written_tensors(args, kwargs))
                 self.write_down(op, call, reads, [*made, *written], cost, bool(list(weights)))
         return result
+
+    def _trusting(self, op: Op, operands: list[Tensor]) -> AbstractContextManager[None]:
+        """Keeps the copies of what a foreign kernel surely only reads, whatever address it asks for."""
+        read = operands if op.is_launch else list(filter(is_quantized_weight, operands))
+        return self.pager.only_reading(pages.known_pages(read))
 
     def write_down(
         self,

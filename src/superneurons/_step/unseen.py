@@ -14,7 +14,7 @@ from superneurons._base.storages import Exposure
 from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._memory.paging.pager import is_frozen_weight
+from superneurons._memory.paging.pager import is_frozen_weight, is_quantized_weight
 from superneurons._memory.records import Saved
 from superneurons._ops.op import Arguments, tensors_in
 from superneurons._plan.step import MIN_PAGE_BYTES
@@ -38,13 +38,25 @@ class UnseenCode:
             if isinstance(target, Tensor | UntypedStorage):
                 self._tiling.before_unseen_use(target, is_write=False)
 
+    def before_using_allocation(self, tensor: Tensor) -> None:
+        """Stops watching a storage, for two calls that PyTorch gets wrong on one that is copy-on-write."""
+        with private.no_torch_function():
+            if self._pager.is_active and self._pager.must_see_uses and pages.known_pages([tensor]):
+                private.address_of(tensor.untyped_storage())
+
+    def before_capture(self) -> None:
+        """Waits for the copies of state, which a capture couldn't."""
+        with self._lock:
+            self._pager.finish_copies()
+
     def take_address(self, target: Tensor | UntypedStorage, take: Callable[[Any], int]) -> int:
         """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
         store = self._store
         if store.expects_to_fit and type(target) in _PLAIN_TYPES and not self._is_watchful():
             address, storage = take(target), target.untyped_storage()  # type: ignore[union-attr]
             store.core.before_unseen_write(self._steps, storage)
-            if store.addressed.get(reference := weakref.ref(storage), True):
+            region = store.addressed.setdefault(reference := weakref.ref(storage), store.in_use.region)
+            if region and not region.is_open:
                 store.addressed[reference] = store.in_use.region
             return address
         self.on_write(target, Exposure.ADDRESS)
@@ -100,10 +112,7 @@ class UnseenCode:
         if tensor is not None and private.is_of_parameter(tensor):
             page.is_frozen = is_frozen_weight(tensor)
         is_in_step = self._steps.follower is not None
-        # A kernel may keep a running average in a frozen weight, but not in a quantized one.
-        is_write = not (
-            page.is_frozen and is_in_step and tensor is not None and not tensor.is_floating_point()
-        )
+        is_write = not (is_in_step and tensor is not None and is_quantized_weight(tensor))
         is_for_the_step = bool(exposure) and is_in_step and not page.is_frozen
         # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
         if tensor is not None and pager.is_active:
@@ -141,11 +150,14 @@ class UnseenCode:
         needs_room = is_compiled and not is_capturing and not self._device.calls_back
         with (
             self._reclaimer.keeping_room() if needs_room else nullcontext(),
-            self._store.in_use.inside(Region(given, None if is_compiled else [])),
+            self._store.in_use.inside(region := Region(given, None if is_compiled else [])),
         ):
             if self._pager.is_active and self._pager.must_see_uses and not is_compiled and not is_capturing:
                 self._fetch_weights(given())
             yield
+        while region.afterwards:
+            with self._lock:
+                region.afterwards.pop(0)()
 
     def _fetch_weights(self, tensors: list[Tensor]) -> None:
         """Brings in a custom function's weights, which an extension would read across the link."""

@@ -5,6 +5,7 @@ may lie in several pieces, so that the slabs add up to the most that was away at
 copy that kernels must address lies in one.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -205,7 +206,8 @@ class PinnedTier(SlabTier):
         next_bytes = slab_bytes if slab_bytes < 2 * SLAB_BYTES else SLAB_BYTES
         if has_grown and self.held_bytes >= AHEAD_FROM_BYTES and next_bytes <= self._left_bytes():
             pinner = ThreadPoolExecutor(1, "superneurons-pinning")
-            self._ahead = next_bytes, pinner.submit(self._allocate, next_bytes)
+            with contextlib.suppress(RuntimeError):  # No thread can be started once the main one has ended.
+                self._ahead = next_bytes, pinner.submit(self._allocate, next_bytes)
             pinner.shutdown(wait=False)
         return has_grown
 

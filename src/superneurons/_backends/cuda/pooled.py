@@ -212,8 +212,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> object:
         if op.is_product and self.is_plain(args[0]):
-            # A captured graph holds the address of its workspace.
-            if self._blas.has_stale_ones(self._index, self._steps_begun) and not self._private_ranges():
+            if self._blas.has_stale_ones(self._index, self._steps_begun):
                 self._blas.free_all()
                 self.blas_threads.clear()
             self._blas.prepare(self._index, self._steps_begun, self.allocate_if_free)
@@ -221,6 +220,8 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def lend_address(self, storage: UntypedStorage) -> None:
         lent_storages.add(storage)
+        if self.streams.is_capturing():
+            self._blas.may_be_captured = True
 
     def _start_meter(self) -> Meter:
         pauses = self._counts().pauses

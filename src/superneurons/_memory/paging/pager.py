@@ -77,6 +77,10 @@ class Pager:
             self._store.cancel_fetch(page)
             page.is_planned = False
 
+    def finish_copies(self) -> None:
+        for page in self._pageable() if self.is_active else ():
+            self._store.finish_copies(page)
+
     @property
     def may_page(self) -> bool:
         """Says whether any page may leave just now."""
@@ -144,6 +148,17 @@ class Pager:
         for page in written:
             store.forget_copy(page)
 
+    def use_what_fits(self, used: list[Entry], written: list[Entry], allocate: Allocate) -> None:
+        """Does as `use` does, for a kernel that can't be split, and can reach the rest where it lies."""
+        total_bytes = sum(page.size_bytes for page in used if page.location is not Location.TIER)
+        for page in used:
+            total_bytes += page.size_bytes * (is_away := page.location is Location.TIER)
+            if not is_away or self._store.in_use.affords(total_bytes):
+                with contextlib.suppress(BudgetError):
+                    self.use([page], [], allocate)
+        for page in written:
+            self._hold_still(page, is_written=True)
+
     def _prefetch_neighbors(self, page: Entry, allocate: Allocate) -> None:
         """Reads ahead of a bundle that was away, since no plan has bundles."""
         bundle = page.version.live_storage()
@@ -196,9 +211,8 @@ class Pager:
 
     def give_address(self, page: Entry, *, is_for_the_step: bool) -> None:
         store = self._store
-        store.in_use.keep_in_place(
-            page, store.clock, math.inf if is_for_the_step else store.clock + _ADDRESS_LIFE
-        )
+        until = math.inf if is_for_the_step else store.clock + _ADDRESS_LIFE
+        store.in_use.keep_in_place(page, store.clock, until, store.in_use.region)
         store.keep(page)
         store.cancel_fetch(page)
 
@@ -219,3 +233,8 @@ class Pager:
 def is_frozen_weight(tensor: Tensor) -> bool:
     parameter = private.parameter_of(tensor)
     return parameter is not None and not parameter.requires_grad
+
+
+def is_quantized_weight(tensor: Tensor) -> bool:
+    """Tells these apart, since a kernel may keep a running average in any other frozen weight."""
+    return not tensor.is_floating_point() and is_frozen_weight(tensor)
