@@ -13,7 +13,7 @@ from superneurons._base.log import logger
 _MAX_PATTERNS = 8
 _REQUESTS_PER_CLEARING = 256
 """Placing this many requests takes the host about as long as clearing one range."""
-_BACKOFF_FACTOR = 32.0
+_BACKOFF_FACTOR = 8.0
 
 
 @dataclass(slots=True)

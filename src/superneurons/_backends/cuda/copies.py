@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.cuda import Event, Stream
 
 from superneurons._backends.cuda.driver import Driver
-from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, record
+from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, holdups, record
 from superneurons._base import host_speed
 from superneurons._base import torch_private as private
 from superneurons._base.storages import as_bytes, unobserved
@@ -66,9 +66,11 @@ class _Stalls:
             end.wait(stream)
             return
         if not end.query():
-            before = record(stream, timed=True)
+            ended, before = holdups.ended, record(stream, timed=True)
             end.wait(stream)
-            self._stopwatch.add(before, record(stream, timed=True), partial(self._add, weight))
+            after = record(stream, timed=True)
+            if not holdups.any_since(ended):
+                self._stopwatch.add(before, after, partial(self._add, weight))
 
     def take_seconds(self) -> float:
         self._stopwatch.collect()
@@ -212,7 +214,7 @@ class StreamCopier:
         is_timed = bool(pieces) and (
             route.copies <= _ALWAYS_TIMED_COPIES or route.copies % _TIMED_ONE_IN == 0
         )
-        start = record(stream, timed=True) if is_timed else None
+        ended, start = holdups.ended, record(stream, timed=True) if is_timed else None
         address = private.address_of(storage)
         for piece in pieces:
             if route.is_outward:
@@ -222,7 +224,7 @@ class StreamCopier:
             address += piece.size_bytes
         end = route.spare_events.pop() if route.spare_events and not is_timed else Event(is_timed)
         end.record(stream)
-        if start:
+        if start and not holdups.any_since(ended):
             self._stopwatch.add(start, end, partial(route.speed.add, storage.nbytes()))
         return _StreamTransfer(route, end, users, (storage, pieces), is_timed)
 

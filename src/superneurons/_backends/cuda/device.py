@@ -22,7 +22,7 @@ from superneurons._backends.cuda import allocator as cuda_allocator
 from superneurons._backends.cuda import tiers as cuda_tiers
 from superneurons._backends.cuda.allocator import PAGE_BYTES, AllocatorStats, ExpandableSegments
 from superneurons._backends.cuda.retries import Undo, prepare_undo
-from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, record
+from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, holdups, record
 from superneurons._backends.movers import Mover
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
@@ -281,7 +281,7 @@ class CudaDevice(Device):
         is_timed = is_timed and cost.timed_runs < TIMED_RUNS
         if cost.runs >= _MEASURED_RUNS and not is_timed:
             return kernel(*args, **kwargs)
-        stream, meter = self.streams.current(), self._start_meter()
+        stream, meter, ended = self.streams.current(), self._start_meter(), holdups.ended
         start = record(stream, timed=True) if is_timed else None
         started = time.perf_counter()
         result = kernel(*args, **kwargs)
@@ -290,7 +290,7 @@ class CudaDevice(Device):
         # A GPU with nothing queued passes the first event at once, and then waits for the launch.
         launch_seconds = returned - started if start and start.query() else 0
         cost.peak_bytes, has_paused = meter()
-        if start and end and not has_paused:
+        if start and end and not has_paused and not holdups.any_since(ended):
             cost.timed_runs += 1
             self._stopwatch.add(
                 start, end, lambda seconds: cost.add_timing(max(seconds - launch_seconds, seconds / 4))

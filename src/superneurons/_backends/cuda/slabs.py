@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from superneurons._backends.cuda.driver import Driver
-from superneurons._backends.cuda.streams import ComputeStreams
+from superneurons._backends.cuda.streams import ComputeStreams, holdups
 from superneurons._tiers.ranges import Slab
 
 _PORTABLE = 1
@@ -26,8 +26,9 @@ _inherited: list[object] = []
 
 def pinned(driver: Driver, compute: ComputeStreams, size_bytes: int) -> Slab | None:
     index = compute.device.index
-    if (address := driver.allocate_pinned(index, size_bytes)) is None:
-        return None
+    with holdups:
+        if (address := driver.allocate_pinned(index, size_bytes)) is None:
+            return None
 
     def release() -> None:
         driver.synchronize(index)
@@ -83,7 +84,7 @@ def registered(compute: ComputeStreams, size_bytes: int) -> Slab | None:
         torch.cuda.cudart().cudaHostUnregister(memory.address)
 
     # A failure stays pending on its thread, where the next kernel launch would raise it.
-    with ThreadPoolExecutor(1) as scratch_thread:
+    with holdups, ThreadPoolExecutor(1) as scratch_thread:
         is_pinned = scratch_thread.submit(register).result()
     return _slab(memory.address, size_bytes, release) if is_pinned else None
 

@@ -127,6 +127,25 @@ class ComputeStreams(Streams):
                     current.wait_event(record(stream))
 
 
+class Holdups:
+    """Counts calls of the driver, on any thread, that keep launches waiting and so spoil a timing."""
+
+    def __init__(self) -> None:
+        self._begun = self.ended = 0
+
+    def __enter__(self) -> None:
+        self._begun += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.ended += 1
+
+    def any_since(self, ended: int) -> bool:
+        return self._begun != ended
+
+
+holdups = Holdups()
+
+
 class Stopwatch:
     """Times work on a stream, and reports each timing once the device has got that far."""
 
