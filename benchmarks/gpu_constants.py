@@ -160,6 +160,28 @@ def link() -> Figures:
     }
 
 
+def beside_pinned_memory() -> Figures:
+    """Measures how pinning holds up another thread's launches, and what a pinned operand costs."""
+    address, value, size_bytes = c_void_p(), random(1), 256 * MIB
+
+    def pin() -> None:
+        torch.cuda.synchronize()  # It gives a new thread its context.
+        call_driver("cuMemHostAlloc", byref(address), c_size_t(size_bytes), 3)
+
+    (thread := threading.Thread(target=pin)).start()
+    launch_seconds = [host_seconds(value.neg_)]
+    while thread.is_alive():
+        launch_seconds.append(host_seconds(value.neg_))
+    storage = torch._C._construct_storage_from_data_pointer(address.value, value.device, 32 * MIB)
+    weight, inputs = random(0).set_(storage).view(4096, 4096), random(2048, 4096)
+    seconds = device_seconds(lambda: inputs @ weight.t(), 2)
+    call_driver("cuMemFreeHost", address)
+    return {
+        "the longest launch while 256 MiB are pinned, ms": max(launch_seconds) * 1e3,
+        "2,048 rows times a pinned weight of 32 MiB, ms": seconds * 1e3,
+    }
+
+
 def mapping(size_bytes: int, count: int = 64) -> Figures:
     """Returns the mean microseconds of each call that maps or unmaps one physical allocation."""
     properties, access = (c_int * 8)(1, 0, 1, 0), (c_int * 3)(1, 0, 3)
@@ -181,7 +203,7 @@ def mapping(size_bytes: int, count: int = 64) -> Figures:
 
 def main() -> None:
     model_gpu.prepare_torch()
-    figures = unseen_memory() | kernels() | launches() | link() | mapping(2 * MIB)
+    figures = unseen_memory() | kernels() | launches() | link() | beside_pinned_memory() | mapping(2 * MIB)
     figures |= {f"{name} for 32 MiB": value for name, value in mapping(32 * MIB).items()}
     in_order = sorted(figures.items(), key=lambda item: not item[0].isupper())
     named = {f"MODEL_GPU_{name}" if name.isupper() else name: round(value, 2) for name, value in in_order}

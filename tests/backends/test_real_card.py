@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from fresh import in_fresh_process
-from gpu_budgets import MIB, check_in_budget, start_afresh
+from gpu_budgets import MIB, chain, check_in_budget, start_afresh
 from harness import needs_cuda
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -116,6 +116,17 @@ def test_triton_kernels_read_and_write_paged_tensors():
         return _train(model, forward=forward), [average.cpu() for average in averages]
 
     assert check_in_budget(program, 350).page_read_bytes
+
+
+def test_slabs_that_another_thread_pins_keep_the_bits():
+    """Two gibibytes are away at once, and from the first on each slab is pinned ahead."""
+
+    def program():
+        first = torch.randn(8 * MIB, requires_grad=True)
+        chain(first, 80).sum().backward()
+        return first.grad
+
+    assert check_in_budget(program, 400, techniques=["offload"]).offloaded_bytes > 2048 * MIB
 
 
 def _convolutions():

@@ -33,7 +33,7 @@ NOTHING_RUNNING: Running = ((), {}, None)
 class Region:
     """One run of a custom function's forward or backward, which may hand any of its tensors to a kernel."""
 
-    given: Callable[[], list[Tensor]]
+    given: list[Tensor]
     made: "list[weakref.ref[Entry]] | None"
     """It is None if nothing is kept for the function, as for compiled code, whose launches are all seen."""
     addressed: list[Entry] = field(default_factory=list)
@@ -109,7 +109,7 @@ class InUse:
             if (page := each()) and page.location is not Location.NOWHERE
         )
         with private.no_torch_function():
-            pages = list(dict.fromkeys([*self._table.pages_of(region.given()), *made]))
+            pages = list(dict.fromkeys([*self._table.pages_of(region.given), *made]))
         totals = accumulate(page.size_bytes for page in pages)
         pairs = zip(pages, totals, strict=True)
         return [page for page, total in pairs if region.trusts_weights or self.affords(total)]
@@ -178,7 +178,7 @@ class InUse:
         finally:
             for page in region.addressed:
                 self._addresses.pop(page, None)
-            self.region, region.given, region.is_open = outer, list, False
+            self.region, region.given, region.is_open = outer, [], False
 
     def end_step(self) -> None:
         self._addresses = {page: until for page, until in self._addresses.items() if until < math.inf}

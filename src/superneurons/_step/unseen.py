@@ -128,32 +128,35 @@ class UnseenCode:
         for tensor in tensors:
             if not isinstance(tensor, torch.nn.Parameter):
                 self.on_write(tensor, Exposure.NONE)
-        with self._running(function, lambda: tensors):
+        with self._running(function, tensors):
             yield
 
     @contextmanager
     def running_backward(self, context: Any, gradients: Arguments) -> Iterator[None]:
-        tensors = tensors_in(gradients)
-        for gradient in tensors if self._runner.is_slicing else ():
-            self._tiling.before_unseen_use(gradient, is_write=True)
-
-        def given() -> list[Tensor]:
-            saves = private.saved_by_function(context)
-            return tensors + [each.tensor for each in saves if isinstance(each, Saved) and not each.entry]
-
-        with self._running(private.function_of(context), given):
+        function = private.function_of(context)
+        with self._running(function, self._prepare_backward(function, context, gradients)):
             yield
 
+    def _prepare_backward(self, function: type, context: Any, gradients: Arguments) -> list[Tensor]:
+        """Returns what is to stay in place. Compiled code frees its gradients early, so those aren't held."""
+        for gradient in tensors_in(gradients) if self._runner.is_slicing else ():
+            self._tiling.before_unseen_use(gradient, is_write=True)
+        if not self._pager.must_see_uses or private.is_compiled(function):
+            return []
+        # Looking at a save can load it, so that can't wait until the allocator calls back.
+        saves = (each for each in private.saved_by_function(context) if isinstance(each, Saved))
+        return tensors_in(gradients) + [each.tensor for each in saves if not each.entry]
+
     @contextmanager
-    def _running(self, function: type, given: Callable[[], list[Tensor]]) -> Iterator[None]:
+    def _running(self, function: type, given: list[Tensor]) -> Iterator[None]:
         is_compiled, is_capturing = private.is_compiled(function), self._device.streams.is_capturing()
         needs_room = is_compiled and not is_capturing and not self._device.calls_back
         with (
             self._reclaimer.keeping_room() if needs_room else nullcontext(),
-            self._store.in_use.inside(region := Region(given, None if is_compiled else [])),
+            self._store.in_use.inside(region := Region([], None) if is_compiled else Region(given, [])),
         ):
             if self._pager.is_active and self._pager.must_see_uses and not is_compiled and not is_capturing:
-                self._fetch_weights(given())
+                self._fetch_weights(given)
             yield
         while region.afterwards:
             with self._lock:
