@@ -69,7 +69,7 @@ def watch(storage: UntypedStorage) -> None:
         words = _fields_of(storage).data_pointer
         # PyTorch takes only a plain allocation. The deleter of memory that is borrowed ignores its argument.
         words[1:3] = [word or words[0] for word in words[1:3]]
-        with private.only_kernels(), private.no_torch_function():
+        with unobserved():
             private.share_lazily(as_bytes(storage))
 
 

@@ -97,7 +97,7 @@ class InUse:
         args, kwargs, _ = self.running
         with private.no_torch_function():
             operands = self._table.pages_of(operands_of(args, kwargs) + self._core.running_operands())
-            return operands + self.pages_of_region()
+        return operands + self.pages_of_region()
 
     def pages_of_region(self) -> list[Entry]:
         """Returns what it was given and what it has made, up to half of the budget."""

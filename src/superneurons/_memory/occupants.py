@@ -30,14 +30,11 @@ class Occupants:
 
     def compact(self, move_down: Move) -> None:
         """Moves what the program holds to lower addresses. Nothing that is being copied is waited for."""
-        listed_bytes = sum(entry.size_bytes for entry in self._store.table.resident())
-        # A search takes as long as a step, so it is made only if much is unaccounted for.
-        if (
-            self._may_relocate
-            and not self._pager.is_active
-            and listed_bytes < 0.9 * self._store.device.used_bytes()
-        ):
-            self._pager.search()
+        if self._may_relocate and not self._pager.is_active:
+            listed_bytes = sum(entry.size_bytes for entry in self._store.table.resident())
+            # A search takes as long as a step, so it is made only if much is unaccounted for.
+            if listed_bytes < 0.9 * self._store.device.used_bytes():
+                self._pager.search()
         costs = self._survey()
         for address in sorted(costs, reverse=True):
             if costs[address] != _BUSY_COST:

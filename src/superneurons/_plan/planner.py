@@ -307,16 +307,13 @@ class _Search:
         """Starts from a like step's settings. With more to free, the link hides a smaller share of it."""
         self.drafts_left += _TRIES
         self._consider(hint)
-        while hint == self._best_settings() and hint.copied_share > 1 / 8 and not self._is_good_enough():
+        while hint == self._best_settings() and hint.copied_share > 1 / 8 and self._is_slow():
             self._consider(hint := hint._replace(copied_share=hint.copied_share / 2))
         return self.tried[self._best_settings()]
 
-    def _is_good_enough(self) -> bool:
-        return self._rank(self.tried[self._best_settings()]) <= (
-            False,
-            0,
-            self.step.seconds * _PAGING_THRESHOLD,
-        )
+    def _is_slow(self) -> bool:
+        seconds = self.step.seconds * _PAGING_THRESHOLD
+        return self._rank(self.tried[self._best_settings()]) > (False, 0, seconds)
 
     def _vary(self, name: str, *candidates: float) -> None:
         best = self._best_settings()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._backends import storage_impl
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
@@ -42,7 +43,7 @@ class UnseenCode:
         """Stops watching a storage, for two calls that PyTorch gets wrong on one that is copy-on-write."""
         with private.no_torch_function():
             if self._pager.is_active and self._pager.must_see_uses and pages.known_pages([tensor]):
-                private.address_of(tensor.untyped_storage())
+                storage_impl.stop_watching(tensor.untyped_storage())
 
     def before_capture(self) -> None:
         """Waits for the copies of state, which a capture couldn't."""

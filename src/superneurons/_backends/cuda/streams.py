@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.cuda import Event, Stream
 
-from superneurons._backends import hollow
+from superneurons._backends import hollow, storage_impl
 from superneurons._backends.base import Streams
 from superneurons._base import torch_private as private
 from superneurons._base.storages import as_bytes, unobserved
@@ -119,7 +119,7 @@ class ComputeStreams(Streams):
             return
         current = self.current()
         self._note_use([storage])
-        private.address_of(storage)  # PyTorch's allocator would ignore a storage that is still being watched.
+        storage_impl.stop_watching(storage)  # PyTorch's allocator would ignore one that is copy-on-write.
         with unobserved():
             for stream in users:
                 as_bytes(storage).record_stream(stream)
