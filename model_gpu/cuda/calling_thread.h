@@ -12,6 +12,10 @@ inline thread_local bool has_context = false;
 inline thread_local cudaError_t pending_error = cudaSuccess;
 inline thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
+// A thread is taken to serve the disk once it has used that, unless it is the main one or launches kernels.
+enum class Role { kUnknown, kServesDisk, kLaunches };
+inline thread_local Role role = Role::kUnknown;
+
 // As in CUDA, a failure stays pending on its thread until `cudaGetLastError` collects it.
 inline cudaError_t fail(cudaError_t error) { return pending_error = error; }
 

@@ -14,6 +14,8 @@ struct Counts {
   double bytes_in_place = 0;
   double bytes_from_peer = 0;
   double bytes_to_peer = 0;
+  double bytes_from_disk = 0;
+  double bytes_to_disk = 0;
   double misdirected_copies = 0;
   double maps = 0;
   double unmaps = 0;
@@ -33,6 +35,8 @@ struct Counts {
     if (name == "bytes_in_place") return bytes_in_place;
     if (name == "bytes_from_peer") return bytes_from_peer;
     if (name == "bytes_to_peer") return bytes_to_peer;
+    if (name == "bytes_from_disk") return bytes_from_disk;
+    if (name == "bytes_to_disk") return bytes_to_disk;
     if (name == "misdirected_copies") return misdirected_copies;
     if (name == "maps") return maps;
     if (name == "unmaps") return unmaps;

@@ -58,6 +58,7 @@ class Machine {
  public:
   Counts counts;
   HostTime host;
+  Timeline disk;
   Ordering ordering{counts};
   std::vector<Device> devices;
   Captures captures;
@@ -132,6 +133,7 @@ class Machine {
   }
 
   void run_kernel(Stream& stream, double seconds) {
+    role = Role::kLaunches;
     counts.kernels++;
     counts.busy_seconds += seconds;
     enqueue(Engine::kCompute, stream, seconds);

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "disk.h"
 #include "machine.h"
 
 using namespace model_gpu;
@@ -108,6 +109,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  let_disk_threads_catch_up();
   LockedMachine machine;
   machine->use_device();
   if (cudaError_t error = machine->captures.check_wait_for_device(current_device_index)) return error;

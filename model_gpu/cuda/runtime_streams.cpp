@@ -1,5 +1,6 @@
 // The CUDA runtime: streams and events. No stream waits implicitly for the default one, as none of PyTorch's
 // does.
+#include "disk.h"
 #include "machine.h"
 
 using namespace model_gpu;
@@ -78,6 +79,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  let_disk_threads_catch_up();
   LockedMachine machine;
   Stream& stream = machine->stream(handle);
   if (cudaError_t error = check_host_can_see(*machine, stream)) return error;
@@ -155,6 +157,7 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  let_disk_threads_catch_up();
   LockedMachine machine;
   Event* event = machine->event(handle);
   if (cudaError_t error = check_host_can_see(*machine, event)) return error;

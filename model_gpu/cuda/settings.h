@@ -26,6 +26,9 @@ struct Settings {
   double flops_per_second = from_environment("MODEL_GPU_TFLOPS", 600) * 1e12;
   double memory_bytes_per_second = from_environment("MODEL_GPU_HBM_GBS", 2500) * 1e9;
   double link_bytes_per_second = from_environment("MODEL_GPU_LINK_GBS", 50) * 1e9;
+  // Reads and writes share this speed. Zero means that files are the real disk's affair.
+  double disk_bytes_per_second = from_environment("MODEL_GPU_DISK_GBS", 3) * 1e9;
+  size_t disk_bytes = from_environment("MODEL_GPU_DISK_GIB", 2000) * kGiB;
   // Zero means that the devices have no peer access.
   double peer_bytes_per_second = from_environment("MODEL_GPU_PEER_GBS", 0) * 1e9;
   bool has_virtual_memory = from_environment("MODEL_GPU_VIRTUAL_MEMORY", 1) != 0;

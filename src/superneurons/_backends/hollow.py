@@ -30,10 +30,11 @@ def invalidate(storage: UntypedStorage, explanation: str) -> None:
     """Frees a storage's memory, and makes any access to its bytes raise."""
     private.explain_invalid_storage(storage, explanation)
     storage_impl.set_valid(storage, False)
+    storage_impl.exchange(storage, UntypedStorage(0, device=storage.device))
 
 
 def give_memory(storage: UntypedStorage, memory: UntypedStorage) -> None:
     """Gives a hollow storage the memory of another of its size, which is of no use afterwards."""
     storage_impl.exchange(storage, memory)
-    storage_impl.set_valid(storage, True)
+    storage_impl.set_valid(storage, storage_impl.is_valid(memory))
     del identities[private.identity_of(storage)]

@@ -1,11 +1,15 @@
 """Defines how a device takes the memory from under a storage that stays valid, and gives it back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Protocol
 
 from torch import UntypedStorage
 
-from superneurons._tiers.base import Spill
+from superneurons._tiers.base import Spill, Tier
+
+TryToAllocate = Callable[[int], UntypedStorage | None]
 
 
 class Copy(Protocol):
@@ -13,6 +17,15 @@ class Copy(Protocol):
 
     takes_memory_when_used: ClassVar[bool]
     """It says whether bytes come into the device's memory as a kernel uses them, as a mapped file's do."""
+    is_addressable: ClassVar[bool]
+    """It says whether a kernel can use the storage while this stands in. If not, it has to be `opened`."""
+
+    @property
+    def tier(self) -> Tier | None: ...
+
+    @property
+    def written_bytes(self) -> int:
+        """Returns how much making it has written, which is nothing for a weight that has its checkpoint."""
 
     @property
     def spill(self) -> Spill: ...
@@ -51,9 +64,44 @@ class Copy(Protocol):
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         """Gives back any memory that a kernel took by using these bytes while this stood in."""
 
+    def opened(
+        self, storage: UntypedStorage, start: int, stop: int, allocate: TryToAllocate, *, is_written: bool
+    ) -> AbstractContextManager[None]:
+        """Lets kernels use these bytes of the storage that this stands in for."""
 
-class UnwatchedCopy:
-    """This is the base of copies that learn of writes only in `page_out` and `page_in`."""
+    def copy_to_host(self, target: UntypedStorage) -> None:
+        """Reads a copy that isn't addressable, without going through the device."""
+
+
+class AddressableCopy:
+    """This is the base of copies that kernels can use where they lie."""
+
+    __slots__ = ()
+    is_addressable: ClassVar[bool] = True
+
+    def opened(
+        self, storage: UntypedStorage, start: int, stop: int, allocate: TryToAllocate, *, is_written: bool
+    ) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def copy_to_host(self, target: UntypedStorage) -> None:
+        raise NotImplementedError
+
+
+class UnwatchedCopy(AddressableCopy):
+    """This is the base of a CPU's copies, which learn of writes only in `page_out` and `page_in`."""
+
+    @property
+    @abstractmethod
+    def size_bytes(self) -> int: ...
+
+    @property
+    def tier(self) -> Tier | None:
+        return None
+
+    @property
+    def written_bytes(self) -> int:
+        return self.size_bytes
 
     def is_outdated(self) -> bool:
         return False
@@ -89,8 +137,8 @@ class Mover(ABC):
         return True
 
     @abstractmethod
-    def start_copy(self, storage: UntypedStorage) -> Copy | None:
-        """Starts a copy, or returns None if the tier is full. It may raise `SpillError`."""
+    def start_copy(self, storage: UntypedStorage, first: int = 0) -> Copy | None:
+        """Starts a copy on a tier, from this one on, or returns None. It may raise `SpillError`."""
 
     @abstractmethod
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:

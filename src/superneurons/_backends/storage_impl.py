@@ -79,6 +79,8 @@ def is_untouched(storage: UntypedStorage) -> bool:
 
 def stop_watching(storage: UntypedStorage, *, is_borrowed: bool = False) -> bool:
     """Returns whether it was untouched."""
+    if not is_valid(storage):
+        return True
     was_untouched, address = is_untouched(storage), private.address_of(storage)
     if is_borrowed:
         words = _fields_of(storage).data_pointer
@@ -96,6 +98,10 @@ def exchange(first: UntypedStorage, second: UntypedStorage) -> None:
 def set_size(storage: UntypedStorage, size_bytes: int) -> None:
     """Changes the size that a storage reports, and allocates nothing."""
     _fields_of(storage).size_bytes = size_bytes
+
+
+def is_valid(storage: UntypedStorage) -> bool:
+    return not _fields_of(storage).checks[2]
 
 
 def set_valid(storage: UntypedStorage, is_valid: bool) -> None:

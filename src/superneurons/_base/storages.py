@@ -21,8 +21,11 @@ _WRITABLE = 0x200
 
 def host_bytes(storage: UntypedStorage) -> memoryview:
     """Returns a view of a CPU storage's bytes. The caller must keep the storage alive."""
-    size_bytes = storage.nbytes()
-    return _view_memory(private.address_of(storage), size_bytes, _WRITABLE) if size_bytes else memoryview(b"")
+    return bytes_at(private.address_of(storage), storage.nbytes())
+
+
+def bytes_at(address: int, size_bytes: int) -> memoryview:
+    return _view_memory(address, size_bytes, _WRITABLE) if size_bytes else memoryview(b"")
 
 
 @contextmanager

@@ -311,7 +311,7 @@ def tensor_without_memory(kind: type[Tensor], like: Tensor) -> Tensor:
 
 
 def explain_invalid_storage(storage: UntypedStorage, explanation: str) -> None:
-    """Frees its memory, and sets the error for reading it. A build without CUDA keeps its own wording."""
+    """Sets the error for reading it. A build without CUDA keeps its own wording."""
     if explain := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
         explain(storage._cdata, explanation)
 
@@ -401,6 +401,7 @@ SHARE_CPU_STORAGE = [
     Attribute(UntypedStorage, "_share_filename_cpu_"),
 ]
 """These send a storage to another process, such as a loader's spawned worker."""
+OPEN_FOR_SAVING = Attribute(torch.serialization._open_zipfile_writer_file, "__init__")
 START_PROFILER = Attribute(torch.autograd.profiler.profile, "_start_trace")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a

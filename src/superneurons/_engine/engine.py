@@ -5,6 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 from superneurons._backends.base import Device
@@ -14,7 +15,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._core.selection import load_core
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
-from superneurons._hooks import interception
+from superneurons._hooks import disk_state, interception, saving
 from superneurons._memory.memory import Memory
 from superneurons._memory.shortage import explain_entry, explain_shortage
 from superneurons._memory.surviving_graphs import protect_surviving_graphs
@@ -24,7 +25,10 @@ from superneurons._step.saver import Saver
 from superneurons._step.steps import Steps
 from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
+from superneurons._tiers import checkpoints
 from superneurons._tiers.tiers import Tiers
+
+checkpoints.on_open.append(partial(saving.hear_of_writes, checkpoints.before_writing))
 
 _HOOKS_NOTE = (
     "Other saved-tensor hooks were active around the budget, so nothing could be evicted. "
@@ -66,6 +70,15 @@ class Engine:
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
+        core, must_see_uses = self.memory.store.core, self.memory.pager.must_see_uses
+        with (
+            disk_state.guarding(core, self.device, may_page_to_disk=must_see_uses),
+            self._limiting(budget_bytes),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _limiting(self, budget_bytes: int) -> Iterator[None]:
         device, reclaimer, pager = self.device, self.memory.reclaimer, self.memory.pager
         if pager.is_enabled and device.used_bytes() > budget_bytes:
             self._page_out_on_entry(budget_bytes)
@@ -159,6 +172,7 @@ class Engine:
         self._count_seconds()
         self.step_meter.after_backward()
         self._warn_of_wear()
+        checkpoints.check_mapped()
 
     def _warn_of_wear(self) -> None:
         if not self._has_warned_of_wear and self.tally.page_written_bytes >= TELLING_BYTES:

@@ -15,7 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
+from superneurons._hooks.disk_state import ARRAY_INTERFACE
 from superneurons._hooks.inductor import reporting_launches
+from superneurons._hooks.patches import replaced, restore
 from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver, tensor_unless_modified
@@ -34,8 +36,6 @@ _EXPOSING = {
 
 _READING = Attribute(Tensor, "tolist"), Attribute(Tensor, "share_memory_"), Attribute(UntypedStorage, "copy_")
 """These reach a tensor's bytes with no op, or before one."""
-
-_ARRAY_INTERFACE = Attribute(Tensor, "__cuda_array_interface__")
 
 _unseen: UnseenCode | None = None
 """Compiled code may keep a wrapper, so it looks here for whom to tell."""
@@ -61,27 +61,6 @@ def _reporting_profiler(original: Kernel, observer: Observer) -> Kernel:
         return original(profiler)
 
     return start
-
-
-@contextmanager
-def _replaced(attribute: Attribute, replacement: object) -> Iterator[None]:
-    owner, name = attribute
-    original = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        _restore(attribute, original)
-
-
-def _restore(attribute: Attribute, original: object) -> None:
-    if original is not None:
-        setattr(*attribute, original)
-    elif attribute.name in vars(attribute.owner):
-        delattr(*attribute)
-
-
-private.never_compile(_restore)
 
 
 def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
@@ -153,10 +132,10 @@ def _on_new_context(unseen: UnseenCode, context: Any) -> None:
     if not _is_watched(function):
         return
     attribute = Attribute(function, "forward")
-    forward, restore = function.forward, functools.partial(_restore, attribute, vars(function).get("forward"))
+    forward, put_back = function.forward, functools.partial(restore, attribute, vars(function).get("forward"))
 
     def reporting_forward(*args: Any, **kwargs: Any) -> Any:
-        restore()
+        put_back()
         with unseen.running_forward(function, (*args, *kwargs.values())):
             return forward(*args, **kwargs)
 
@@ -266,8 +245,8 @@ def observing(
     if grouping := observer.in_groups(getattr(*private.GROUP_PARAMETERS)):
         replacements[private.GROUP_PARAMETERS] = grouping
     # CuPy and Numba keep the address that this gives them.
-    interface = _reporting_exposure(getattr(*_ARRAY_INTERFACE).fget, Exposure.POINTER)
-    replacements[_ARRAY_INTERFACE] = property(interface)
+    interface = _reporting_exposure(getattr(*ARRAY_INTERFACE).fget, Exposure.POINTER)
+    replacements[ARRAY_INTERFACE] = property(interface)
     for attribute in private.RUN_CUSTOM_BACKWARD:
         replacements[attribute] = _as_region(getattr(*attribute), unseen)
     for attribute in (*_READING, *private.SHARE_CPU_STORAGE):
@@ -288,7 +267,7 @@ def observing(
     with ExitStack() as stack:
 
         def replace(attribute: Attribute, replacement: object) -> None:
-            stack.enter_context(_replaced(attribute, replacement))
+            stack.enter_context(replaced(attribute, replacement))
 
         replacements[private.ENTER_DEVICE] = reporting_launches(
             getattr(*private.ENTER_DEVICE), observer, unseen, replace

@@ -29,6 +29,15 @@ class Core(Protocol):
         The hook is `pack` with its saver. While it is autograd's innermost, a core may stand in for it.
         """
 
+    def see_unwatched_ops(self, is_on: bool, /) -> None:
+        """Has `visits.visit` surround the ops that no observer pages for.
+
+        The twin sees only those of the thread that calls this, and of threads that are started later.
+        """
+
+    def reaching_new_threads(self, start: Any, /) -> Any:
+        """Returns what is to stand in for `Thread.start` meanwhile."""
+
     def before_unseen_write(self, steps: Any, storage: UntypedStorage, /) -> None:
         """Tells the segment that is being recorded for `Steps`, if any, of a write that no op makes."""
 
@@ -69,7 +78,7 @@ class Core(Protocol):
         """Returns a saved tensor over its restored storage. Torch functions must be off."""
 
     def drop(self, store: "Store", entry: Entry) -> int:
-        """Frees an activation that can be replayed, and holds its sources. Returns the bytes freed."""
+        """Frees an activation that has a recipe, even on a tier, and holds its sources. Returns its size."""
 
     def rebuild(self, restorer: "Restorer", entry: Entry) -> UntypedStorage:
         """Replays the calls that lead to a dropped entry, once each and in their first order."""

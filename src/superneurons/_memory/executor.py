@@ -24,6 +24,13 @@ class Executor:
         self._device, self._store, self._reclaimer = device, store, reclaimer
         self._runner, self._encoder = runner, encoder
 
+    def assign_tier(self, entry: Entry, number: int) -> None:
+        self._store.assign_tier(entry, number)
+
+    def keep_on_device(self, entry: Entry) -> None:
+        """Frees the first tier of state that the plan never evicts."""
+        self._store.assign_tier(entry, -1)
+
     def evict(self, entry: Entry, verb: Verb) -> None:
         """Carries out any verb but `FETCH` and `ENCODE`."""
         store = self._store

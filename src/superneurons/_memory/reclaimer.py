@@ -84,6 +84,8 @@ class Reclaimer:
         # Copies may be all that holds some storages, and keep others from counting as idle.
         if self._evict_victims(size_bytes) or tiers.drain() or self._page_more(size_bytes):
             return True
+        if tiers.ran_out and self._store.make_room_on_tiers():
+            return self._evict_victims(size_bytes)
         if not has_failed_before:
             return False
         tiers.recover()  # The disk may have room again, and there is nothing else to try.
@@ -156,7 +158,7 @@ class Reclaimer:
     def _evict_somehow(self, entry: Entry) -> int:
         if entry.is_state or entry.spill:
             return self._store.free(entry)
-        victim = self._victims.judge(entry, self._tiers.link())
+        victim = self._victims.judge(entry, self._tiers.next_link(entry.size_bytes))
         return self._evict(victim) if victim else 0
 
     def round_for(self, cost: OpCost) -> None:

@@ -132,6 +132,8 @@ class Entry:
     last_used: int = 0
     next_use: int = 0
     """A guess. Both are by the store's clock."""
+    tier: int = 0
+    """The number of the tier that a plan wants its copy on."""
 
     # For an activation, which may be encoded or dropped because nobody else can see that
 
@@ -165,10 +167,17 @@ class Entry:
     """Its uses are a plan's ticks."""
     paged_out_bytes: int = 0
     """The total so far."""
+    unreal_address: int = 0
+    """What tells its storage from others while that has no address."""
 
     @property
     def is_away(self) -> bool:
         return self.location is Location.TIER or self.location is Location.ARRIVING
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Says whether it lies where no kernel can use it, as a GPU's state on disk does."""
+        return self.copy is not None and not self.copy.is_addressable and self.is_away
 
     @property
     def is_copy_outdated(self) -> bool:

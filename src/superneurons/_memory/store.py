@@ -10,17 +10,16 @@ and leaves the entry restorable at every call.
 
 import contextlib
 import math
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
 from torch import UntypedStorage
 
 from superneurons._backends.base import Device
-from superneurons._backends.movers import Copy, Mover
+from superneurons._backends.movers import Copy, Mover, TryToAllocate
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError
@@ -37,8 +36,6 @@ from superneurons._memory.tracker import Tracker
 from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._tiers.tiers import Tiers
 
-TryToAllocate = Callable[[int], UntypedStorage | None]
-
 
 class Store:
     __slots__ = core_slots("is_limiting", "records_calls", "expects_to_fit")
@@ -46,8 +43,8 @@ class Store:
     def __init__(self, device: Device, tiers: Tiers, mover: Mover | None, tally: Tally, core: Core) -> None:
         self.core = core
         self.device, self._tiers, self._mover, self._tally = device, tiers, mover, tally
-        self.lock = threading.RLock()
-        """Guards all of the memory's parts. It is free while kernels run, as their threads may evict."""
+        self.lock = pages.lock
+        """It is free while kernels run, as their threads may evict."""
         self.tracker, self.table = Tracker(), Table(device, makes_bundles=bool(mover and mover.makes_bundles))
         self.in_use = InUse(device, self.table, core)
         self.is_limiting = False
@@ -117,7 +114,7 @@ class Store:
         elif entry.storage is not None:
             size_bytes = entry.size_bytes = entry.storage.nbytes()  # It may have been resized unseen.
             counted, totals = {entry.version.origin: size_bytes}, self._tally.offloaded_bytes
-            if spill := self._tiers.store(entry.storage, partial(totals.subtract, counted)):
+            if spill := self._tiers.store(entry.storage, partial(totals.subtract, counted), entry.tier):
                 entry.spill = spill
                 totals.update(counted)
         elif copy := self._copy_page(entry):
@@ -139,15 +136,17 @@ class Store:
             page.pageable_extent = extent
             if not page.version.owns_memory and not page.is_away and not mover.is_resident(storage):
                 return None
-            copy = mover.start_copy(storage)
+            copy = mover.start_copy(storage, page.tier)
         except SpillError as error:
             tiers.fail(error)
             return None
         if copy is None:
             tiers.ran_out = True
             return None
-        self._count_written(copy.size_bytes)
-        tiers.keep_until_done(copy.spill.written, partial(self._count_written, -copy.size_bytes))
+        self._count_written(copy.written_bytes)
+        tiers.keep_until_done(copy.spill.written, partial(self._count_written, -copy.written_bytes))
+        if not copy.is_addressable:
+            self.core.see_unwatched_ops(True)
         return copy
 
     def _count_written(self, size_bytes: int) -> None:
@@ -229,6 +228,27 @@ class Store:
             entry.location, entry.spill, entry.copy = Location.DEVICE, None, None
             spill.written.cancel()
 
+    def assign_tier(self, entry: Entry, number: int) -> None:
+        """Has an entry's next copy go to a tier. If that has room, a copy elsewhere is given up."""
+        entry.tier, tier = number, self._tiers.members[number]
+        is_elsewhere = entry.copy and entry.copy.tier and entry.copy.tier is not tier
+        if is_elsewhere and (
+            tier.has_room(entry.size_bytes) or (pages.has_file(entry) and tier is self._tiers.members[-1])
+        ):
+            self.forget_copy(entry)
+
+    def make_room_on_tiers(self) -> bool:
+        """Gives up the copies that can be done without, and returns whether there were any.
+
+        Those are of what is on the device too, and of activations that can be replayed.
+        """
+        spare = [each for each in self.table.resident() if each.spill and each.location is Location.DEVICE]
+        for entry in spare:
+            self.forget_copy(entry)
+        entries = (reference() for reference in list(self.table.activations))
+        away = [each for each in entries if each and each.location is Location.TIER]
+        return sum(self.core.drop(self, entry) for entry in away) > 0 or bool(spare)
+
     def end_step(self) -> None:
         self.hold_all()
         self.records_calls = True
@@ -245,7 +265,9 @@ class Store:
         self.keep(entry)
         if entry.arrival and entry.is_copy_outdated:
             self.cancel_fetch(entry)
-        if entry.location is not Location.TIER or not (must or self.in_use.may_move(entry, self.clock)):
+        if entry.location is not Location.TIER:
+            return True
+        if not (must or self.in_use.may_move(entry, self.clock) or entry.is_unreachable):
             return True
         if (memory := allocate(entry.size_bytes)) is None:
             return False
@@ -350,6 +372,8 @@ class Store:
             self._tiers.ran_out = True
             return None
         self._count_written(size_bytes)
+        if not allocation[1].is_addressable:
+            self.core.see_unwatched_ops(True)
         self._put_away(allocation[0], UNKNOWN_ORIGIN, allocation[1])
         return allocation[0]
 

@@ -19,6 +19,8 @@ MIN_EVICTED_BYTES = 1024
 """Below this, evicting takes as much bookkeeping as it frees."""
 
 _MAX_CHAIN_VISITS = 64
+_USUAL_BYTES = 32 << 20
+"""A tier that has no room for this much counts as full, and copies are priced for the next."""
 
 
 class Victim(NamedTuple):
@@ -43,7 +45,8 @@ class Victims:
 
     def cheapest_first(self) -> Iterator[Victim]:
         """Yields victims. Scores change as neighbours leave, so each is checked again when it is on top."""
-        link, operands = self._tiers.link(), self._store.in_use.operands() if self._pager.is_active else ()
+        link = self._tiers.next_link(_USUAL_BYTES)
+        operands = self._store.in_use.operands() if self._pager.is_active else ()
         is_fresh = False
         if self._store.clock >= self._ranking_expires:
             self._ranking.clear()

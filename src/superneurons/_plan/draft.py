@@ -8,6 +8,7 @@ import numpy as np
 
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import BEFORE_STEP, Gap
+from superneurons._plan.placement import Placement, place
 from superneurons._plan.plan import COPIES, DROPS, ENCODINGS, Instruction, Plan, Verb
 from superneurons._plan.step import Hold, Step
 
@@ -112,12 +113,18 @@ class Draft:
             for gap, tick in tick_of.items()
             for verb in _PARTS.get(self.choices[gap], (self.choices[gap],))
         ]
+        placement = Placement({}, 0)
         if link:
             copied = [gap for gap in tick_of if self.choices[gap] in COPIES]
-            instructions += self._fetches(copied, link, spare_bytes, read_slack)
+            placement = place(
+                self.step, link, copied, {gap.value: self._smallest_bytes(gap) for gap in copied}
+            )
+            instructions += self._fetches(copied, link.chain(), placement, spare_bytes, read_slack)
         instructions.sort(key=lambda instruction: instruction.tick)
         paths = {index: hold.path for index, hold in holds.items()}
-        return Plan(self._ticks, tuple(instructions), self._pages, paths=paths, bits=self._bits)
+        return Plan(
+            self._ticks, tuple(instructions), self._pages, paths=paths, bits=self._bits, **placement._asdict()
+        )
 
     def _holds(self, leaving: Iterable[Gap]) -> dict[int, Hold]:
         """Returns the holds that some replay starts from, or passes through."""
@@ -213,28 +220,31 @@ class Draft:
 
     # Fetches
 
-    def _fetches(self, copied: list[Gap], link: Link, spare_bytes: int, slack: float) -> list[Instruction]:
+    def _fetches(
+        self, copied: list[Gap], links: list[Link], placement: Placement, spare_bytes: int, slack: float
+    ) -> list[Instruction]:
         """Starts each fetch in time for its use and those queued behind it, or as soon as it fits."""
-        step, links, offloaded_bytes = self.step, {}, 0
-        for gap in sorted(copied, key=lambda gap: gap.after):
-            offloaded_bytes += self._smallest_bytes(gap) * (gap.value in step.gaps)
-            links[gap] = link.serving(offloaded_bytes)
+        step = self.step
         copied = [gap for gap in copied if self._needed_at(gap) <= step.lifetimes[gap.value].dies]
         copied.sort(key=lambda gap: (self._needed_at(gap), -gap.value))
 
         wanted: dict[Gap, int] = {}
-        deadline = math.inf
+        deadlines = [math.inf] * len(links)
         for gap in reversed(copied):
-            deadline = min(deadline, step.starts_at[self._needed_at(gap)])
-            deadline -= slack * links[gap].read_seconds(self._smallest_bytes(gap))
+            tier = placement.tiers.get(gap.value, 0)
+            deadline = min(deadlines[tier], step.starts_at[self._needed_at(gap)])
+            deadline = deadlines[tier] = deadline - slack * links[tier].read_seconds(
+                self._smallest_bytes(gap)
+            )
             wanted[gap] = bisect_right(self._starts, bisect_left(step.starts_at, deadline) - 1) - 1
 
-        fetches, earliest = [], 0
+        fetches, latest = [], [0] * len(links)
         for gap in copied:
             absence, size_bytes = self._absence(gap), self._smallest_bytes(gap)
-            first = max(absence.start, earliest, wanted[gap])
+            tier = placement.tiers.get(gap.value, 0)
+            first = max(absence.start, latest[tier], wanted[gap])
             crowded = np.flatnonzero(self._excess[first : absence.stop] > spare_bytes - size_bytes)
-            earliest = first + int(crowded[-1]) + 1 if crowded.size else first
+            earliest = latest[tier] = first + int(crowded[-1]) + 1 if crowded.size else first
             self._excess[earliest : absence.stop] += size_bytes
             last_tick = bisect_right(self._positions, self._needed_at(gap)) - 1
             fetches.append(

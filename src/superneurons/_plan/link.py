@@ -16,12 +16,12 @@ class Link:
     """This leads to the next tier, for what doesn't fit in this one."""
     compute_seconds_per_copy: float = 0.0
     """Starting a copy takes the host this long."""
+    is_one_way: bool = False
+    """Reads and writes take turns, as on a disk."""
 
-    def serving(self, offloaded_bytes: float) -> "Link":
-        """Returns the link for the copy that brings a step's total to this many bytes."""
-        if self.overflow and offloaded_bytes > self.capacity_bytes:
-            return self.overflow.serving(offloaded_bytes - self.capacity_bytes)
-        return self
+    def chain(self) -> "list[Link]":
+        """Returns the link of each tier, by its number."""
+        return [self, *(self.overflow.chain() if self.overflow else ())]
 
     def slowed(self, factor: float) -> "Link":
         return replace(

@@ -60,6 +60,10 @@ class Plan:
     """Each held value has a save's number, and then which distinct input to take of each op on the way up."""
     bits: int = 0
     """Each encoded value gets at least so many for an element, or else the most that its type allows."""
+    tiers: Mapping[int, int] = field(default_factory=dict)
+    """Each copied value has its tier's number, unless all go to the first."""
+    unplaced_bytes: int = 0
+    """The tiers' limits are short of this much."""
 
     @cached_property
     def by_tick(self) -> dict[int, list[Instruction]]:
@@ -85,6 +89,8 @@ class Plan:
         text = f"{instruction.verb.value} %{instruction.value}"
         if instruction.verb is Verb.ENCODE:
             return f"{text} in {self.bits} bits"
+        if instruction.verb is Verb.WRITE and (tier := self.tiers.get(instruction.value)):
+            return f"{text} to tier {tier}"
         if instruction.verb is Verb.HOLD:
             return f"{text} by path {'.'.join(map(str, self.paths[instruction.value]))}"
         if replay := self.replays.get(instruction.value):

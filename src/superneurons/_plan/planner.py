@@ -74,6 +74,8 @@ class DraftSettings(NamedTuple):
     """This share of the memory is set aside for copies on their way out or in."""
     spacing: float = 0
     """The checkpoints of this spacing are never dropped. With 0 there are none, and nothing is held."""
+    spares_tiers: bool = False
+    """State that leaves at all leaves whenever that helps, so that few values need a copy."""
 
 
 class Proposal(NamedTuple):
@@ -105,7 +107,7 @@ def make_plan(
         return Proposal(Plan(), simulate(step, Plan()), {})
     if hint:
         proposal = _Search(step, room_bytes, means, effort, hint.pages, hint.bits).adapt(hint)
-        if proposal.outcome.peak_bytes <= room_bytes:
+        if not _rank(proposal, room_bytes)[1]:
             return proposal
     exact = _search(step, room_bytes, means, effort, bits=0)
     widths = sorted(
@@ -152,9 +154,10 @@ def _search(step: Step, room_bytes: int, means: Means, effort: float, *, bits: i
 
 
 def _rank(proposal: Proposal, room_bytes: int, handicap: float = 1) -> tuple[bool, int, float]:
-    """Orders plans by whether they thrash, then by their overshoot, and then by their time."""
+    """Orders plans by whether they thrash, then by their overshoot, tiers included, and then by time."""
     outcome = proposal.outcome
-    return math.isinf(outcome.seconds), max(outcome.peak_bytes - room_bytes, 0), handicap * outcome.seconds
+    overshoot_bytes = max(outcome.peak_bytes - room_bytes, 0) + proposal.plan.unplaced_bytes
+    return math.isinf(outcome.seconds), overshoot_bytes, handicap * outcome.seconds
 
 
 class _Drafter:
@@ -223,7 +226,9 @@ class _Drafter:
             if draft.relief_bytes(gap) > (quota_bytes if settings.copied_share else 0):
                 draft.evict(gap, verb, settings.chain_share * max(self.memory_bytes, 1))
         if self.link:
-            self._copy_the_rest(draft, self.link)
+            self._copy_the_rest(
+                draft, self.link, self._by_value if settings.spares_tiers else self.idlest_first
+            )
         # Copies that are least hidden are the most worth sparing, and then dear replays.
         copies = [gap for gap in reversed(self.idlest_first) if draft.choices.get(gap) in COPIES]
         replays = [gap for gap, verb in reversed(self.cheapest_first) if draft.choices.get(gap) is verb]
@@ -231,13 +236,21 @@ class _Drafter:
             draft.keep_if_room(gap)
         return draft
 
-    def _copy_the_rest(self, draft: Draft, link: Link) -> None:
-        """Copies out what is idle for longest. A value is rounded first if the link would fall behind."""
+    @cached_property
+    def _by_value(self) -> list[Gap]:
+        """Lists all the gaps of each value together, starting with the values that are idle at the peak."""
+        peak_at = self.step.profile.index(self.step.peak_bytes)
+        gaps = sorted(self.idlest_first, key=lambda gap: not gap.after < peak_at < gap.until)
+        turns = {index: turn for turn, index in enumerate(dict.fromkeys(gap.value for gap in gaps))}
+        return sorted(gaps, key=lambda gap: turns[gap.value])
+
+    def _copy_the_rest(self, draft: Draft, link: Link, gaps: list[Gap]) -> None:
+        """Copies out until the step fits. A value is rounded first if the link would fall behind."""
         step, late_seconds = self.step, 0.0
         # The compute up to the peak hides the copies, and is shared out among their bytes.
         hidden_seconds = step.starts_at[step.profile.index(step.peak_bytes)]
         hidden_seconds_per_byte = hidden_seconds / max(draft.excess_bytes, 1) if self.bits else math.inf
-        for gap in self.idlest_first:
+        for gap in gaps:
             if gap in draft.choices or draft.relief_bytes(gap) <= 0:
                 continue
             size_bytes = step.sizes[gap.value]
@@ -286,6 +299,9 @@ class _Search:
         self._consider(first)
         if self.means.may_recompute:
             self._consider(first._replace(chain_share=math.inf, spacing=_SPACINGS[0]))
+        if self.pages and self.tried[self._best_settings()].plan.unplaced_bytes:
+            self.drafts_left += 2
+            self._vary("spares_tiers", True)
         may_mix = self.link and self._drafter(self._best_settings()).cheapest_first
         if may_mix:
             self._vary("copied_share", 1, 0.25, 0.5, 0.75)

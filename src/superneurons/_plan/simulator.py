@@ -73,11 +73,13 @@ class _Simulation:
         self.step = step
         self.plan = plan
         self.link = link or Link(math.inf, math.inf)
+        self.links = self.link.chain()
         self.room_bytes = room_bytes
         self.position = self.peak_at = 0
         self.used_bytes = self.replayed_ops = self.offloaded_bytes = self.paged_bytes = 0
         self.peak_bytes = -(1 << 62) if plan.pages else 0
-        self.now = self.waiting_seconds = self.writer_free_at = self.reader_free_at = 0.0
+        self.now = self.waiting_seconds = self.all_written_at = 0.0
+        self.free_at: dict[tuple[int, bool], float] = {}  # by tier, and by direction unless it is one way
         self.host_now = self.encoding_seconds = 0.0
         self.sizes = list(step.sizes)
         """A value that is packed or encoded has the size of its code."""
@@ -85,7 +87,6 @@ class _Simulation:
         self.outbound: deque[int] = deque()
         self.written_at: dict[int, float] = {}  # still in memory, with a copy on its way out
         self.arrives_at: dict[int, float] = {}  # back in memory, with its bytes on their way in
-        self.link_of: dict[int, Link] = {}
         self.copied = self._copied_before() if plan.pages else set()
         """This is the state whose copy is current."""
         self.handed_over = step.uses_of_state if plan.pages else frozenset()
@@ -154,7 +155,7 @@ class _Simulation:
         return Outcome(
             self.peak_bytes,
             self.peak_at,
-            max(self.now, self.writer_free_at) if self.plan.pages else self.now,
+            max(self.now, self.all_written_at) if self.plan.pages else self.now,
             self.now if backward_end_seconds is None else backward_end_seconds,
             self.waiting_seconds,
             self.replayed_ops,
@@ -221,17 +222,25 @@ class _Simulation:
                 self._free(index)
 
     def _write(self, index: int) -> None:
-        size_bytes, link = self.sizes[index], self.link
         if index in self.step.gaps:
-            self.offloaded_bytes += size_bytes
-            link = self.link_of[index] = link.serving(self.offloaded_bytes)
+            self.offloaded_bytes += self.sizes[index]
         else:
             self.copied.add(index)
-        start, seconds = max(self.now, self.writer_free_at), link.write_seconds(size_bytes)
-        self._log("write", index, start, seconds)
-        self.written_at[index] = self.writer_free_at = start + seconds
+        self.written_at[index] = self._copy(index, is_write=True)
+        self.all_written_at = max(self.all_written_at, self.written_at[index])
         self.outbound.append(index)
+
+    def _copy(self, index: int, *, is_write: bool) -> float:
+        """Queues a copy on its tier's link, and returns when it ends."""
+        size_bytes, tier = self.sizes[index], self.plan.tiers.get(index, 0)
+        link = self.links[tier]
+        queue = tier, is_write or link.is_one_way
+        start = max(self.now, self.free_at.get(queue, 0.0))
+        seconds = link.write_seconds(size_bytes) if is_write else link.read_seconds(size_bytes)
+        self._log("write" if is_write else "read", index, start, seconds)
         self._spend(link.compute_seconds(size_bytes))
+        self.free_at[queue] = start + seconds
+        return start + seconds
 
     def _free(self, index: int) -> None:
         self._wait_until(self.written_at.pop(index, 0.0))
@@ -270,12 +279,8 @@ class _Simulation:
             size_bytes = self.sizes[index]
             self.away.remove(index)
             self._allocate(size_bytes)
-            self.paged_bytes += size_bytes * (index not in self.link_of)
-            link = self.link_of.get(index, self.link)
-            start, seconds = max(self.now, self.reader_free_at), link.read_seconds(size_bytes)
-            self._log("read", index, start, seconds)
-            self.arrives_at[index] = self.reader_free_at = start + seconds
-            self._spend(link.compute_seconds(size_bytes))
+            self.paged_bytes += size_bytes * (index not in self.step.gaps)
+            self.arrives_at[index] = self._copy(index, is_write=False)
 
     def _require(self, index: int) -> None:
         if index in self.dropped:

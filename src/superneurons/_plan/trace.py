@@ -60,6 +60,8 @@ class Value(NamedTuple):
     is_state: bool = False
     """The next step can tell it again. It stays one value through all writes, and may be paged."""
     encodable: Encodable | None = None
+    has_file: bool = False
+    """It is state that came from a checkpoint, and so takes no space on disk until it is written."""
 
 
 class Event(Enum):

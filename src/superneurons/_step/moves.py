@@ -90,6 +90,8 @@ class Moves:
     def _evict(self, verb: Verb, value: int) -> None:
         if (entry := self._find(value)) is None:
             return
+        if entry.tier or value in self.planned.plan.tiers:
+            self._executor.assign_tier(entry, self.planned.plan.tiers.get(value, 0))
         if verb is Verb.WRITE and value in self.unencoded:
             self.unencoded[value] = True
         elif verb is not Verb.ENCODE:
@@ -116,6 +118,10 @@ class Moves:
         self._values = {page: value for page, value in found if page and page.is_state}
         for page in self._values:
             page.is_planned = True
+        if tiers := self.planned.plan.tiers:
+            for value in self.planned.names.keys() - tiers.keys():
+                if entry := self._find(value):
+                    self._executor.keep_on_device(entry)
 
     def begin_update(self) -> None:
         """Moves on to the ticks after backward, by when gradients have their names."""

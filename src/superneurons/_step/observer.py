@@ -24,6 +24,7 @@ from superneurons._memory.records import Call, Entry, Version
 from superneurons._memory.replay.repeatability import Repeatability
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
+from superneurons._step.loading import after_copy
 from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
 from superneurons._step.storage_copies import copying_by_kernel
@@ -104,6 +105,8 @@ class Observer:
         result = self._slice_or(
             self._run_variant if op.has_variants else self._observe_or_rescue, op, args, kwargs
         )
+        if op.is_copy and self.pager.is_enabled and not private.is_tracing():
+            after_copy(device, op, args, result)
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
                 self.pager.fix(tensor.untyped_storage(), self.runner.allocate)

@@ -24,7 +24,8 @@ def copying_by_kernel(original: private.Kernel) -> private.Kernel:
 
     @functools.wraps(original)
     def copy(target: UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(source, UntypedStorage) and pages.is_out(source) and source.nbytes() == target.nbytes():
+        page = pages.find(source) if isinstance(source, UntypedStorage) else None
+        if page and page.is_away and not page.is_unreachable and source.nbytes() == target.nbytes():
             # A checkpoint mustn't fail for want of room, and drivers are reported to go by the addresses.
             with contextlib.suppress(RuntimeError):
                 to, of = as_bytes(target), as_bytes(source)

@@ -8,6 +8,7 @@ from superneurons._base.tally import Origin, Place
 from superneurons._memory.records import Name
 from superneurons._plan.trace import Event, Host, Trace, TracedOp, Value
 from superneurons._step.recorder import Recording
+from superneurons._tiers import checkpoints
 
 
 class Traced(NamedTuple):
@@ -42,7 +43,10 @@ def make_trace(
             held_until = max(
                 values[index].held_until, min(first_op + len(part.rows), dies) if is_kept else -1
             )
-            values[index] = Value(size_bytes, held_until=held_until, kept_until=dies, is_state=True)
+            has_file = (storage := name.storage()) is not None and storage in checkpoints.origins
+            values[index] = Value(
+                size_bytes, held_until=held_until, kept_until=dies, is_state=True, has_file=has_file
+            )
         # A gradient is born in its step. State that an update makes is there before the next step.
         born = {versions[0] for versions in step.state().values()} if part is step else set()
         for op_name, reads, makes, cost, replayable, _ in part.rows:

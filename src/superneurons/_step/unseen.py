@@ -1,5 +1,6 @@
 """Prepares for code that reaches tensors without an op: by their addresses, or in a custom function."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import storage_impl
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
+from superneurons._base.places import is_in_optimizer
 from superneurons._base.storages import Exposure
 from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
@@ -66,8 +68,14 @@ class UnseenCode:
         # A copy that is still there is that of a page which is trusted to be only read.
         with private.no_torch_function():
             found = pages.known_pages([target]) if isinstance(target, Tensor) else []
+        if found and found[0].is_unreachable and self._expects_kernels():
+            raise self._runner.explain("a kernel that takes addresses", found[0].size_bytes)
         with self._pager.only_reading(found):
             return take(target)
+
+    def _expects_kernels(self) -> bool:
+        """Says whether an address is for a kernel. Between steps, most only serve to tell tensors apart."""
+        return bool(self._steps.follower or self._store.in_use.region) or is_in_optimizer(sys._getframe())
 
     @refusals.announcing
     def on_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:
@@ -118,8 +126,10 @@ class UnseenCode:
         # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
         if tensor is not None and pager.is_active:
             self._steps.on_use([page])
-        pager.use_unseen(page, self._runner.allocate if tensor is not None else None, is_write=is_write)
-        if exposure:
+        allocate = self._runner.allocate if tensor is not None else None
+        is_sure = page.is_unreachable and (not exposure or self._expects_kernels())
+        pager.use_unseen(page, allocate, is_write=is_write, is_sure=is_sure)
+        if exposure and not page.is_unreachable:
             pager.give_address(page, is_for_the_step=is_for_the_step)
         return is_for_the_step and not store.in_use.region
 

@@ -1,5 +1,6 @@
 """Defines the interface that every tier offers."""
 
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,6 +24,20 @@ class Transfer(Protocol):
 
     def cancel(self) -> None:
         """Allows the copy to be skipped, since nobody will use the result."""
+
+
+class _Finished:
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+    cancel = wait
+
+
+FINISHED: Transfer = _Finished()
+"""It stands for the writing of bytes that were there already."""
 
 
 class Spill(Protocol):
@@ -61,6 +76,14 @@ class Shortage:
 
 class Tier(ABC):
     limit_bytes: int
+
+    @property
+    def is_of_use(self) -> bool:
+        return self.limit_bytes > 0
+
+    @abstractmethod
+    def has_room(self, size_bytes: int) -> bool:
+        """Returns whether it is likely to take so much in one piece."""
 
     @property
     def shortage(self) -> Shortage | None:
@@ -110,3 +133,17 @@ class Speed:
     def bytes_per_second(self) -> float:
         guess_seconds = self._GUESS_WEIGHT_BYTES / self.guess_bytes_per_second
         return (self.moved_bytes + self._GUESS_WEIGHT_BYTES) / (self.seconds + guess_seconds)
+
+
+class SharedSpeed(Speed):
+    """Estimates the speed of copies that overlap, by counting each moment for only one of them."""
+
+    _timed_until = 0.0
+
+    def add_since(self, started: float, size_bytes: int, latency_seconds: float = 0.0) -> None:
+        started, self._timed_until = (
+            max(started, self._timed_until),
+            max(time.perf_counter(), self._timed_until),
+        )
+        seconds = self._timed_until - started
+        self.add(size_bytes, max(seconds - latency_seconds, seconds / 2))

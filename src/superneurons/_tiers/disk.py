@@ -1,4 +1,4 @@
-"""Copies activations and state to a spill file and back on background threads, with a checksum for each."""
+"""Copies a CPU's activations and state to a file and back on background threads, with a checksum for each."""
 
 import contextlib
 import mmap
@@ -17,14 +17,14 @@ from torch import UntypedStorage, get_num_threads
 from superneurons._base.errors import SpillError
 from superneurons._base.sizes import MIB
 from superneurons._plan.link import Link
-from superneurons._tiers.base import Speed, Tier, Transfer
+from superneurons._tiers.base import FINISHED, SharedSpeed, Speed, Tier, Transfer
 from superneurons._tiers.disk_queue import DiskQueue, DiskTransfer
 from superneurons._tiers.ranges import Piece, Ranges, Slab, aligned
-from superneurons._tiers.spill_file import SpillFile
+from superneurons._tiers.spill_file import DirectFile, SpillFile
 
 CHECKSUM_BLOCK_BYTES = MIB
 CPU_STAGING_BYTES = 2 * MIB
-_LATENCY_SECONDS = 200e-6
+LATENCY_SECONDS = 200e-6
 _DIRECT_CHUNK_BYTES = 16 * MIB
 _THREADED_COST = 4
 """Threaded kernels lose about this many times a copy's own time, as each waits for its slowest thread."""
@@ -52,16 +52,16 @@ class Window(Protocol):
 
 
 class DiskSpill:
-    """This is the `Spill` for a range of the spill file."""
+    """This is the `Spill` for a range of the spill file, or of a checkpoint."""
 
-    def __init__(self, tier: "DiskTier", file: SpillFile, piece: Piece, source: Window) -> None:
+    def __init__(self, tier: "DiskTier", file: DirectFile, piece: Piece, checksum: int | None = None) -> None:
         self._tier = tier
         self._piece = piece
         self.file = file
         self.offset, self.size_bytes = piece.address, piece.size_bytes
-        self.checksum: int | None = None
+        self.checksum = checksum
         """It is None until all the bytes have been written."""
-        self.written: Transfer = tier.writes.copy(self, source)
+        self.written = FINISHED
 
     def load(self, into: UntypedStorage) -> Transfer:
         if os.getpid() != self.file.process:
@@ -100,9 +100,8 @@ class _Direction(DiskQueue):
     def __init__(self, staging: _Staging, threads: int, *, is_write: bool) -> None:
         super().__init__("superneurons-write" if is_write else "superneurons-read", threads)
         self._is_write, self._staging = is_write, staging
-        self.speed = Speed(500e6)
+        self.speed = SharedSpeed(500e6)
         self.cpu_speed = Speed(5e9)
-        self._timed_until = 0.0
 
     def copy(self, spill: DiskSpill, window: Window) -> Transfer:
         work = partial(self._move, spill, window)
@@ -112,10 +111,7 @@ class _Direction(DiskQueue):
         started, cpu_started = time.perf_counter(), time.thread_time()
         with self._staging.lend(spill, window) as staging:
             (_write if self._is_write else _read)(spill, window, staging)
-        # Copies overlap, and each moment is counted for only one of them.
-        started, self._timed_until = max(started, self._timed_until), time.perf_counter()
-        seconds = self._timed_until - started
-        self.speed.add(spill.size_bytes, max(seconds - _LATENCY_SECONDS, seconds / 2))
+        self.speed.add_since(started, spill.size_bytes, LATENCY_SECONDS)
         self.cpu_speed.add(spill.size_bytes, time.thread_time() - cpu_started)
 
 
@@ -160,48 +156,52 @@ def _read(spill: DiskSpill, window: Window, staging: memoryview) -> None:
         if is_staged:
             window.write(offset, data)
     if checksum % 2**64 != spill.checksum:
-        raise SpillError(
-            f"The spill file in {str(file.folder)!r} is damaged: its checksum doesn't match. "
-            "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
-        )
+        raise file.explain_damage()
 
 
-class DiskTier(Tier):
-    def __init__(
-        self,
-        folder: Path,
-        limit_bytes: int,
-        open_window: Callable[[UntypedStorage], Window],
-        *,
-        is_for_cpu: bool,
-    ) -> None:
+class FileTier(Tier):
+    """This is the base of tiers that keep their spills in one file."""
+
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder = folder
         self.limit_bytes = limit_bytes
-        self.open_window = open_window
-        self._is_for_cpu = is_for_cpu
         self._ranges = Ranges()
         self._ranges.add(Slab(0, limit_bytes))
         self._file: SpillFile | None = None
-        # One thread waits for the disk while the other stages.
-        staging_bytes, writers = (CPU_STAGING_BYTES, 2) if is_for_cpu else (16 * MIB, 1)
-        staging = _Staging(staging_bytes)
-        self.writes = _Direction(staging, writers, is_write=True)
-        self.reads = _Direction(staging, 1, is_write=False)
 
     def describe(self) -> str:
         return f"disk ({str(self._folder)!r})"
+
+    def has_room(self, size_bytes: int) -> bool:
+        return self._ranges.largest_gap_bytes() >= size_bytes
+
+    def file(self) -> SpillFile:
+        self._file = self._file or SpillFile(self._folder)
+        return self._file
+
+    def close(self) -> None:
+        if self._ranges.is_unused():
+            self._file = None
+
+
+class DiskTier(FileTier):
+    def __init__(
+        self, folder: Path, limit_bytes: int, open_window: Callable[[UntypedStorage], Window]
+    ) -> None:
+        super().__init__(folder, limit_bytes)
+        self.open_window = open_window
+        staging = _Staging(CPU_STAGING_BYTES)
+        # One thread waits for the disk while the other stages.
+        self.writes = _Direction(staging, 2, is_write=True)
+        self.reads = _Direction(staging, 1, is_write=False)
 
     def link(self) -> Link:
         cpu_seconds_per_byte = fmean(
             1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)
         )
         cpu_seconds_per_byte *= _THREADED_COST if get_num_threads() > 1 else 1
-        return Link(
-            self.writes.speed.bytes_per_second,
-            self.reads.speed.bytes_per_second,
-            _LATENCY_SECONDS,
-            cpu_seconds_per_byte if self._is_for_cpu else 0.0,
-        )
+        speeds = self.writes.speed.bytes_per_second, self.reads.speed.bytes_per_second
+        return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte)
 
     def open(self) -> None:
         self.writes.start()
@@ -210,14 +210,20 @@ class DiskTier(Tier):
     def close(self) -> None:
         self.writes.stop()
         self.reads.stop()
-        if self._ranges.is_unused():
-            self._file = None
+        super().close()
 
     def store(self, storage: UntypedStorage) -> DiskSpill | None:
         return self.store_from(self.open_window(storage), storage.nbytes())
 
     def store_from(self, source: Window, size_bytes: int) -> DiskSpill | None:
         """Starts a copy of the bytes behind a window, or returns None if the tier is full."""
-        self._file = self._file or SpillFile(self._folder)
-        piece = self._ranges.take(size_bytes)
-        return DiskSpill(self, self._file, piece, source) if piece else None
+        file = self.file()
+        if not (piece := self._ranges.take(size_bytes)):
+            return None
+        spill = DiskSpill(self, file, piece)
+        spill.written = self.writes.copy(spill, source)
+        return spill
+
+    def spill_in(self, file: DirectFile, offset: int, size_bytes: int, checksum: int) -> DiskSpill:
+        """Returns the spill for bytes that another file has already."""
+        return DiskSpill(self, file, Piece(Slab(offset, size_bytes), offset, size_bytes), checksum)

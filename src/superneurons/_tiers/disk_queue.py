@@ -31,14 +31,23 @@ class DiskTransfer:
         # A forked child has none of the threads, so what was under way at the fork never finishes there.
         return self._work is None or os.getpid() != self._process
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def join(self) -> None:
+        """Waits for it to end, in whatever way."""
+        if self.is_done():
+            return
+        if self._is_run_by_waiter and not self.is_taken:
+            # If a signal's handler raises, the transfer is still queued and a thread starts it over.
+            self.run(SpillError)
+        else:
+            with self._unfinished:
+                pass
+
     def wait(self) -> None:
-        if not self.is_done():
-            if self._is_run_by_waiter and not self.is_taken:
-                # If a signal's handler raises, the transfer is still queued and a thread starts it over.
-                self.run(SpillError)
-            else:
-                with self._unfinished:
-                    pass
+        self.join()
         if self._error:
             raise spill_error(*self._error)
 
@@ -81,10 +90,14 @@ class DiskQueue:
 
     def stop(self) -> None:
         """Finishes the queued transfers. Later ones run on the caller's thread."""
+        for thread in self.dismiss():
+            thread.join()
+
+    def dismiss(self) -> list[threading.Thread]:
+        """Has the threads end after what is queued, and returns them. A finalizer may call this."""
         threads, self._threads = self._threads, []
         self._queued.put(None)
-        for thread in threads:
-            thread.join()
+        return threads
 
     def submit(self, transfer: DiskTransfer) -> DiskTransfer:
         if self._threads:

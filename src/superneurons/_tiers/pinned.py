@@ -92,6 +92,12 @@ class SlabTier(Tier):
         is_at_limit = min(sizes) > self._left_bytes() or not self._refused_bytes
         return Shortage(self.place, self.held_bytes, sum(sizes), self.limit_name if is_at_limit else None)
 
+    def has_room(self, size_bytes: int) -> bool:
+        return (
+            max(self._ranges.largest_gap_bytes(), 0 if self._refused_bytes else self._left_bytes())
+            >= size_bytes
+        )
+
     def link(self) -> Link:
         return self.copier.link()
 

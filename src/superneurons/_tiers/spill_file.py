@@ -1,12 +1,14 @@
-"""Reads and writes an unnamed file that bypasses the page cache, and chooses a folder for it."""
+"""Reads and writes files past the page cache, and makes an unnamed one in a folder that it chooses."""
 
 import contextlib
 import errno
+import io
 import os
 import sys
 import tempfile
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
@@ -51,48 +53,44 @@ def default_folder() -> Path | None:
     return None
 
 
-class SpillFile:
-    """This file has no name, so only its owner can open it, and it vanishes however the process ends.
+class DirectFile(ABC):
+    """Offsets, lengths and buffers must be aligned to pages. Every failure is raised as a `SpillError`."""
 
-    Offsets, lengths and buffers must be aligned to pages. Every failure is raised as a `SpillError`.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.process = os.getpid()
-        try:
-            file = tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-")  # noqa: SIM115
-        except OSError as error:
-            raise self.explain("create a spill file", error) from None
+    def _adopt(self, file: io.FileIO) -> None:
         self.close = weakref.finalize(self, file.close)
         self._file = file
         self.descriptor = file.fileno()
+        self.process = os.getpid()
         self._position_lock = threading.Lock()
         self._is_direct = _bypass_page_cache(self.descriptor)
 
+    @abstractmethod
+    def explain(self, attempt: str, cause: OSError) -> SpillError: ...
+
+    @abstractmethod
+    def explain_damage(self) -> SpillError:
+        """Returns the error for bytes whose checksum doesn't match."""
+
     def write(self, data: memoryview, offset: int) -> None:
-        self._move_all(
-            self._write_some, data, offset, "write to the spill file", "the disk accepted no bytes"
-        )
+        self._move_all(self._write_some, data, len(data), offset, "write to", "the disk accepted no bytes")
 
-    def read(self, into: memoryview, offset: int) -> None:
+    def read(self, into: memoryview, offset: int, least_bytes: int | None = None) -> None:
+        """Fills a buffer. The file may end within it, after `least_bytes`."""
         too_short = "the file is shorter than what was written"
-        self._move_all(self._read_some, into, offset, "read the spill file", too_short)
-
-    def explain(self, attempt: str, cause: OSError) -> SpillError:
-        return explain_failure(f"Couldn't {attempt} in {str(self.folder)!r}", cause)
+        self._move_all(self._read_some, into, least_bytes or len(into), offset, "read", too_short)
 
     def _move_all(
         self,
         move: Callable[[memoryview, int], int],
         data: memoryview,
+        least_bytes: int,
         offset: int,
         attempt: str,
         if_stuck: str,
     ) -> None:
         done = 0
         try:
-            while done < len(data):
+            while done < least_bytes:
                 if not (count := move(data[done:], offset + done)):
                     raise OSError(errno.EIO, if_stuck)
                 done += count
@@ -116,6 +114,26 @@ class SpillFile:
         with self._position_lock:
             self._file.seek(offset)
             return self._file.readinto(into) or 0
+
+
+class SpillFile(DirectFile):
+    """This file has no name, so only its owner can open it, and it vanishes however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self._adopt(tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-"))  # noqa: SIM115
+        except OSError as error:
+            raise explain_failure(f"Couldn't create a spill file in {str(folder)!r}", error) from None
+
+    def explain(self, attempt: str, cause: OSError) -> SpillError:
+        return explain_failure(f"Couldn't {attempt} the spill file in {str(self.folder)!r}", cause)
+
+    def explain_damage(self) -> SpillError:
+        return SpillError(
+            f"The spill file in {str(self.folder)!r} is damaged: its checksum doesn't match. "
+            "Clear the gradients and run the step again. If it recurs, set spill_dir to another disk."
+        )
 
 
 def _bypass_page_cache(descriptor: int) -> bool:

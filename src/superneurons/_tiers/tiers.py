@@ -25,7 +25,7 @@ class Tiers:
     def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
         self.takes_activations = takes_activations
         """It is False if the tiers are there for paging alone."""
-        self.members = [tier for tier in tiers if tier.limit_bytes]
+        self.members = [tier for tier in tiers if tier.is_of_use]
         self.failure: tuple[int | None, str] | None = None
         """It says why a write failed. No more are tried until `recover`."""
         self.past_failures: dict[int | None, str] = {}
@@ -51,12 +51,20 @@ class Tiers:
             link = replace(tier.link(), capacity_bytes=tier.limit_bytes, overflow=link)
         return link
 
-    def store(self, storage: UntypedStorage, if_unwritten: Callable[[], object]) -> Spill | None:
+    def next_link(self, size_bytes: int) -> Link | None:
+        """Returns the link to the first tier that has room for so much."""
+        tier = next((tier for tier in self.members if tier.has_room(size_bytes)), None)
+        return tier.link() if tier else self.link()
+
+    def store(
+        self, storage: UntypedStorage, if_unwritten: Callable[[], object], first: int = 0
+    ) -> Spill | None:
+        """Starts a copy on the first tier with room, going round from the one of this number."""
         if not self.is_usable or not self.takes_activations:
             return None
         self.reap()
         try:
-            for tier in self.members:
+            for tier in (*self.members[first:], *self.members[:first]):
                 if spill := tier.store(storage):
                     self.used.add(tier)
                     self._in_flight.append(_Pending(spill.written, if_unwritten))

@@ -65,7 +65,7 @@ class CpuDevice(Device):
     def make_tiers(self, settings: SpillSettings) -> list[Tier]:
         if settings.folder is None:
             return []
-        return [DiskTier(settings.folder, settings.disk_bytes(settings.folder), _HostWindow, is_for_cpu=True)]
+        return [DiskTier(settings.folder, settings.disk_bytes(settings.folder), _HostWindow)]
 
     @contextmanager
     def _limiting(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Pages CPU storages by mapping the spill file over their own addresses."""
+"""Pages CPU storages by mapping the spill file, or their own checkpoint, over their addresses."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import mmap
 import os
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
@@ -16,17 +15,17 @@ from torch import UntypedStorage
 
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.bundle_copies import BundleCopy
-from superneurons._backends.cpu.file_mappings import FileMappings
 from superneurons._backends.cpu.ranges import Range, is_block, is_pytorchs, tokens
 from superneurons._backends.movers import Copy, Mover, UnwatchedCopy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
-from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier
+from superneurons._base.file_mappings import FileMappings, is_mostly_resident
+from superneurons._base.storages import bytes_at
+from superneurons._tiers import checkpoints
+from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier, checksum_of
 from superneurons._tiers.failures import explain_failure
 from superneurons._tiers.ranges import ALIGNMENT, aligned
-from superneurons._tiers.spill_file import SpillFile
-
-_PRESENT_BIT = 63
+from superneurons._tiers.spill_file import DirectFile
 
 
 @cache
@@ -62,9 +61,9 @@ class _Overlays:
 
     def __init__(self) -> None:
         self._by_owner: dict[int, _Overlay] = {}
-        self._files: WeakKeyDictionary[SpillFile, tuple[bytes, bytes]] = WeakKeyDictionary()
+        self._files: WeakKeyDictionary[DirectFile, tuple[bytes, bytes]] = WeakKeyDictionary()
 
-    def add(self, pages: Range, token: int, file: SpillFile, offset: int) -> None:
+    def add(self, pages: Range, token: int, file: DirectFile, offset: int) -> None:
         # One that can't be told from other mappings is never forgotten, which is safe.
         with contextlib.suppress(OSError):
             if file not in self._files and (mapping := FileMappings().at(pages.start)):
@@ -100,9 +99,15 @@ class _FileCopy(UnwatchedCopy):
     def size_bytes(self) -> int:
         return self.pages.size_bytes
 
+    @property
+    def written_bytes(self) -> int:
+        return 0 if isinstance(self.spill.file, checkpoints.Checkpoint) else self.size_bytes
+
     def page_out(self, storage: UntypedStorage) -> bool:
         pages, spill = self.pages, self.spill
         if spill.checksum is None or not pages.is_of(storage):
+            return False
+        if isinstance(spill.file, checkpoints.Checkpoint) and not spill.file.is_unchanged():
             return False
         is_mapped = _pool.map_file(
             *(pages.owner, self.token, pages.start, pages.size_bytes, pages.is_borrowed),
@@ -141,12 +146,12 @@ class _FileCopy(UnwatchedCopy):
         size_bytes = min(aligned(pages.owner + stop) - pages.start, pages.size_bytes) - first
         if size_bytes <= 0 or spill.checksum is None:
             return
-        file = spill.file.descriptor if is_written else -1
+        file = spill.file.descriptor if is_written and self.written_bytes else -1
         error, spill.checksum = _pool.release_pages(
             pages.owner, self.token, first, size_bytes, file, spill.offset, spill.checksum
         )
         if error:
-            raise spill.file.explain("write to the spill file", OSError(error, os.strerror(error)))
+            raise spill.file.explain("write to", OSError(error, os.strerror(error)))
 
 
 class _UnownedWindow:
@@ -184,21 +189,31 @@ class FileMover(Mover):
         )
 
     def is_resident(self, storage: UntypedStorage) -> bool:
-        first, count = private.address_of(storage) // ALIGNMENT, storage.nbytes() // ALIGNMENT
         try:
-            with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
-                data = os.pread(pagemap.fileno(), 8 * count, 8 * first)
+            return is_mostly_resident(private.address_of(storage), storage.nbytes())
         except OSError as error:
             raise explain_failure("Couldn't read /proc/self/pagemap for paging", error) from None
-        entries = memoryview(data).cast("Q")[:: count // 64 + 1]
-        return 2 * sum(entry >> _PRESENT_BIT for entry in entries) >= len(entries)
 
-    def start_copy(self, storage: UntypedStorage) -> Copy | None:
+    def start_copy(self, storage: UntypedStorage, first: int = 0) -> Copy | None:
         if isinstance(storage, StateBundle):
             return BundleCopy.start(self._tier, list(filter(self.can_page, storage.members())))
         pages = Range.of(storage)
-        spill = self._tier.store_from(_UnownedWindow(pages.start), pages.size_bytes)
+        spill = self._in_checkpoint(storage, pages) if pages.is_borrowed else None
+        spill = spill or self._tier.store_from(_UnownedWindow(pages.start), pages.size_bytes)
         return _FileCopy(spill, pages, next(tokens)) if spill else None
+
+    def _in_checkpoint(self, storage: UntypedStorage, pages: Range) -> DiskSpill | None:
+        """Returns the range of the file that a storage was mapped from, if it still has those bytes."""
+        origin = checkpoints.origins.pop(storage, None)
+        found = origin[:2] if origin else checkpoints.find_range(pages.start, pages.size_bytes)
+        if not found or not found[0].open():
+            return None
+        checksum = checksum_of(bytes_at(pages.start, pages.size_bytes), 0) % 2**64
+        if origin and origin.checksums != [checksum]:
+            return None
+        origin = checkpoints.origins[storage] = checkpoints.FileRange(*found, [checksum])
+        origin.file.is_mapped = True
+        return self._tier.spill_in(origin.file, origin.offset, pages.size_bytes, checksum)
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
         """Allocates untouched memory and pages it out.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 from torch.cuda import Event, Stream
 
 from superneurons._backends.cuda.driver import Driver
@@ -34,7 +34,7 @@ _SECONDS_PER_TIMED_WAIT = 200e-6
 """Each stall of this length earns one more timed wait. It is some ten times what that takes the host."""
 _CPU = torch.device("cpu")
 
-StartCopy = Callable[[int, int, int], None]
+StartCopy = Callable[[int, int, int], object]
 """Takes the target's address, the source's, and the size."""
 
 
@@ -102,9 +102,11 @@ class _Route:
         self.is_outward = is_outward
         self.copies = 0
         self.spare_events: list[Event] = []
-        self.start: StartCopy = (
-            driver.copier_on(self.stream) if driver else partial(_copy_as_tensors, self.stream, is_outward)
-        )
+        self.start = copier_on(self.stream, driver, is_outward=is_outward)
+
+
+def copier_on(stream: Stream, driver: Driver | None, *, is_outward: bool) -> StartCopy:
+    return driver.copier_on(stream) if driver else partial(_copy_as_tensors, stream, is_outward)
 
 
 def _copy_as_tensors(stream: Stream, is_outward: bool, target: int, source: int, size_bytes: int) -> None:
@@ -227,32 +229,3 @@ class StreamCopier:
         if start and not holdups.any_since(ended):
             self._stopwatch.add(start, end, partial(route.speed.add, storage.nbytes()))
         return _StreamTransfer(route, end, users, (storage, pieces), is_timed)
-
-
-class DeviceWindow:
-    """Lets a disk thread move a device storage piece by piece, waiting for each piece itself."""
-
-    direct = memoryview(b"")
-
-    def __init__(self, compute: ComputeStreams, stream: Stream, storage: UntypedStorage) -> None:
-        self._stream = stream
-        self._storage = storage
-        self._ready = compute.mark(storage)
-
-    def read(self, offset: int, into: memoryview) -> None:
-        with unobserved():
-            self._copy(torch.frombuffer(into, dtype=torch.uint8), self._piece(offset, len(into)))
-
-    def write(self, offset: int, data: memoryview) -> None:
-        with unobserved():
-            self._copy(self._piece(offset, len(data)), torch.frombuffer(data, dtype=torch.uint8))
-
-    def _piece(self, offset: int, size_bytes: int) -> Tensor:
-        return as_bytes(self._storage)[offset : offset + size_bytes]
-
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        while self._ready:
-            self._stream.wait_event(self._ready.pop())
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        record(self._stream).synchronize()

@@ -114,7 +114,7 @@ class CudaDevice(Device):
         return cuda_tiers.make_tiers(settings, self.streams)
 
     def make_mover(self, tiers: list[Tier]) -> Mover | str:
-        return cuda_tiers.make_mover(tiers)
+        return cuda_tiers.make_mover(tiers, self.streams)
 
     # The limit
 

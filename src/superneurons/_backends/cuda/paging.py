@@ -1,6 +1,6 @@
 """Pages GPU storages by pointing them at their copy in pinned memory or on a peer, which kernels can use.
 
-A GPU can't reach a disk that way, so what doesn't fit in those stays on the device.
+What doesn't fit in those goes to disk.
 """
 
 import weakref
@@ -10,13 +10,16 @@ from typing import ClassVar
 from torch import UntypedStorage
 
 from superneurons._backends import storage_impl
+from superneurons._backends.cuda.disk import RingTier
+from superneurons._backends.cuda.disk_paging import DiskCopy
 from superneurons._backends.cuda.streams import ComputeStreams
-from superneurons._backends.movers import Copy, Mover
+from superneurons._backends.movers import AddressableCopy, Copy, Mover
 from superneurons._base import torch_private as private
-from superneurons._tiers.base import Transfer
-from superneurons._tiers.pinned import PinnedTier, SlabSpill, SlabTier
+from superneurons._tiers import checkpoints
+from superneurons._tiers.base import Tier, Transfer
+from superneurons._tiers.pinned import Allocate, PinnedTier, SlabSpill, SlabTier
 
-_standing_in: "dict[weakref.ref[UntypedStorage], _AddressableCopy]" = {}
+_standing_in: "dict[weakref.ref[UntypedStorage], _SlabCopy]" = {}
 """It owns the memory that each paged storage points at, whatever becomes of the run."""
 
 
@@ -25,27 +28,40 @@ def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
         copy.note_pending_uses()
 
 
-class _AddressableCopy:
+class _SlabCopy(AddressableCopy):
     """This copy is its own spill, since loading it has to wait for the storage that points at it.
 
     Whenever the bytes are in two places, the storage is watched. So no write is lost, whoever makes it.
     """
 
-    __slots__ = ("_address", "_compute", "_is_watching", "_spill", "_storage", "size_bytes", "written")
+    __slots__ = (
+        "_address",
+        "_compute",
+        "_is_watching",
+        "_spill",
+        "_storage",
+        "size_bytes",
+        "tier",
+        "written",
+        "written_bytes",
+    )
     takes_memory_when_used: ClassVar[bool] = False
 
-    def __init__(self, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams) -> None:
+    def __init__(
+        self, tier: Tier, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams
+    ) -> None:
         (piece,) = spill.pieces
         self._spill = spill
         self._address = piece.address
         self._compute = compute
         self._storage = weakref.ref(storage)
         self.size_bytes = piece.size_bytes
-        self.written = spill.written
+        self.tier, self.written = tier, spill.written
+        self.written_bytes = 0 if storage in checkpoints.origins else piece.size_bytes
         self._is_watching = False
 
     @property
-    def spill(self) -> "_AddressableCopy":
+    def spill(self) -> "_SlabCopy":
         return self
 
     def watch(self, storage: UntypedStorage) -> None:
@@ -119,30 +135,40 @@ class _AddressableCopy:
 class PointerMover(Mover):
     keeps_addresses = False
 
-    def __init__(self, tiers: Sequence[SlabTier], compute: ComputeStreams) -> None:
-        self._tiers = tiers
-        self._compute = compute
-        self._last_resort = next((tier for tier in tiers if isinstance(tier, PinnedTier)), tiers[-1])
+    def __init__(self, tiers: Sequence[Tier], compute: ComputeStreams, pin: Allocate) -> None:
+        self._tiers, self._compute, self._pin = tiers, compute, pin
+        self._host = next((tier for tier in tiers if isinstance(tier, PinnedTier)), None)
 
     def can_page(self, storage: UntypedStorage) -> bool:
         return storage_impl.owns_alone(storage)
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
+        device = self._compute.device
         for tier in self._tiers:
-            if piece := tier.take_addressable(size_bytes):
-                storage = private.storage_at(piece.address, size_bytes, self._compute.device)
+            if isinstance(tier, RingTier):
+                return DiskCopy.blank(tier, self._pin, size_bytes, device)
+            if isinstance(tier, SlabTier) and (piece := tier.take_addressable(size_bytes)):
+                storage = private.storage_at(piece.address, size_bytes, device)
                 spill = SlabSpill(tier.copier, (piece,), storage, is_blank=True)
                 spill.written.wait()
-                return storage, _AddressableCopy(spill, storage, self._compute)
+                return storage, _SlabCopy(tier, spill, storage, self._compute)
         return None
 
-    def start_copy(self, storage: UntypedStorage) -> Copy | None:
-        for tier in self._tiers:
-            if spill := tier.store_addressable(storage):
-                break
-        else:
-            if not (spill := self._last_resort.store_as_last_resort(storage)):
-                return None
-        self._last_resort.note_stored(storage)
-        (copy := _AddressableCopy(spill, storage, self._compute)).watch(storage)
+    def start_copy(self, storage: UntypedStorage, first: int = 0) -> Copy | None:
+        tiers, host = (*self._tiers[first:], *self._tiers[:first]), self._host
+        copy = next(filter(None, (self._copy_to(tier, storage) for tier in tiers)), None)
+        if host and (copy := copy or self._watching(host, host.store_as_last_resort(storage), storage)):
+            host.note_stored(storage)
+        return copy
+
+    def _copy_to(self, tier: Tier, storage: UntypedStorage) -> Copy | None:
+        if isinstance(tier, RingTier):
+            return DiskCopy.start(tier, self._pin, storage)
+        assert isinstance(tier, SlabTier)
+        return self._watching(tier, tier.store_addressable(storage), storage)
+
+    def _watching(self, tier: Tier, spill: SlabSpill | None, storage: UntypedStorage) -> Copy | None:
+        if spill is None:
+            return None
+        (copy := _SlabCopy(tier, spill, storage, self._compute)).watch(storage)
         return copy

@@ -115,7 +115,7 @@ class ComputeStreams(Streams):
         if not self.has_side_streams and private.current_cuda_stream_id(self.device.index) == self._main_id:
             return
         self.has_side_streams = True
-        if len(users := self.users(storage)) == 1:
+        if len(users := self.users(storage)) == 1 or not storage_impl.is_valid(storage):
             return
         current = self.current()
         self._note_use([storage])

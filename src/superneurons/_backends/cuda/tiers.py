@@ -1,59 +1,53 @@
 """Builds the tiers that a GPU evicts to, and the mover that pages to them."""
 
-from functools import cache, partial
-
-from torch import UntypedStorage
+from functools import partial
+from pathlib import Path
 
 from superneurons._backends import host_memory, storage_impl
 from superneurons._backends.cuda import allocator, slabs
-from superneurons._backends.cuda.copies import DeviceWindow, StreamCopier, new_copy_stream
+from superneurons._backends.cuda.copies import StreamCopier
+from superneurons._backends.cuda.disk import RingTier
 from superneurons._backends.cuda.driver import Driver, driver_for, why_unaddressable
 from superneurons._backends.cuda.paging import PointerMover
 from superneurons._backends.cuda.peers import with_peer
+from superneurons._backends.cuda.ring import Ring, RingShape
 from superneurons._backends.cuda.streams import ComputeStreams
 from superneurons._backends.movers import Mover
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._tiers.base import Tier
-from superneurons._tiers.disk import DiskTier
-from superneurons._tiers.pinned import PinnedTier, SlabTier
+from superneurons._tiers.pinned import Allocate, PinnedTier
 
 
 def make_tiers(settings: SpillSettings, compute: ComputeStreams) -> list[Tier]:
-    tiers: list[Tier] = [_host_tier(settings, compute)]
-    if settings.peer and settings.peer.limit_bytes:
-        tiers = with_peer(tiers[0], settings.peer, compute)
-    if settings.folder is not None:
-        stream_on = cache(new_copy_stream)  # The budget may yet move to another GPU.
-
-        def window(storage: UntypedStorage) -> DeviceWindow:
-            return DeviceWindow(compute, stream_on(compute.device), storage)
-
-        tiers.append(
-            DiskTier(settings.folder, settings.disk_bytes(settings.folder), window, is_for_cpu=False)
-        )
-    return tiers
-
-
-def _host_tier(settings: SpillSettings, compute: ComputeStreams) -> PinnedTier:
-    limit_bytes = settings.host_limit_bytes
-    if limit_bytes is None:
-        limit_bytes = host_memory.available_bytes() // 2 // host_memory.local_ranks()
+    host_bytes, folder = settings.host_limit_bytes, settings.folder
+    if host_bytes is None:
+        host_bytes = host_memory.available_bytes() // 2 // host_memory.local_ranks()
+    driver, shape = _driver(compute), RingShape.within(host_bytes)
+    # The disk's ring comes out of the limit, unless that is so small as to mean "next to nothing".
+    ring_bytes = shape.size_bytes if host_bytes > 4 * shape.size_bytes else 0
     ordinary = partial(slabs.ordinary, compute)
-    if isinstance(driver := driver_for(compute.device), Driver):
-        pinned = partial(slabs.pinned, driver, compute)
-        return PinnedTier(StreamCopier(compute, driver), pinned, ordinary, limit_bytes)
-    return PinnedTier(StreamCopier(compute, None), partial(slabs.registered, compute), ordinary, limit_bytes)
+    host = PinnedTier(StreamCopier(compute, driver), _pinning(compute), ordinary, host_bytes - ring_bytes)
+    tiers = with_peer(host, settings.peer, compute) if settings.peer and settings.peer.limit_bytes else [host]
+    disk_bytes, ring = settings.disk_bytes(folder) if folder else 0, Ring(compute, driver, shape)
+    return [*tiers, RingTier(folder or Path(), disk_bytes, ring, is_for_checkpoints=host_bytes > 0)]
 
 
-def make_mover(tiers: list[Tier]) -> Mover | str:
-    if not (addressable := [tier for tier in tiers if isinstance(tier, SlabTier)]):
-        return "it needs a host_limit above zero"
-    copier = addressable[0].copier
-    assert isinstance(copier, StreamCopier)
-    if why_not := why_unaddressable(copier.compute.device, is_on_windows=allocator.is_on_windows()):
+def _driver(compute: ComputeStreams) -> Driver | None:
+    return driver if isinstance(driver := driver_for(compute.device), Driver) else None
+
+
+def _pinning(compute: ComputeStreams) -> Allocate:
+    driver = _driver(compute)
+    return partial(slabs.pinned, driver, compute) if driver else partial(slabs.registered, compute)
+
+
+def make_mover(tiers: list[Tier], compute: ComputeStreams) -> Mover | str:
+    if not tiers:
+        return "it needs a host_limit or a disk_limit above zero"
+    if why_not := why_unaddressable(compute.device, is_on_windows=allocator.is_on_windows()):
         return why_not
     if not allocator.is_native():
         return "it needs PyTorch's own caching allocator"
     if not storage_impl.can_invalidate():
         return "this build of torch lays out its storages in an unknown way"
-    return PointerMover(addressable, copier.compute)
+    return PointerMover(tiers, compute, _pinning(compute))

@@ -19,7 +19,7 @@ struct Observer {
   Object steps = python["steps"_], runner = python["runner"_], pager = python["pager"_];
   Store store{python["store"_]};
   c10::SmallVector<Object, 4> marks = python["marks"_].items();
-  bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]};
+  bool may_recompute{python["may_recompute"_]}, is_exact{runner["is_exact"_]}, may_page{pager["is_enabled"_]};
   Slot recording{steps, "recording"_}, is_paging{pager, "is_active"_}, is_slicing{runner, "is_slicing"_};
   Slot records_calls{store.python, "records_calls"_}, tier_failure{runner["tiers"_], "failure"_};
   std::optional<Slot> overflows =
@@ -31,6 +31,12 @@ struct Observer {
   bool may_replay(const Op& op) const {
     return op.is_replayable && may_recompute && records_calls.is_set() && c10::GradMode::is_enabled() &&
            !c10::impl::TorchDispatchModeTLS::stack_len();
+  }
+
+  // Says whether a copy may be loading a weight from a mapped checkpoint, which paging has to hear of.
+  bool may_load(const Op& op, const at::Tensor& source) const {
+    return op.is_copy && may_page && source.is_cpu() && source.has_storage() && !source.storage().resizable() &&
+           (store.where.is_cuda() || !c10::GradMode::is_enabled() || !source.requires_grad());
   }
 
   // Says whether there is nothing to do for an op but run it, as for most of backward. It needs no GIL.
@@ -162,6 +168,7 @@ class Observation {
 
   bool needs_observer() {
     if (op_.is_collective || has_marked_operand()) return true;
+    if (!operands_.empty() && observer_->may_load(op_, operands_.back())) return true;
     if (recording_ && observer_->is_paging.is_set()) return true;
     if (observer_->is_slicing.is_set() && (op_.is_listwise || might_be_sliced())) return true;
     may_replay_ = !is_folded_ && observer_->may_replay(op_);
@@ -355,7 +362,7 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   // The kernel takes its arguments off the stack, and a refused op needs them again.
   c10::SmallVector<c10::IValue, 8> arguments(stack->begin() + stack_bottom, stack->end());
   std::exception_ptr failure;
-  bool is_passed = observer->can_pass(*op);
+  bool is_passed = observer->can_pass(*op) && !(op->is_copy && observer->may_load(*op, arguments[op->is_in_place].toTensor()));
   if (is_passed) {
     observer->store.clock++;
     failure = (Running(arguments), attempt(kernel));

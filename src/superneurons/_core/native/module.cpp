@@ -4,6 +4,7 @@
 
 #include "hooks.h"
 #include "unboxed.h"
+#include "visits.h"
 
 namespace superneurons {
 
@@ -53,6 +54,8 @@ PYBIND11_MODULE(superneurons_core, module) {
   module.attr("NAME") = "native";
 
   define<2>(module, "listen", [](Object observer, Object hook) { return listen(observer, hook), Py_None; });
+  define<1>(module, "see_unwatched_ops", [](Object is_on) { return Visit::set_listening(!!is_on), Py_None; });
+  define<1>(module, "reaching_new_threads", [](Object start) { return start; });
   define<2>(module, "before_unseen_write", [](Object steps, Object storage) {
     if (Object capsule = Folding::capsule_of(steps); !capsule.is_none())
       Folding::in(capsule)->before_write(storage_of(storage));

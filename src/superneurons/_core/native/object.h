@@ -219,6 +219,7 @@ struct Package {
   Object layout = import("superneurons._base.storages")["Layout"_];
   Object exposure = import("superneurons._base.storages")["Exposure"_];
   Object pages = import("superneurons._memory.paging.pages")["by_identity"_];
+  Object visits = import("superneurons._memory.paging.visits");
   Object hollow = import("superneurons._backends.hollow")["identities"_];
   Object parameter = import("torch.nn")["Parameter"_], tensor = import("torch")["Tensor"_];
   c10::SmallVector<Object, 4> workspace_sizes = torch_private["BLAS_WORKSPACE_SIZES"_].items();

@@ -40,7 +40,7 @@ struct Op {
   bool is_random{python["is_random"_]}, is_attention{python["is_attention"_]},
       is_product{python["is_product"_]};
   bool is_convolution{python["is_convolution"_]}, is_listwise{python["is_listwise"_]};
-  bool is_collective{python["is_collective"_]}, is_aten{python["is_aten"_]};
+  bool is_collective{python["is_collective"_]}, is_aten{python["is_aten"_]}, is_copy{python["is_copy"_]};
   std::vector<size_t> written = positions_of("written"_), statistics = positions_of("statistics"_);
   std::optional<int> training = position_of("training"), generator = position_of("generator");
   std::optional<int> dropout = position_of("dropout_p");

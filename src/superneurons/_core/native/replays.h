@@ -42,7 +42,9 @@ inline std::optional<double> find_sources(const Object& target, std::vector<Obje
 }
 
 inline int64_t drop(const Store& store, const Object& entry) {
-  if (entry["locks"_] || !entry["spill"_].is_none() || entry["codec"_] || !store.is_idle(entry)) return 0;
+  bool is_away = entry["location"_].is(package->on_tier);
+  if (entry["locks"_] || entry["codec"_]) return 0;
+  if (!is_away && !(store.is_idle(entry) && entry["spill"_].is_none())) return 0;
   std::vector<Object> versions;
   std::optional<double> seconds = find_sources(entry["version"_], versions);
   if (!seconds) return 0;
@@ -59,8 +61,9 @@ inline int64_t drop(const Store& store, const Object& entry) {
     dependents.append(weak(entry));
     source.set("dependents"_, dependents);
   }
-  store.share(entry["storage"_]);
-  entry.set("sample"_, sample(storage_of(entry["storage"_])));
+  if (!is_away) store.share(entry["storage"_]);
+  entry.set("sample"_, is_away ? Object(py::bytes()) : sample(storage_of(entry["storage"_])));
+  entry.set("spill"_, {});
   entry.set("replay_seconds"_, *seconds);
   entry.set("sources"_, sources);
   entry.set("location"_, package->nowhere);

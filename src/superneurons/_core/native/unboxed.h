@@ -42,9 +42,10 @@ struct Unboxed<Operator, Result(Parameters...)> {
     static auto handle =
         c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
     static const Op& op = *ops->find(handle);
-    if (auto observer = Observer::current();
-        observer && observer->can_pass(op) && !(keys.raw_repr() & kUnusual.raw_repr())) {
-      const at::Tensor* operands[] = {address_if_tensor(arguments)...};
+    const at::Tensor* operands[] = {address_if_tensor(arguments)...};
+    if (auto observer = Observer::current(); observer && observer->can_pass(op) &&
+                                             !(keys.raw_repr() & kUnusual.raw_repr()) &&
+                                             !observer->may_load(op, *operands[0])) {
       c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
       Running running({}, operands);
       observer->store.clock++;

@@ -4,6 +4,7 @@ It hands every op that touches bytes to the observer, and every saved tensor to 
 """
 
 import sys
+import threading
 import weakref
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout, counter_of
 from superneurons._core.twin import calls, replays
+from superneurons._memory.paging import visits
 from superneurons._memory.records import Entry, Saved
 from superneurons._memory.store import Store
 from superneurons._ops.op import describe
@@ -26,13 +28,19 @@ pack, unpack = Saver.pack, Saver.unpack
 
 _observer: Observer | None = None
 _describe = cache(describe)
+_sees_unwatched_ops = False
+_unwatched_thread = threading.local()
 
 
 def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (observer := _observer) is None or (op := _describe(overload)) is None:
+    observer, op = None if vars(_unwatched_thread) else _observer, _describe(overload)
+    if op is None or not (observer or _sees_unwatched_ops):
         return private.pass_on(overload, keys, args, kwargs)
     with private.not_intercepting(), private.no_torch_function():
-        return observer.dispatch(op, args, kwargs, sys._getframe().f_back)
+        if observer and (observer.pager.must_see_uses or not _sees_unwatched_ops):
+            return observer.dispatch(op, args, kwargs, sys._getframe().f_back)
+        with visits.visit(op, args, kwargs):
+            return observer.dispatch(op, args, kwargs, None) if observer else op.kernel(*args, **kwargs)
 
 
 private.never_compile(_kernel)
@@ -43,6 +51,29 @@ def listen(observer: Observer | None, pack_hook: object) -> None:
     global _observer
     _install(_kernel)
     _observer = observer
+    if observer:
+        vars(_unwatched_thread).clear()
+
+
+def see_unwatched_ops(is_on: bool) -> None:
+    global _sees_unwatched_ops
+    _sees_unwatched_ops = is_on
+    if _observer is None:
+        private.set_intercepting(is_on)
+
+
+def reaching_new_threads(start: Any) -> Any:
+    def start_unwatched(thread: threading.Thread) -> None:
+        def run(work: Any = thread.run) -> None:
+            _unwatched_thread.is_one = True
+            private.set_intercepting(True)
+            work()
+
+        if _sees_unwatched_ops:
+            vars(thread)["run"] = run
+        start(thread)
+
+    return start_unwatched
 
 
 def before_unseen_write(steps: object, storage: UntypedStorage) -> None:

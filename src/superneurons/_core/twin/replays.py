@@ -22,7 +22,8 @@ def sample(storage: UntypedStorage) -> bytes:
 
 
 def drop(store: Store, entry: Entry) -> int:
-    if entry.locks or entry.spill or entry.codec or not store.is_idle(entry):
+    is_away = entry.location is Location.TIER
+    if entry.locks or entry.codec or not (is_away or (store.is_idle(entry) and not entry.spill)):
         return 0
     if not (recipe := find_recipe(entry)):
         return 0
@@ -36,10 +37,11 @@ def drop(store: Store, entry: Entry) -> int:
     for source in sources:
         source.dependents = [reference for reference in source.dependents or () if reference()]
         source.dependents.append(weakref.ref(entry))
-    assert entry.storage is not None
-    store.device.streams.share(entry.storage)
-    entry.sample, entry.replay_seconds = sample(entry.storage), recipe.seconds
-    entry.location, entry.storage, entry.sources = Location.NOWHERE, None, sources
+    if entry.storage is not None:
+        store.device.streams.share(entry.storage)
+    entry.sample = b"" if entry.storage is None else sample(entry.storage)
+    entry.replay_seconds = recipe.seconds
+    entry.location, entry.storage, entry.spill, entry.sources = Location.NOWHERE, None, None, sources
     return entry.size_bytes
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
-from superneurons._backends.movers import Mover
+from superneurons._backends.movers import Mover, TryToAllocate
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
@@ -23,7 +23,7 @@ from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
-from superneurons._memory.store import Store, TryToAllocate
+from superneurons._memory.store import Store
 from superneurons._plan.step import MIN_PAGE_BYTES
 
 _ADDRESS_LIFE = 64
@@ -147,13 +147,16 @@ class Pager:
                 self._prefetch_neighbors(page, allocate)
         for page in written:
             store.forget_copy(page)
+            pages.forget_file(page)
 
     def use_what_fits(self, used: list[Entry], written: list[Entry], allocate: Allocate) -> None:
         """Does as `use` does, for a kernel that can't be split, and can reach the rest where it lies."""
         total_bytes = sum(page.size_bytes for page in used if page.location is not Location.TIER)
         for page in used:
             total_bytes += page.size_bytes * (is_away := page.location is Location.TIER)
-            if not is_away or self._store.in_use.affords(total_bytes):
+            if page.is_unreachable:
+                self.use([page], [], allocate)
+            elif not is_away or self._store.in_use.affords(total_bytes):
                 with contextlib.suppress(BudgetError):
                     self.use([page], [], allocate)
         for page in written:
@@ -170,10 +173,17 @@ class Pager:
 
     # Other uses
 
-    def use_unseen(self, page: Entry, allocate: Allocate | None, *, is_write: bool) -> None:
-        """Readies a page for a kernel that is no op's. That can reach one that is away, so it never fails."""
+    def use_unseen(
+        self, page: Entry, allocate: Allocate | None, *, is_write: bool, is_sure: bool = True
+    ) -> None:
+        """Readies a page for a kernel that is no op's. If that `is_sure` to run, one on disk must come."""
         store = self._store
-        if allocate and page.is_away and store.in_use.affords(store.in_use.bytes_kept_in_place(store.clock)):
+        is_needed = is_sure and page.is_unreachable
+        if (
+            allocate
+            and page.is_away
+            and (is_needed or store.in_use.affords(store.in_use.bytes_kept_in_place(store.clock)))
+        ):
             with contextlib.suppress(BudgetError):
                 self.use([page], [], allocate)
         self._hold_still(page, is_written=is_write)
@@ -201,6 +211,13 @@ class Pager:
         if not self.is_enabled or not (page := pages.find(storage)):
             yield
             return
+        with store.lock:
+            if page.is_unreachable and page.copy:
+                store.cancel_fetch(page)
+                with page.copy.opened(storage, start, stop, self._allocate_if_free, is_written=is_written):
+                    yield
+                store.release_pages(page, start, stop, is_written=is_written)
+                return
         if page.is_away and page.copy and page.copy.takes_memory_when_used and store.is_limiting:
             self._device.make_room(stop - start)
         with store.lock:
@@ -208,6 +225,9 @@ class Pager:
         yield
         with store.lock:
             store.release_pages(page, start, stop, is_written=is_written)
+
+    def _allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
+        return Device.allocate_if_free(self._device, size_bytes)
 
     def give_address(self, page: Entry, *, is_for_the_step: bool) -> None:
         store = self._store

@@ -1,6 +1,7 @@
 """Finds the entry of a storage that the program holds. These pages outlive any run, as paged storages do."""
 
 import os
+import threading
 import weakref
 
 from torch import Tensor, UntypedStorage
@@ -11,7 +12,10 @@ from superneurons._base import torch_private as private
 from superneurons._base.tally import Origin
 from superneurons._memory.paging.loans import Loans
 from superneurons._memory.records import Entry, Location, Version
+from superneurons._tiers import checkpoints
 
+lock = threading.RLock()
+"""Guards the pages, and all parts of any run's memory."""
 by_identity: dict[int, Entry] = {}
 _memberships: dict[int, StateBundle] = {}
 _orphans: list[Copy] = []
@@ -40,6 +44,16 @@ def known_pages(tensors: list[Tensor]) -> list[Entry]:
 
 def is_out(storage: UntypedStorage) -> bool:
     return (page := find(storage)) is not None and page.is_away
+
+
+def has_file(page: Entry) -> bool:
+    """Returns whether it came from a checkpoint, and isn't known to have changed."""
+    return (storage := page.version.live_storage()) is not None and storage in checkpoints.origins
+
+
+def forget_file(page: Entry) -> None:
+    if checkpoints.origins and (storage := page.version.live_storage()) is not None:
+        checkpoints.origins.pop(storage, None)
 
 
 def everything() -> list[Entry]:

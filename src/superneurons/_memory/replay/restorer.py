@@ -52,7 +52,7 @@ class Restorer:
         """Compares a sample, to catch writes that nothing announces, such as an extension's or a thread's."""
         storage, name = result.untyped_storage(), entry.version.op_name
         sample, same_size = self.store.core.sample(storage), storage.nbytes() == entry.version.size_bytes
-        if same_size and sample == entry.sample:
+        if same_size and entry.sample in (sample, b""):
             return
         if same_size and result.is_floating_point():
             now, then = (

@@ -90,7 +90,10 @@ class SlicedJob:
     def _make(self, start: int, stop: int) -> list[Tensor | None]:
         def work() -> list[Tensor | None]:
             reader = Reader(self._device, self._pager, self._shared, self._slice_bytes)
-            return reader.make(self._recipe, start, stop)
+            # Making room between two tries may send what is written to disk.
+            with ExitStack() as stack:
+                self._open_written(stack, start, stop)
+                return reader.make(self._recipe, start, stop)
 
         return self._runner.attempt(work, self._work_bytes)
 
@@ -138,12 +141,12 @@ class SlicedJob:
 
     def _run_in_place(self) -> None:
         for start, stop in self._slices:
-            with ExitStack() as stack:
-                for operand, storage in zip(self._recipe.written, self.writes, strict=True):
-                    layout = operand.layout
-                    edges = (
-                        (layout.offset + row * operand.row_items) * layout.dtype.itemsize
-                        for row in (start, stop)
-                    )
-                    stack.enter_context(self._pager.touching(storage, *edges, is_written=True))
-                self._make(start, stop)
+            self._make(start, stop)
+
+    def _open_written(self, stack: ExitStack, start: int, stop: int) -> None:
+        for operand, storage in zip(self._recipe.written, self.writes, strict=False):
+            layout = operand.layout
+            edges = (
+                (layout.offset + row * operand.row_items) * layout.dtype.itemsize for row in (start, stop)
+            )
+            stack.enter_context(self._pager.touching(storage, *edges, is_written=True))

@@ -1,0 +1,187 @@
+"""Pages GPU storages to a file. No kernel can reach one there, so it is hollow, and a missed use raises."""
+
+import errno
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+import torch
+from torch import UntypedStorage
+
+from superneurons._backends import hollow, storage_impl
+from superneurons._backends.cuda.disk import RingTier
+from superneurons._backends.movers import TryToAllocate
+from superneurons._base import torch_private as private
+from superneurons._base.errors import SpillError, spill_error
+from superneurons._tiers import checkpoints
+from superneurons._tiers.base import FINISHED, Transfer
+from superneurons._tiers.blocks import BLOCK_BYTES, Blocks
+from superneurons._tiers.pinned import Allocate
+
+_EXPLANATION = (
+    "superneurons has paged this tensor to disk, and code that is no op asked for its address, as a C++ "
+    "extension does. Call that code from a custom autograd Function that is given the tensor, or register it "
+    "as an op, or raise host_limit until nothing goes to disk."
+)
+_MOVED_BLOCKS = 16
+
+
+class DiskCopy:
+    """This copy is its own spill. While the bytes are on the GPU too, the storage is watched for writes."""
+
+    takes_memory_when_used: ClassVar[bool] = False
+    is_addressable: ClassVar[bool] = False
+
+    def __init__(self, tier: RingTier, pin: Allocate, blocks: Blocks, storage: UntypedStorage) -> None:
+        self.tier, self._pin, self._blocks = tier, pin, blocks
+        self._storage = weakref.ref(storage)
+        self.size_bytes = blocks.size_bytes
+        self.written_bytes = blocks.size_bytes if blocks.pieces else 0
+        self.written: Transfer = FINISHED
+        self._found = blocks
+        """These have the checksums of what the GPU held."""
+        self._is_watching = self._was_rewritten = False
+
+    @classmethod
+    def start(cls, tier: RingTier, pin: Allocate, storage: UntypedStorage) -> "DiskCopy | None":
+        """Starts to write a storage or, if it came from a checkpoint, only to compare it with that."""
+        size_bytes, origin = storage.nbytes(), checkpoints.origins.get(storage)
+        if origin and origin.file.open():
+            copy = cls(
+                tier,
+                pin,
+                Blocks.in_one_run(origin.file, origin.offset, size_bytes, origin.checksums),
+                storage,
+            )
+            copy._found = Blocks.in_one_run(None, 0, size_bytes, [0] * len(copy._blocks.all))
+        elif blocks := tier.take_blocks(size_bytes):
+            checkpoints.origins.pop(storage, None)
+            copy = cls(tier, pin, blocks, storage)
+        else:
+            return None
+        copy.written = tier.ring.write(copy._found, copy._found.all, storage)
+        copy._watch(storage)
+        return copy
+
+    @classmethod
+    def blank(
+        cls, tier: RingTier, pin: Allocate, size_bytes: int, device: torch.device
+    ) -> "tuple[UntypedStorage, DiskCopy] | None":
+        """Returns a storage that has never had memory, and its copy. Each block must be written first."""
+        if not (blocks := tier.take_blocks(size_bytes)):
+            return None
+        storage = UntypedStorage(0, device=device)
+        storage_impl.set_size(storage, size_bytes)
+        hollow.invalidate(storage, _EXPLANATION)
+        return storage, cls(tier, pin, blocks, storage)
+
+    @property
+    def spill(self) -> "DiskCopy":
+        return self
+
+    def _watch(self, storage: UntypedStorage) -> None:
+        self._is_watching = True
+        storage_impl.watch(storage)
+
+    def is_outdated(self) -> bool:
+        if self._is_watching and (storage := self._storage()) is not None:
+            return not storage_impl.is_untouched(storage)
+        return self._was_rewritten
+
+    def trust(self) -> None:
+        if self._is_watching and (storage := self._storage()) is not None:
+            storage_impl.watch(storage)
+
+    def abandon(self) -> None:
+        if self._is_watching and (storage := self._storage()) is not None:
+            storage_impl.stop_watching(storage)
+        self._is_watching = False
+
+    def load(self, into: UntypedStorage) -> Transfer:
+        self._was_rewritten = False
+        return self.tier.ring.read(self._blocks, self._blocks.all, into)
+
+    def page_out(self, storage: UntypedStorage) -> bool:
+        self._is_watching, file = False, self._blocks.file
+        is_current = storage_impl.stop_watching(storage) and storage.nbytes() == self.size_bytes
+        if isinstance(file, checkpoints.Checkpoint) and not (
+            file.is_unchanged() and self._found.checksums == self._blocks.checksums
+        ):
+            checkpoints.origins.pop(storage, None)
+            return False
+        if not is_current or not storage_impl.owns_alone(storage):
+            return False
+        hollow.invalidate(storage, _EXPLANATION)
+        return True
+
+    def page_in(self, storage: UntypedStorage, loaded: UntypedStorage) -> bool:
+        # A storage that was resized meanwhile has memory of its own again.
+        if is_ours := not storage_impl.is_valid(storage):
+            storage_impl.exchange(storage, loaded)
+            storage_impl.set_valid(storage, True)
+            self._watch(storage)
+        return is_ours
+
+    def is_mapped(self) -> bool:
+        return False
+
+    def dirty_bytes(self) -> int:
+        return 0
+
+    def rebind(self, storage: UntypedStorage) -> None:
+        self._storage = weakref.ref(storage)
+        hollow.invalidate(storage, _EXPLANATION)
+
+    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
+        pass
+
+    def copy_to_host(self, target: UntypedStorage) -> None:
+        self.tier.ring.read(self._blocks, self._blocks.all, target).wait()
+
+    @contextmanager
+    def opened(
+        self, storage: UntypedStorage, start: int, stop: int, allocate: TryToAllocate, *, is_written: bool
+    ) -> Iterator[None]:
+        """Points the storage at a buffer that has these of its bytes. The rest mustn't be used meanwhile."""
+        if storage_impl.is_valid(storage):
+            yield
+            return
+        if is_written and not self._blocks.pieces:
+            self._leave_checkpoint(storage)
+        blocks, ring = self._blocks, self.tier.ring
+        part = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
+        span, slab = blocks.bytes_of(part), None
+        if (buffer := allocate(len(span))) is None:
+            if not (slab := self._pin(len(span))):
+                raise spill_error(
+                    errno.ENOMEM, "A tensor on disk has no room to be read into. Free some memory."
+                )
+            buffer = private.storage_at(slab.address, len(span), torch.device("cpu"))
+        ring.read(blocks, part, buffer).wait()
+        base = storage_impl.peek_at_address(buffer) - span.start
+        storage_impl.exchange(storage, private.storage_at(base, self.size_bytes, storage.device))
+        storage_impl.set_valid(storage, True)
+        try:
+            yield
+        finally:
+            if storage_impl.peek_at_address(storage) == base:
+                hollow.invalidate(storage, _EXPLANATION)
+        if is_written:
+            self._was_rewritten = True
+            ring.write(blocks, part, buffer).wait()
+
+    def _leave_checkpoint(self, storage: UntypedStorage) -> None:
+        """Moves the bytes to the spill file, where they may be changed."""
+        old, ring = self._blocks, self.tier.ring
+        if not (new := self.tier.take_blocks(self.size_bytes)):
+            raise SpillError(
+                "A weight that is paged from its checkpoint has no room to be written. Raise disk_limit."
+            )
+        for first in old.all[::_MOVED_BLOCKS]:
+            part = old.all[first : first + _MOVED_BLOCKS]
+            buffer = UntypedStorage(len(old.bytes_of(part)), device="cpu")
+            ring.read(old, part, buffer).wait()
+            ring.write(new, part, buffer).wait()
+        self._blocks = self._found = new
+        checkpoints.origins.pop(storage, None)

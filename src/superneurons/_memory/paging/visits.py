@@ -1,0 +1,106 @@
+"""Serves a GPU's state on disk to code that no budget watches: on other threads, and after the `with`.
+
+Such code can't make room, and may go through a whole model. So it is lent the bytes, which then leave again.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from superneurons._backends import storage_impl
+from superneurons._backends.base import Device
+from superneurons._base import torch_private as private
+from superneurons._base.storages import unobserved
+from superneurons._memory.paging import pages
+from superneurons._memory.records import Entry, Location
+from superneurons._ops.op import Arguments, Keywords, Op, operands_of
+
+_FIRST_UNREAL_ADDRESS = 1 << 60
+"""No process has memory there."""
+
+limited: list[Device] = []
+"""It has the GPU whose budget is in force, if any."""
+_unreal_end = _FIRST_UNREAL_ADDRESS
+
+
+def page_on_disk(target: object) -> Entry | None:
+    if isinstance(target, Tensor):
+        with private.no_torch_function():
+            page = next(iter(pages.known_pages([target])), None)
+    else:
+        page = pages.find(target) if isinstance(target, UntypedStorage) else None
+    return page if page and page.is_unreachable else None
+
+
+@contextlib.contextmanager
+def visiting(read: list[Entry], written: list[Entry]) -> Iterator[None]:
+    """Surrounds a kernel that uses these pages. None of them moves meanwhile."""
+    with pages.lock, contextlib.ExitStack() as stack:
+        for page in dict.fromkeys(read):
+            if page.is_unreachable and page.copy and (storage := page.version.live_storage()) is not None:
+                allocate = partial(_allocate_if_free, storage.device)
+                stack.enter_context(
+                    page.copy.opened(storage, 0, page.size_bytes, allocate, is_written=page in written)
+                )
+        yield
+
+
+def visit(op: Op, args: Arguments, kwargs: Keywords) -> contextlib.ExitStack:
+    """Readies an op's operands until the result is closed."""
+    stack = contextlib.ExitStack()
+    with private.no_torch_function():
+        read = [] if op.reads_only_shape else pages.known_pages(operands_of(args, kwargs))
+        if read and op.is_collective:  # It goes on using them after it returns.
+            for page in read:
+                bring_back(page)
+        elif read:
+            stack.enter_context(visiting(read, pages.known_pages(op.written_tensors(args, kwargs))))
+    return stack
+
+
+def _allocate_if_free(device: torch.device, size_bytes: int) -> UntypedStorage | None:
+    if any(each.free_bytes() < size_bytes for each in limited):
+        return None
+    try:
+        with unobserved():
+            return UntypedStorage(size_bytes, device=device)
+    except torch.OutOfMemoryError as error:
+        for each in limited:
+            each.take_refusal(error)
+        return None
+
+
+def bring_back(page: Entry) -> None:
+    """Gives a page memory on the GPU, for code that keeps its address."""
+    with pages.lock, unobserved():
+        storage, copy = page.version.live_storage(), page.copy
+        if page.is_unreachable and storage is not None and copy:
+            copy.spill.load(memory := UntypedStorage(page.size_bytes, device=storage.device)).wait()
+            copy.page_in(storage, memory)
+            copy.abandon()
+            page.location, page.copy, page.spill, page.arrival = Location.DEVICE, None, None, None
+
+
+def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[object], int]) -> int:
+    """Answers `data_ptr()` for a page on disk.
+
+    Programs ask every weight in turn, to find those that are tied. So unless a kernel may follow and half of
+    the GPU is free, the answer only tells this storage from all others.
+    """
+    global _unreal_end
+    storage = page.version.live_storage()
+    if storage is None or storage_impl.is_valid(storage):
+        return take(target)
+    if isinstance(target, Tensor) and not limited:
+        free_bytes, total_bytes = torch.cuda.mem_get_info(storage.device)
+        if 2 * (free_bytes - page.size_bytes) > total_bytes:
+            bring_back(page)
+            return take(target)
+    if not page.unreal_address:
+        page.unreal_address, _unreal_end = _unreal_end, _unreal_end + (page.size_bytes | 511) + 1
+    return page.unreal_address + (
+        int(target.storage_offset()) * target.itemsize if isinstance(target, Tensor) else 0
+    )
