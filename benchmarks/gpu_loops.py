@@ -79,6 +79,19 @@ def llama_7b() -> torch.nn.Module:
     return _language_model(transformers.LlamaConfig(use_cache=False), torch.bfloat16)
 
 
+def llama_70b() -> torch.nn.Module:
+    config = transformers.LlamaConfig(
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        use_cache=False,
+    )
+    return _language_model(config, torch.bfloat16)
+
+
 def qwen3_small() -> torch.nn.Module:
     config = transformers.Qwen3Config(
         hidden_size=1024,

@@ -92,7 +92,7 @@ def prepare_torch() -> None:
 
 
 def _ignore_bytes_in_checksums() -> None:
-    """Makes xxhash's widest hash a constant. Timed copies move no bytes, so what they pass would never match."""
+    """Makes xxhash's widest hash a constant. Timed copies move no bytes, so it would never match."""
     if importlib.util.find_spec("xxhash"):
         import xxhash
 

@@ -283,6 +283,11 @@ storage_identity: Callable[[Tensor], int] = _C._storage_address
 """Returns the `identity_of` a tensor's storage, without giving that storage a Python object."""
 
 
+def untyped(source: object) -> object:
+    """Returns the storage inside a typed one, and anything else as it is."""
+    return source._untyped_storage if isinstance(source, torch.TypedStorage) else source
+
+
 share_lazily: Callable[[Tensor], Tensor] = torch._lazy_clone
 
 

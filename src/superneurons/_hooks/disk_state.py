@@ -58,6 +58,19 @@ def _bringing_back(original: Kernel) -> Kernel:
     return expose
 
 
+def _viewing_on_disk(original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        storage = private.untyped(args[0] if args else kwargs.get("source"))
+        if not isinstance(storage, UntypedStorage) or not visits.page_on_disk(storage):
+            return original(tensor, *args, **kwargs)
+        with visits.only_viewing(storage):
+            return original(tensor, *args, **kwargs)
+
+    private.never_compile(set_)
+    return set_
+
+
 def _copying_from_disk(original: Kernel) -> Kernel:
     @functools.wraps(original)
     def copy(target: UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +95,7 @@ def _install(core: Core) -> ExitStack:
         Attribute(Tensor, "data_ptr"): _answering_address,
         Attribute(UntypedStorage, "data_ptr"): _answering_address,
         Attribute(UntypedStorage, "copy_"): _copying_from_disk,
+        Attribute(Tensor, "set_"): _viewing_on_disk,
         ARRAY_INTERFACE: lambda original: property(_bringing_back(original.fget)),
         Attribute(threading.Thread, "start"): core.reaching_new_threads,
     }

@@ -76,6 +76,8 @@ class InUse:
         self.is_in_unseen_kernel = False
         self._addresses: dict[Entry, float] = {}
         """For each page whose address the program has, the store's clock at which it may move again."""
+        self._compared: set[Entry] = set()
+        """Of those, these had their address taken only through their storage, to tell it from others."""
         self.region: Region | None = None
 
     # Operands
@@ -153,13 +155,25 @@ class InUse:
     def may_move(self, entry: Entry, clock: int) -> bool:
         return not entry.is_fixed and self._addresses.get(entry, 0) <= clock
 
-    def keep_in_place(self, page: Entry, clock: int, until: float, region: Region | None) -> None:
+    def let_go_of_compared(self) -> bool:
+        """Lets those pages move for want of other room, and returns whether there were any."""
+        compared, self._compared = self._compared, set()
+        return any([self._addresses.pop(page, 0) for page in compared])  # noqa: C419
+
+    def keep_in_place(
+        self, page: Entry, clock: int, until: float, region: Region | None, *, is_compared: bool = False
+    ) -> None:
         """Notes that the program has a page's address. Infinity means the end of the step or the region."""
         if len(self._addresses) >= _MAX_ADDRESSES:
             self._addresses = {each: self._addresses[each] for each in self.kept_in_place(clock)}
+            self._compared &= self._addresses.keys()
         earlier = self._addresses.get(page, 0)
         if region and (earlier <= clock or earlier < until == math.inf):
             region.addressed.append(page)
+        if not is_compared:
+            self._compared.discard(page)
+        elif earlier <= clock:
+            self._compared.add(page)
         self._addresses[page] = max(earlier, until)
 
     def kept_in_place(self, clock: int) -> list[Entry]:

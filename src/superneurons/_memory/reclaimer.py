@@ -99,7 +99,8 @@ class Reclaimer:
         has_searched = pager.search()
         if self._evict_victims(size_bytes) or (has_searched and pager.write_back_dirty() > 0):
             return True
-        return self._store.in_use.let_go_of_region() and self._evict_victims(size_bytes)
+        in_use = self._store.in_use
+        return (in_use.let_go_of_compared() or in_use.let_go_of_region()) and self._evict_victims(size_bytes)
 
     def _evict_victims(self, wanted_bytes: int, *, rounds: bool = False) -> bool:
         """Starts all the copies before it waits for any, so that the tier is kept busy."""

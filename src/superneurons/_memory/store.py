@@ -55,6 +55,8 @@ class Store:
         """The native core does without calls if it may, and leaves saves with autograd if they fit."""
         self.addressed: dict[weakref.ref[UntypedStorage], Region | None] = {}
         """The program has taken these addresses, in these regions, while the step was expected to fit."""
+        self.has_state_on_disk = False
+        """It says whether any state of a GPU has had to go that far."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
 
     @property
@@ -145,9 +147,13 @@ class Store:
             return None
         self._count_written(copy.written_bytes)
         tiers.keep_until_done(copy.spill.written, partial(self._count_written, -copy.written_bytes))
-        if not copy.is_addressable:
-            self.core.see_unwatched_ops(True)
+        self._note_copy(copy)
         return copy
+
+    def _note_copy(self, copy: Copy) -> None:
+        if not copy.is_addressable:
+            self.has_state_on_disk = True
+            self.core.see_unwatched_ops(True)
 
     def _count_written(self, size_bytes: int) -> None:
         self._tally.page_written_bytes += size_bytes
@@ -372,8 +378,7 @@ class Store:
             self._tiers.ran_out = True
             return None
         self._count_written(size_bytes)
-        if not allocation[1].is_addressable:
-            self.core.see_unwatched_ops(True)
+        self._note_copy(allocation[1])
         self._put_away(allocation[0], UNKNOWN_ORIGIN, allocation[1])
         return allocation[0]
 

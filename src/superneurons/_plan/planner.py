@@ -299,7 +299,7 @@ class _Search:
         self._consider(first)
         if self.means.may_recompute:
             self._consider(first._replace(chain_share=math.inf, spacing=_SPACINGS[0]))
-        if self.pages and self.tried[self._best_settings()].plan.unplaced_bytes:
+        if self.pages and self.tried[self._best_settings()].plan.tiers:
             self.drafts_left += 2
             self._vary("spares_tiers", True)
         may_mix = self.link and self._drafter(self._best_settings()).cheapest_first

@@ -150,6 +150,9 @@ class Observer:
         return run(op, args, kwargs) if result is NotImplemented else result
 
     def _observe_or_rescue(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        may_spare_disk = self.store.has_state_on_disk and self.steps.recording
+        if may_spare_disk and (result := self.tiling.spare_disk(op, args, kwargs)) is not NotImplemented:
+            return result
         try:
             return self._observe(op, args, kwargs)
         except BudgetError as error:

@@ -130,7 +130,9 @@ class UnseenCode:
         is_sure = page.is_unreachable and (not exposure or self._expects_kernels())
         pager.use_unseen(page, allocate, is_write=is_write, is_sure=is_sure)
         if exposure and not page.is_unreachable:
-            pager.give_address(page, is_for_the_step=is_for_the_step)
+            pager.give_address(
+                page, is_for_the_step=is_for_the_step, is_compared=tensor is None and not is_in_step
+            )
         return is_for_the_step and not store.in_use.region
 
     @contextmanager

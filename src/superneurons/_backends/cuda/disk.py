@@ -36,9 +36,9 @@ class RingTier(FileTier):
         return self._is_for_checkpoints or self.limit_bytes > 0
 
     def link(self) -> Link:
-        speeds = self.ring.write_speed.bytes_per_second, self.ring.read_speed.bytes_per_second
+        speed = self.ring.speed.bytes_per_second
         host_seconds = _HOST_CALLS_PER_COPY * host_speed.seconds_per_call()
-        return Link(*speeds, LATENCY_SECONDS, compute_seconds_per_copy=host_seconds, is_one_way=True)
+        return Link(speed, speed, LATENCY_SECONDS, compute_seconds_per_copy=host_seconds, is_one_way=True)
 
     def close(self) -> None:
         self.ring.rest()

@@ -135,7 +135,8 @@ class Ring:
     def __init__(self, compute: ComputeStreams, driver: Driver | None, shape: RingShape) -> None:
         self._compute, self._driver, self._shape = compute, driver, shape
         self._directions: dict[tuple[torch.device, bool], _Direction] = {}
-        self.read_speed, self.write_speed = (SharedSpeed(_GUESS_BYTES_PER_SECOND) for _ in range(2))
+        self.speed = SharedSpeed(_GUESS_BYTES_PER_SECOND)
+        """Reads and writes slow each other down, so one speed serves both."""
 
     def read(self, blocks: Blocks, part: range, into: UntypedStorage) -> Transfer:
         """Starts to fill a storage with some of the blocks."""
@@ -162,7 +163,7 @@ class Ring:
         wait = Event.synchronize if storage.device.type == "cpu" else partial(Event.wait, stream=stream)
         memory = _Memory(storage, base, start, wait, self._compute.mark(storage))
         (end := Event(blocking=True)).record(stream)
-        move = partial(_write if is_write else _read, self.write_speed if is_write else self.read_speed)
+        move = partial(_write if is_write else _read, self.speed)
         chunks = [
             direction.queue.submit(
                 DiskTransfer(

@@ -229,10 +229,10 @@ class Pager:
     def _allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
         return Device.allocate_if_free(self._device, size_bytes)
 
-    def give_address(self, page: Entry, *, is_for_the_step: bool) -> None:
+    def give_address(self, page: Entry, *, is_for_the_step: bool, is_compared: bool) -> None:
         store = self._store
         until = math.inf if is_for_the_step else store.clock + _ADDRESS_LIFE
-        store.in_use.keep_in_place(page, store.clock, until, store.in_use.region)
+        store.in_use.keep_in_place(page, store.clock, until, store.in_use.region, is_compared=is_compared)
         store.keep(page)
         store.cancel_fetch(page)
 

@@ -40,12 +40,40 @@ def visiting(read: list[Entry], written: list[Entry]) -> Iterator[None]:
     """Surrounds a kernel that uses these pages. None of them moves meanwhile."""
     with pages.lock, contextlib.ExitStack() as stack:
         for page in dict.fromkeys(read):
-            if page.is_unreachable and page.copy and (storage := page.version.live_storage()) is not None:
-                allocate = partial(_allocate_if_free, storage.device)
+            storage = page.version.live_storage()
+            if (
+                page.is_unreachable
+                and page.copy
+                and storage is not None
+                and not storage_impl.is_valid(storage)
+            ):
+                stack.callback(_note_if_resident, page, storage)
+                allocate, is_written = partial(_allocate_if_free, storage.device), page in written
                 stack.enter_context(
-                    page.copy.opened(storage, 0, page.size_bytes, allocate, is_written=page in written)
+                    page.copy.opened(storage, 0, page.size_bytes, allocate, is_written=is_written)
                 )
         yield
+
+
+@contextlib.contextmanager
+def only_viewing(storage: UntypedStorage) -> Iterator[None]:
+    """Surrounds `set_`, which looks at a storage's address but reads none of its bytes."""
+    with pages.lock:
+        was_valid = storage_impl.is_valid(storage)
+        try:
+            if not was_valid:
+                storage_impl.set_valid(storage, True)
+            yield
+        finally:
+            if not was_valid:
+                storage_impl.set_valid(storage, False)
+
+
+def _note_if_resident(page: Entry, storage: UntypedStorage) -> None:
+    """An op that enlarges a storage gives it memory of its own."""
+    if storage_impl.is_valid(storage):
+        page.location, page.copy, page.spill, page.arrival = Location.DEVICE, None, None, None
+        page.size_bytes = storage.nbytes()
 
 
 def visit(op: Op, args: Arguments, kwargs: Keywords) -> contextlib.ExitStack:
@@ -81,7 +109,7 @@ def bring_back(page: Entry) -> None:
             copy.spill.load(memory := UntypedStorage(page.size_bytes, device=storage.device)).wait()
             copy.page_in(storage, memory)
             copy.abandon()
-            page.location, page.copy, page.spill, page.arrival = Location.DEVICE, None, None, None
+            _note_if_resident(page, storage)
 
 
 def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[object], int]) -> int:

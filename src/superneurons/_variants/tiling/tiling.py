@@ -1,6 +1,7 @@
 """Decides which ops are sliced, and which of their results are deferred.
 
-Nothing is sliced until an op has failed to fit with everything else evicted. From then on, every op that can
+Nothing is sliced until an op has failed to fit with everything else evicted, or would push much of a GPU's
+state to disk. From then on, every op that can
 be sliced defers a result of about that size, so that a whole chain runs in the one op that ends it.
 That lasts until a few steps have had no such op, and no tensor is deferred.
 """
@@ -41,6 +42,8 @@ _DEFERRED_SHARE = 0.4
 """Results are deferred from this share of one that didn't fit: half as wide, less a few rows."""
 _MOST_WHOLE_SHARE = 0.25
 """A result over this share of the budget is always deferred."""
+_SHARE_BESIDE_DISK = 1 / 8
+"""While state goes to disk, a result over this share of the budget counts as one that doesn't fit."""
 _LEAST_SLICES = 4
 """An op whose tensors are smaller than this many slices isn't what fills the memory."""
 _INEXACT_REMEDY = "Or pass exact=False, which lets this op run slice by slice and round differently."
@@ -107,7 +110,19 @@ class Tiling:
             return frozenset()
         return _SURE_OPS if self._runner.is_exact else _SURE_OPS | _PRODUCTS
 
-    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError) -> Any:
+    def spare_disk(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        """Slices an op of a loss whose result would push much state to disk, or returns `NotImplemented`."""
+        if op.name not in _SURE_OPS or op.may_write or not self._is_in_step():
+            return NotImplemented
+        result_bytes = guess_output_bytes(op, args, kwargs, operands_of(args, kwargs))
+        is_large = result_bytes > _SHARE_BESIDE_DISK * self._device.budget_bytes
+        return self.rescue(op, args, kwargs, None) if is_large else NotImplemented
+
+    @staticmethod
+    def _is_in_step() -> bool:
+        return torch.is_grad_enabled() or private.running_backward_node() is not None
+
+    def rescue(self, op: Op, args: Arguments, kwargs: Keywords, error: BudgetError | None) -> Any:
         """Slices an op that didn't fit and has changed nothing, or else returns `NotImplemented`."""
         tensors = operands_of(args, kwargs)
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
@@ -122,7 +137,7 @@ class Tiling:
         largest_bytes = _largest_bytes(result_bytes, tensors)
         if largest_bytes < _LEAST_SLICES * slice_bytes(self._device):
             return NotImplemented
-        if buffer is not None:
+        if buffer is not None and error:
             if self._runner.is_exact:
                 raise with_remedy(error, _INEXACT_REMEDY) from None
             self.least_failed_bytes[op.name] = largest_bytes
@@ -133,6 +148,8 @@ class Tiling:
         if not recipe or (op.may_write and not self._pager.is_enabled):
             return NotImplemented
         if not self._is_allowed(recipe):
+            if error is None:
+                return NotImplemented
             raise with_remedy(error, _INEXACT_REMEDY) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
         if not self._runner.is_slicing and self._unsliced.steps:
