@@ -2,8 +2,10 @@
 
 import copy
 import ctypes
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -449,12 +451,28 @@ def check_a_timed_graph() -> None:
     assert model_gpu.counts().kernels == before.kernels + 3
 
 
+def check_the_disk() -> None:
+    buffer = memoryview(torch.empty(30 * MIB, dtype=torch.uint8, pin_memory=True).numpy())
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(2) as threads:
+        started, seconds = model_gpu.now(), len(buffer) / 3e9
+        os.pwrite(file.fileno(), buffer, 0)
+        assert model_gpu.now() - started == pytest.approx(seconds, rel=0.01)
+        assert (os.fstat(file.fileno()).st_size, os.fstat(file.fileno()).st_blocks) == (len(buffer), 0)
+
+        # Threads that serve the disk take turns at it, and hold up no others.
+        ends = threads.map(lambda _: os.preadv(file.fileno(), [buffer], 0) and model_gpu.now(), range(2))
+        assert max(ends) - started == pytest.approx(3 * seconds, rel=0.01)
+        assert model_gpu.now() - started == pytest.approx(seconds, rel=0.01)
+    assert (model_gpu.counts().bytes_to_disk, model_gpu.counts().bytes_from_disk) == (30 * MIB, 60 * MIB)
+
+
 def check_timed_mode() -> None:
     assert not model_gpu.is_computing()
     check_memory_outside_the_allocator()
     check_costs_in_simulated_time()
     assert torch.cuda.mem_get_info(1) == ((1024 - 527) * MIB, 1024 * MIB)
     check_a_timed_graph()
+    check_the_disk()
     check_a_fault()
 
 

@@ -77,7 +77,7 @@ def test_host_memory_stays_within_its_limit_and_overflows_to_disk():
     assert_same_bits(deep, run, "cuda")
     host, disk = monitor_of(run).tiers
     assert 0 < host.held_bytes <= 50_000
-    assert disk.reads.speed.moved_bytes > 0
+    assert disk.ring.speed.moved_bytes > 0
 
 
 @needs_model_gpu

@@ -153,7 +153,7 @@ def test_the_place_of_a_dead_storage_is_not_reused_under_a_side_stream():
 @needs_model_gpu
 def test_a_refusal_to_pin_is_recorded_and_leaves_no_error_behind():
     gc.collect()
-    monitor, tensor = monitor_of(superneurons.budget("1GiB", device="cuda:0")), counting()
+    monitor, tensor = monitor_of(superneurons.budget("1GiB", device="cuda:0", disk_limit=0)), counting()
     model_gpu.limit_pinning(0)
     try:
         assert monitor.device.make_mover(monitor.tiers).start_copy(tensor.untyped_storage()) is None

@@ -110,7 +110,9 @@ def _check_the_host_takes_what_a_full_peer_cannot():
 
 def _tiers_and_notes(**options):
     run = superneurons.budget(device="cuda:0", peer=2, peer_limit="50%", disk_limit=0, **options)
-    return [tier.describe() for tier in monitor_of(run).tiers], " ".join(run.report().notes)
+    return [tier.describe() for tier in monitor_of(run).tiers if tier.limit_bytes], " ".join(
+        run.report().notes
+    )
 
 
 def _check_the_order_of_the_tiers():

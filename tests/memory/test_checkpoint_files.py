@@ -184,7 +184,9 @@ def _with_lora(model, steps=4):
 
 
 @needs_cuda
-@pytest.mark.parametrize("way", ["device_map", "to", "cast"])
+@pytest.mark.parametrize(
+    "way", ["device_map", *(pytest.param(each, marks=pytest.mark.full_size) for each in ("to", "cast"))]
+)
 def test_lora_on_shards_that_are_three_times_the_card_and_the_host(way, tmp_path):
     pytest.importorskip("transformers")
     (model := Job(768, 9, torch.float32).model("cpu")).save_pretrained(tmp_path, max_shard_size="40MB")

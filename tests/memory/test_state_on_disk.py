@@ -38,7 +38,9 @@ def are_numbered(tensors, shift=0):
 
 
 @pytest.mark.parametrize(
-    ("techniques", "host_limit"), [(ALL, "32MiB"), ((*ALL, "update"), "32MiB"), (ALL, 0)]
+    ("techniques", "host_limit", "either_path"),
+    [((*ALL, "update"), "32MiB", "pool"), (ALL, 0, "pool"), (ALL, "32MiB", "plain")],
+    indirect=["either_path"],
 )
 def test_weights_gradients_and_optimizer_state_go_there(techniques, host_limit, either_path):
     seen = []

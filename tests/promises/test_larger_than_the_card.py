@@ -45,7 +45,7 @@ def test_from_pretrained_loads_weights_that_are_twice_the_budget(tmp_path):
         assert loaded.device.type == "cuda"
         assert digest_of(loaded.state_dict()) == digest_of(model.state_dict())
     assert torch.cuda.max_memory_reserved() <= budget_bytes
-    assert run.report().page_written_bytes > 128 * MIB
+    assert run.report().page_read_bytes > 128 * MIB
     assert os.environ == environment
 
 

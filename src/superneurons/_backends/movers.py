@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 from torch import UntypedStorage
 
-from superneurons._tiers.base import Spill, Tier
+from superneurons._tiers.base import Spill
 
 TryToAllocate = Callable[[int], UntypedStorage | None]
 
@@ -21,7 +21,8 @@ class Copy(Protocol):
     """It says whether a kernel can use the storage while this stands in. If not, it has to be `opened`."""
 
     @property
-    def tier(self) -> Tier | None: ...
+    def tier(self) -> int:
+        """Returns the number of the tier that it lies on."""
 
     @property
     def written_bytes(self) -> int:
@@ -96,8 +97,8 @@ class UnwatchedCopy(AddressableCopy):
     def size_bytes(self) -> int: ...
 
     @property
-    def tier(self) -> Tier | None:
-        return None
+    def tier(self) -> int:
+        return 0
 
     @property
     def written_bytes(self) -> int:

@@ -236,12 +236,11 @@ class Store:
 
     def assign_tier(self, entry: Entry, number: int) -> None:
         """Has an entry's next copy go to a tier. If that has room, a copy elsewhere is given up."""
-        entry.tier, tier = number, self._tiers.members[number]
-        is_elsewhere = entry.copy and entry.copy.tier and entry.copy.tier is not tier
-        if is_elsewhere and (
-            tier.has_room(entry.size_bytes) or (pages.has_file(entry) and tier is self._tiers.members[-1])
-        ):
-            self.forget_copy(entry)
+        entry.tier, tiers = number, self._tiers.members
+        if entry.copy and (entry.copy.tier - number) % len(tiers):
+            needs_no_room = tiers[number] is tiers[-1] and pages.has_file(entry)
+            if needs_no_room or tiers[number].has_room(entry.size_bytes):
+                self.forget_copy(entry)
 
     def make_room_on_tiers(self) -> bool:
         """Gives up the copies that can be done without, and returns whether there were any.

@@ -56,7 +56,7 @@ class UnseenCode:
         """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
         store = self._store
         if store.expects_to_fit and type(target) in _PLAIN_TYPES and not self._is_watchful():
-            address, storage = take(target), target.untyped_storage()  # type: ignore[union-attr]
+            address, storage = private.tensor_address(target), target.untyped_storage()  # type: ignore[union-attr]
             store.core.before_unseen_write(self._steps, storage)
             region = store.addressed.setdefault(reference := weakref.ref(storage), store.in_use.region)
             if region and not region.is_open:

@@ -35,6 +35,9 @@ class RingTier(FileTier):
     def is_of_use(self) -> bool:
         return self._is_for_checkpoints or self.limit_bytes > 0
 
+    def describe(self) -> str:
+        return super().describe() if self.limit_bytes else "checkpoint files"
+
     def link(self) -> Link:
         speed = self.ring.speed.bytes_per_second
         host_seconds = _HOST_CALLS_PER_COPY * host_speed.seconds_per_call()

@@ -32,9 +32,11 @@ class DiskCopy:
 
     takes_memory_when_used: ClassVar[bool] = False
     is_addressable: ClassVar[bool] = False
+    tier = -1
+    """The disk is the last."""
 
     def __init__(self, tier: RingTier, pin: Allocate, blocks: Blocks, storage: UntypedStorage) -> None:
-        self.tier, self._pin, self._blocks = tier, pin, blocks
+        self._disk, self._pin, self._blocks = tier, pin, blocks
         self._storage = weakref.ref(storage)
         self.size_bytes = blocks.size_bytes
         self.written_bytes = blocks.size_bytes if blocks.pieces else 0
@@ -100,7 +102,7 @@ class DiskCopy:
 
     def load(self, into: UntypedStorage) -> Transfer:
         self._was_rewritten = False
-        return self.tier.ring.read(self._blocks, self._blocks.all, into)
+        return self._disk.ring.read(self._blocks, self._blocks.all, into)
 
     def page_out(self, storage: UntypedStorage) -> bool:
         self._is_watching, file = False, self._blocks.file
@@ -137,7 +139,7 @@ class DiskCopy:
         pass
 
     def copy_to_host(self, target: UntypedStorage) -> None:
-        self.tier.ring.read(self._blocks, self._blocks.all, target).wait()
+        self._disk.ring.read(self._blocks, self._blocks.all, target).wait()
 
     @contextmanager
     def opened(
@@ -149,7 +151,7 @@ class DiskCopy:
             return
         if is_written and not self._blocks.pieces:
             self._leave_checkpoint(storage)
-        blocks, ring = self._blocks, self.tier.ring
+        blocks, ring = self._blocks, self._disk.ring
         part = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
         span, slab = blocks.bytes_of(part), None
         if (buffer := allocate(len(span))) is None:
@@ -173,8 +175,8 @@ class DiskCopy:
 
     def _leave_checkpoint(self, storage: UntypedStorage) -> None:
         """Moves the bytes to the spill file, where they may be changed."""
-        old, ring = self._blocks, self.tier.ring
-        if not (new := self.tier.take_blocks(self.size_bytes)):
+        old, ring = self._blocks, self._disk.ring
+        if not (new := self._disk.take_blocks(self.size_bytes)):
             raise SpillError(
                 "A weight that is paged from its checkpoint has no room to be written. Raise disk_limit."
             )

@@ -47,9 +47,7 @@ class _SlabCopy(AddressableCopy):
     )
     takes_memory_when_used: ClassVar[bool] = False
 
-    def __init__(
-        self, tier: Tier, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams
-    ) -> None:
+    def __init__(self, tier: int, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams) -> None:
         (piece,) = spill.pieces
         self._spill = spill
         self._address = piece.address
@@ -151,7 +149,7 @@ class PointerMover(Mover):
                 storage = private.storage_at(piece.address, size_bytes, device)
                 spill = SlabSpill(tier.copier, (piece,), storage, is_blank=True)
                 spill.written.wait()
-                return storage, _SlabCopy(tier, spill, storage, self._compute)
+                return storage, _SlabCopy(self._tiers.index(tier), spill, storage, self._compute)
         return None
 
     def start_copy(self, storage: UntypedStorage, first: int = 0) -> Copy | None:
@@ -170,5 +168,5 @@ class PointerMover(Mover):
     def _watching(self, tier: Tier, spill: SlabSpill | None, storage: UntypedStorage) -> Copy | None:
         if spill is None:
             return None
-        (copy := _SlabCopy(tier, spill, storage, self._compute)).watch(storage)
+        (copy := _SlabCopy(self._tiers.index(tier), spill, storage, self._compute)).watch(storage)
         return copy

@@ -66,7 +66,7 @@ class _Buffer:
         """It follows the link's last use of the buffer."""
 
 
-class _Direction:
+class _Lane:
     """Reads and writes have their own buffers, as a write may have to wait for the GPU."""
 
     def __init__(self, compute: ComputeStreams, driver: Driver | None, shape: RingShape, *, is_write: bool):
@@ -86,7 +86,7 @@ class _Direction:
         weakref.finalize(self, self.queue.dismiss)
 
 
-class _Memory(NamedTuple):
+class _FarEnd(NamedTuple):
     """This is the far end of a transfer. The storage is on the GPU, or else on the host."""
 
     storage: UntypedStorage
@@ -134,7 +134,7 @@ class _RingTransfer:
 class Ring:
     def __init__(self, compute: ComputeStreams, driver: Driver | None, shape: RingShape) -> None:
         self._compute, self._driver, self._shape = compute, driver, shape
-        self._directions: dict[tuple[torch.device, bool], _Direction] = {}
+        self._lanes: dict[tuple[torch.device, bool], _Lane] = {}
         self.speed = SharedSpeed(_GUESS_BYTES_PER_SECOND)
         """Reads and writes slow each other down, so one speed serves both."""
 
@@ -147,46 +147,44 @@ class Ring:
 
     def rest(self) -> None:
         """Ends the threads until they are needed again."""
-        for direction in self._directions.values():
-            direction.queue.stop()
+        for lane in self._lanes.values():
+            lane.queue.stop()
 
     def _start(self, blocks: Blocks, part: range, storage: UntypedStorage, *, is_write: bool) -> Transfer:
         if storage.nbytes() != (size_bytes := len(blocks.bytes_of(part))):
             raise ValueError(f"A copy of {size_bytes} bytes doesn't suit a storage of {storage.nbytes()}.")
-        if (key := (self._compute.device, is_write)) not in self._directions:
-            self._directions[key] = _Direction(self._compute, self._driver, self._shape, is_write=is_write)
-        direction = self._directions[key]
+        if (key := (self._compute.device, is_write)) not in self._lanes:
+            self._lanes[key] = _Lane(self._compute, self._driver, self._shape, is_write=is_write)
+        lane = self._lanes[key]
         with contextlib.suppress(RuntimeError):  # No thread can be started once the main one has ended.
-            direction.queue.start()
-        base, stream = storage_impl.peek_at_address(storage) - part.start * BLOCK_BYTES, direction.stream
-        start: StartCopy = ctypes.memmove if storage.device.type == "cpu" else direction.start
+            lane.queue.start()
+        base, stream = storage_impl.peek_at_address(storage) - part.start * BLOCK_BYTES, lane.stream
+        start: StartCopy = ctypes.memmove if storage.device.type == "cpu" else lane.start
         wait = Event.synchronize if storage.device.type == "cpu" else partial(Event.wait, stream=stream)
-        memory = _Memory(storage, base, start, wait, self._compute.mark(storage))
+        far = _FarEnd(storage, base, start, wait, self._compute.mark(storage))
         (end := Event(blocking=True)).record(stream)
         move = partial(_write if is_write else _read, self.speed)
         chunks = [
-            direction.queue.submit(
-                DiskTransfer(
-                    partial(_move_chunk, move, direction, end, memory, blocks, run), is_run_by_waiter=False
-                )
+            lane.queue.submit(
+                DiskTransfer(partial(_move_chunk, move, lane, end, far, blocks, run), is_run_by_waiter=False)
             )
             for run in blocks.runs(part, self._shape.chunk_bytes)
         ]
         return _RingTransfer(chunks, end, storage)
 
 
-def _move_chunk(move: Callable[..., None], direction: _Direction, end: Event, *chunk: object) -> None:
-    buffer = next(direction.buffers)
+def _move_chunk(move: Callable[..., None], lane: _Lane, end: Event, *chunk: object) -> None:
+    buffer = next(lane.buffers)
     # A new thread would otherwise open a context on the first GPU.
-    with buffer.lock, torch.cuda.device(direction.stream.device):
+    with buffer.lock, torch.cuda.device(lane.stream.device):
         try:
-            move(buffer, direction.stream, *chunk)
+            move(buffer, lane.stream, *chunk)
         finally:
-            end.record(direction.stream)
+            end.record(lane.stream)
 
 
 def _read(
-    speed: SharedSpeed, buffer: _Buffer, stream: Stream, memory: _Memory, blocks: Blocks, run: range
+    speed: SharedSpeed, buffer: _Buffer, stream: Stream, far: _FarEnd, blocks: Blocks, run: range
 ) -> None:
     assert blocks.file
     if not blocks.checksums[run.start]:
@@ -199,15 +197,15 @@ def _read(
     speed.add_since(started, len(span))
     if checksums_of(buffer.bytes[skipped : skipped + len(span)]) != blocks.checksums[run.start : run.stop]:
         raise blocks.file.explain_damage()
-    memory.copy(memory.base + span.start, buffer.address + skipped, len(span))
+    far.copy(far.base + span.start, buffer.address + skipped, len(span))
     buffer.copied.record(stream)
 
 
 def _write(
-    speed: SharedSpeed, buffer: _Buffer, stream: Stream, memory: _Memory, blocks: Blocks, run: range
+    speed: SharedSpeed, buffer: _Buffer, stream: Stream, far: _FarEnd, blocks: Blocks, run: range
 ) -> None:
     span = blocks.bytes_of(run)
-    memory.copy(buffer.address, memory.base + span.start, len(span))
+    far.copy(buffer.address, far.base + span.start, len(span))
     buffer.copied.record(stream)
     buffer.copied.synchronize()
     blocks.checksums[run.start : run.stop] = checksums_of(buffer.bytes[: len(span)])
