@@ -43,7 +43,8 @@ def train(budget: str) -> None:
     digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in trained)).hexdigest()[:12]
     print(
         f"{budget}: weights {weight_bytes // MIB} MiB, peak {peak_kib // 1024} MiB, "
-        f"written {written_bytes // MIB} MiB, step {statistics.mean(seconds[STEPS // 2 :]):.1f} s, bits {digest}"
+        f"written {written_bytes // MIB} MiB, step {statistics.mean(seconds[STEPS // 2 :]):.1f} s, "
+        f"bits {digest}"
     )
     if run:
         print(f"Of that, {run.report().page_written_bytes // MIB} MiB was paged.")

@@ -5,6 +5,7 @@ The jobs are simulated, on a card like an RTX 4090. The ring's speed is real, an
 """
 
 import argparse
+import ctypes
 import json
 import os
 import shutil
@@ -28,7 +29,7 @@ GIB = 1 << 30
 CARD = {"MODEL_GPU_TFLOPS": "150", "MODEL_GPU_HBM_GBS": "900", "MODEL_GPU_LINK_GBS": "24"}
 LINK_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 24e9, 3e9
 STEPS, SETTLED_STEPS = 8, 3
-_RING_BYTES, _RING_ROUNDS = 2 * GIB, 6
+_RING_BYTES, _RING_ROUNDS = 2 * GIB, 12
 
 
 class Job(NamedTuple):
@@ -134,7 +135,12 @@ def run_ring() -> dict:
         ]
         fio += ["--direct=1", "--ioengine=libaio", "--iodepth=8", "--output-format=json"]
         seconds = {name: [] for name in ("ring write", "ring read", "fio write", "fio read")}
-        with mock.patch.object(ring, "copier_on", return_value=lambda *_: None):
+
+        def fill_once(target: int, source: int, size_bytes: int) -> None:
+            if not seconds["ring write"]:
+                ctypes.memset(target, 1, size_bytes)
+
+        with mock.patch.object(ring, "copier_on", return_value=fill_once):
             for _ in range(_RING_ROUNDS):
                 started = time.perf_counter()
                 (spill := tier.store(storage)).written.wait()
@@ -147,7 +153,7 @@ def run_ring() -> dict:
                     plain = {"PATH": os.environ["PATH"]}
                     output = subprocess.run([*fio, f"--rw={way}"], capture_output=True, check=True, env=plain)
                     seconds[f"fio {way}"].append(json.loads(output.stdout)["jobs"][0][way]["runtime"] / 1000)
-    # The first round also gives both files their space.
+    # The first round also gives both files their space, and the buffers their memory.
     return {f"{name} GB/s": _RING_BYTES / statistics.mean(each[1:]) / 1e9 for name, each in seconds.items()}
 
 
