@@ -37,7 +37,7 @@ MAY_IMPORT = {
         "_plan",
     },
     "_core": {"_step", "_memory", "_ops", "_plan", "_backends"},
-    "_hooks": {"_step", "_memory", "_ops"},
+    "_hooks": {"_step", "_memory", "_ops", "_tiers"},
     "_step": {"_variants", "_memory", "_ops", "_plan", "_backends", "_tiers"},
     "_variants": {"_memory", "_ops", "_backends"},
     "_memory": {"_ops", "_backends", "_tiers", "_plan"},

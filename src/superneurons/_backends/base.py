@@ -59,6 +59,7 @@ class Device(ABC):
     """It names what the budget covers beside tensors, as the end of a list in an error's message."""
     guess_bytes_per_second: float
     """It is how fast an elementwise op runs, for ops that haven't been timed."""
+    guess_flops_per_second: float
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device, self.streams = torch_device, Streams()

@@ -1,5 +1,6 @@
 """Makes storages that have a size and no memory yet. Views of one work as usual, and reading it raises."""
 
+import math
 import weakref
 from functools import partial
 
@@ -15,11 +16,11 @@ identities: dict[int, weakref.ref[UntypedStorage]] = {}
 is_possible = storage_impl.can_invalidate
 
 
-def make(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, explanation: str) -> Tensor:
-    """Returns a contiguous tensor over a hollow storage."""
-    storage, blueprint = UntypedStorage(0, device=device), torch.empty(shape, dtype=dtype, device="meta")
-    storage_impl.set_size(storage, blueprint.nbytes)
-    tensor = Layout.of(blueprint).over(storage)
+def make(layout: Layout, device: torch.device, explanation: str) -> Tensor:
+    """Returns a tensor without gaps over a hollow storage."""
+    storage = UntypedStorage(0, device=device)
+    storage_impl.set_size(storage, math.prod(layout.shape) * layout.dtype.itemsize)
+    tensor = layout.over(storage)
     invalidate(storage, explanation)
     identity = private.identity_of(storage)
     identities[identity] = weakref.ref(storage, partial(identities.pop, identity))

@@ -70,6 +70,9 @@ class Copy(Protocol):
     ) -> AbstractContextManager[None]:
         """Lets kernels use these bytes of the storage that this stands in for."""
 
+    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> bool:
+        """Moves some of its bytes to or from the host's memory, if it has a quicker way than a kernel's."""
+
     def copy_to_host(self, target: UntypedStorage) -> None:
         """Reads a copy that isn't addressable, without going through the device."""
 
@@ -84,6 +87,9 @@ class AddressableCopy:
         self, storage: UntypedStorage, start: int, stop: int, allocate: TryToAllocate, *, is_written: bool
     ) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> bool:
+        return False
 
     def copy_to_host(self, target: UntypedStorage) -> None:
         raise NotImplementedError

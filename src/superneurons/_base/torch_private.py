@@ -289,6 +289,9 @@ def untyped(source: object) -> object:
     return source._untyped_storage if isinstance(source, torch.TypedStorage) else source
 
 
+numpy_of: Kernel = _C.TensorBase.numpy
+"""Unlike the method, it is never replaced."""
+
 share_lazily: Callable[[Tensor], Tensor] = torch._lazy_clone
 
 
@@ -407,6 +410,8 @@ SHARE_CPU_STORAGE = [
     Attribute(UntypedStorage, "_share_filename_cpu_"),
 ]
 """These send a storage to another process, such as a loader's spawned worker."""
+WRITE_STORAGE_TO_FILE = Attribute(UntypedStorage, "_write_file")
+"""Pickling uses this, as the old format of `torch.save` does."""
 OPEN_FOR_SAVING = Attribute(torch.serialization._open_zipfile_writer_file, "__init__")
 START_PROFILER = Attribute(torch.autograd.profiler.profile, "_start_trace")
 MODULE_CALL = torch.nn.Module._call_impl.__code__

@@ -5,7 +5,6 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 from typing import Any
 
 from superneurons._backends.base import Device
@@ -28,7 +27,7 @@ from superneurons._step.updates import Updates
 from superneurons._tiers import checkpoints
 from superneurons._tiers.tiers import Tiers
 
-checkpoints.on_open.append(partial(saving.hear_of_writes, checkpoints.before_writing))
+checkpoints.on_open.append(saving.hear_of_writes)
 
 _HOOKS_NOTE = (
     "Other saved-tensor hooks were active around the budget, so nothing could be evicted. "

@@ -6,7 +6,7 @@ These hooks lie under those of the budget, and hear only of what those have left
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -89,12 +89,39 @@ def _copying_from_disk(original: Kernel) -> Kernel:
     return copy
 
 
+def _writing_from_disk(original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def write_file(storage: UntypedStorage, *args: Any) -> Any:
+        if visits.page_on_disk(storage):
+            storage = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+        return original(storage, *args)
+
+    return write_file
+
+
+def _visiting(original: Kernel, *, is_write: bool = True) -> Kernel:
+    @functools.wraps(original)
+    def method(storage: UntypedStorage, *args: Any) -> Any:
+        if not (page := visits.page_on_disk(storage)):
+            return original(storage, *args)
+        if not is_write and isinstance(args[0], slice):  # The result goes on pointing at it.
+            visits.bring_back(page)
+        with private.not_intercepting(), visits.visiting([page], [page] * is_write):
+            return original(storage, *args)
+
+    return method
+
+
 def _install(core: Core) -> ExitStack:
-    wrappers = {
+    wrappers: dict[Attribute, Callable[[Any], object]] = {
         **dict.fromkeys(_KEEPING_ADDRESS, _bringing_back),
         Attribute(Tensor, "data_ptr"): _answering_address,
         Attribute(UntypedStorage, "data_ptr"): _answering_address,
         Attribute(UntypedStorage, "copy_"): _copying_from_disk,
+        private.WRITE_STORAGE_TO_FILE: _writing_from_disk,
+        Attribute(UntypedStorage, "__getitem__"): functools.partial(_visiting, is_write=False),
+        Attribute(UntypedStorage, "__setitem__"): _visiting,
+        Attribute(UntypedStorage, "fill_"): _visiting,
         Attribute(Tensor, "set_"): _viewing_on_disk,
         ARRAY_INTERFACE: lambda original: property(_bringing_back(original.fget)),
         Attribute(threading.Thread, "start"): core.reaching_new_threads,

@@ -6,40 +6,52 @@ These hooks are installed when a weight first relies on its checkpoint. They sta
 import functools
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from superneurons._base import torch_private as private
-from superneurons._base.torch_private import Attribute, Kernel
+from superneurons._base.torch_private import Kernel
+from superneurons._tiers import checkpoints
 
-_PATHS = (str, bytes, os.PathLike)
+_NAMES = (str, bytes, os.PathLike)
+
+
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open":
+        name, mode, flags = args
+        if isinstance(name, _NAMES) and flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_EXCL:
+            # The event of `os.open` doesn't say which folder a relative name is in.
+            is_sure = mode is not None or os.path.isabs(name)
+            checkpoints.before_opening(name, keeps_bytes=not (is_sure and flags & os.O_TRUNC))
+    elif event == "os.truncate" and isinstance(args[0], _NAMES):
+        checkpoints.before_opening(args[0], keeps_bytes=args[1] > 0)
+
+
+private.never_compile(_on_event)
+
+
+def _opening(original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def open_for_saving(writer: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+        checkpoints.before_opening(name, keeps_bytes=False)
+        return original(writer, name, *args, **kwargs)
+
+    return open_for_saving
+
+
+def _serializing(original: Kernel) -> Kernel:
+    @functools.wraps(original)
+    def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        with checkpoints.replacing(filename) as name:
+            return original(tensors, name, *args, **kwargs)
+
+    return serialize_file
 
 
 @functools.cache
-def hear_of_writes(before_writing: Callable[..., None]) -> None:
-    def on_event(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            if (
-                isinstance(args[0], _PATHS)
-                and args[2] & (os.O_WRONLY | os.O_RDWR)
-                and not args[2] & os.O_EXCL
-            ):
-                before_writing(args[0], keeps_bytes=not args[2] & os.O_TRUNC)
-        elif event == "os.truncate" and isinstance(args[0], _PATHS):
-            before_writing(args[0], keeps_bytes=args[1] > 0)
-
-    def telling(original: Kernel) -> Kernel:
-        @functools.wraps(original)
-        def write(first: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            before_writing(filename, keeps_bytes=False)
-            return original(first, filename, *args, **kwargs)
-
-        return write
-
-    private.never_compile(on_event)
-    sys.addaudithook(on_event)
-    # These open their files in native code.
-    writers = [private.OPEN_FOR_SAVING, Attribute(sys.modules.get("safetensors.torch"), "serialize_file")]
-    for attribute in writers:
-        if original := getattr(*attribute, None):
-            setattr(*attribute, telling(original))
+def hear_of_writes() -> None:
+    sys.addaudithook(_on_event)
+    # PyTorch and safetensors open their files in native code.
+    setattr(*private.OPEN_FOR_SAVING, _opening(getattr(*private.OPEN_FOR_SAVING)))
+    library: Any = sys.modules.get("safetensors.torch")
+    if hasattr(library, "serialize_file"):
+        library.serialize_file = _serializing(library.serialize_file)

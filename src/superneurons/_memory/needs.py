@@ -15,7 +15,9 @@ def need_bytes(
     device: Device, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
 ) -> int:
     """Returns the need beyond what is in use. The op had come to `asked_bytes` when it was stopped."""
-    operands = [tensor for tensor in operands_of(args, kwargs) if device.is_plain(tensor)]
+    operands = [
+        tensor for tensor in operands_of(args, kwargs) if device.is_plain(tensor) and not op.reads_only_shape
+    ]
     storages = {tensor.untyped_storage() for tensor in operands}
     away_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
     if cost and cost.runs and cost.peak_bytes >= asked_bytes:

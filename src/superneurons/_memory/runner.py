@@ -114,7 +114,7 @@ class Runner:
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None, is_timed: bool = False
     ) -> Any:
         in_use = self._in_use
-        in_use.running = (args, kwargs, get_ident())
+        in_use.running = ((), {}, get_ident()) if op.reads_only_shape else (args, kwargs, get_ident())
         try:
             if not self._store.is_limiting:
                 return op.kernel(*args, **kwargs)

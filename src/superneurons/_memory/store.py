@@ -181,9 +181,9 @@ class Store:
 
     def _confirm(self, entry: Entry) -> bool:
         """Waits until an entry's copy is written, and forgets a copy that has failed."""
-        if entry.spill:
+        if spill := entry.spill:
             with self._tally.waiting():
-                if not self._tiers.confirm(entry.spill):
+                if not self._tiers.confirm(spill):
                     self.forget_copy(entry)
         return entry.spill is not None
 

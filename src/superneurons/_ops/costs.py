@@ -13,6 +13,7 @@ from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 
 _MAX_SIGNATURES = 8192
+_SIZE_NAMES = ("size", "input_sizes", "input_size")
 TIMED_RUNS = 3
 """An op that is being recorded has to be measured until so many of its runs have been timed."""
 
@@ -144,13 +145,19 @@ def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list
         return tensors[0].numel() // math.prod(reduced)
     if op.name in allowlist.SOFTMAXES:
         return tensors[0].numel()
-    if op.name in ("nll_loss_forward", "nll_loss_backward", "gather"):
+    if op.name in (
+        "nll_loss_forward",
+        "nll_loss_backward",
+        "nll_loss2d_forward",
+        "nll_loss2d_backward",
+        "gather",
+    ):
         return tensors[1].numel()
     if op.name == "embedding_dense_backward":
         return int(op.argument("num_weights", args, kwargs) * tensors[0].shape[-1])
     if op.family == "embedding":
         return tensors[0].shape[-1] * tensors[1].numel()
-    if size := op.argument("size", args, kwargs) or op.argument("input_sizes", args, kwargs):
+    if size := next(filter(None, (op.argument(name, args, kwargs) for name in _SIZE_NAMES)), None):
         return int(math.prod(size))
     if size := op.argument("output_size", args, kwargs):
         return int(math.prod(tensors[0].shape[:2]) * math.prod(size))

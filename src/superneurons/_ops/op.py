@@ -50,7 +50,6 @@ class Op:
         self.is_convolution = self.name in ("convolution", "convolution_backward")
         self.is_attention = self.name in allowlist.FUSED_ATTENTION
         self.is_copy = self.full_name in ("aten::_to_copy", "aten::copy_", "aten::clone")
-        self.has_variants = self.is_listwise or self.is_convolution
         self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
         self.is_pointwise = torch.Tag.pointwise in schema.tags
         self.is_reduction = torch.Tag.reduction in schema.tags

@@ -31,6 +31,7 @@ from superneurons._step.storage_copies import copying_by_kernel
 from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
+from superneurons._variants.tiling.jobs import speeds_of
 from superneurons._variants.tiling.tiling import Tiling
 
 
@@ -44,7 +45,8 @@ class Observer:
         self._repeatability = Repeatability(memory.restorer)
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
-        deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps))
+        speeds = partial(speeds_of, device, memory.pager, memory.runner)
+        deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps), speeds)
         self.tiling = Tiling(
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
         )
@@ -103,7 +105,7 @@ class Observer:
         if self.steps.early_update.untouchable:
             self.steps.early_update.check(op, args, kwargs)
         result = self._slice_or(
-            self._run_variant if op.has_variants else self._observe_or_rescue, op, args, kwargs
+            self._run_in_groups if op.is_listwise else self._observe_or_rescue, op, args, kwargs
         )
         if op.is_copy and self.pager.is_enabled and not private.is_tracing():
             after_copy(device, op, args, result)
@@ -134,16 +136,14 @@ class Observer:
             for version in map(self._tracker.track, filter(self._device.is_plain, written)):
                 version.exposure, version.owns_memory = Exposure.POINTER, False
 
-    def _run_variant(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if op.is_listwise and self.pager.is_enabled and not private.is_tracing():
+    def _run_in_groups(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        if self.pager.is_enabled and not private.is_tracing():
             calls = split_call(op, args, kwargs, group_bytes(self._device, self.pager))
             results = [self._slice_or(self._observe_or_rescue, op, *call) for call in calls]
             if len(results) == 1 or not results[0]:
                 return results[0]
             return [item for part in results for item in part]
-        if self._convolutions and op.is_convolution and self._is_plain_call(args, kwargs):
-            return self._convolve(self._convolutions, op, args)
-        return self._observe(op, args, kwargs)
+        return self._observe_or_rescue(op, args, kwargs)
 
     def _slice_or(self, run: private.Kernel, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         result = self.tiling.intercept(op, args, kwargs) if self.runner.is_slicing else NotImplemented
@@ -154,6 +154,8 @@ class Observer:
         if may_spare_disk and (result := self.tiling.spare_disk(op, args, kwargs)) is not NotImplemented:
             return result
         try:
+            if self._convolutions and op.is_convolution and self._is_plain_call(args, kwargs):
+                return self._convolve(self._convolutions, op, args)
             return self._observe(op, args, kwargs)
         except BudgetError as error:
             if (result := self.tiling.rescue(op, args, kwargs, error)) is NotImplemented:

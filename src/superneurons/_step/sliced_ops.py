@@ -2,22 +2,28 @@
 
 from dataclasses import replace
 
-from torch import UntypedStorage
-
 from superneurons._base import torch_private as private
 from superneurons._base.places import current_place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._step.steps import Steps
 from superneurons._variants.tiling.calls import SlicedCall
-from superneurons._variants.tiling.jobs import SlicedJob
+from superneurons._variants.tiling.jobs import OutputFor, SlicedJob
+from superneurons._variants.tiling.survey import Slicing
 
 
 def run_slices(
-    memory: Memory, steps: Steps, recipe: SlicedCall, outputs: list[UntypedStorage | None], may_be_away: bool
+    memory: Memory,
+    steps: Steps,
+    recipe: SlicedCall,
+    slicing: Slicing,
+    output_for: OutputFor,
+    may_be_away: bool,
 ) -> None:
     tracker, device = memory.store.tracker, memory.device
-    job = SlicedJob(device, memory.store, memory.pager, memory.runner, recipe, outputs, may_be_away)
+    job = SlicedJob(
+        device, memory.store, memory.pager, memory.runner, recipe, slicing, output_for, may_be_away
+    )
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:
         steps.collect()
@@ -33,7 +39,7 @@ def run_slices(
     cost = replace(job.cost)
     filled = device.measure(cost, job.run, (), {}, is_timed=True) if steps.recording else job.run()
     # A device would count the memory of all the slices together.
-    cost.peak_bytes = job.cost.peak_bytes
+    cost.output_bytes, cost.peak_bytes = job.cost.output_bytes, job.cost.peak_bytes
 
     place = current_place()
     with memory.lock:

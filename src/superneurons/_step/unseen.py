@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import storage_impl
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
-from superneurons._base.places import is_in_optimizer
+from superneurons._base.places import current_place, is_in_optimizer
 from superneurons._base.storages import Exposure
 from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
@@ -75,7 +75,8 @@ class UnseenCode:
 
     def _expects_kernels(self) -> bool:
         """Says whether an address is for a kernel. Between steps, most only serve to tell tensors apart."""
-        return bool(self._steps.follower or self._store.in_use.region) or is_in_optimizer(sys._getframe())
+        is_in_model = self._steps.follower or self._store.in_use.region or current_place().module
+        return bool(is_in_model) or is_in_optimizer(sys._getframe())
 
     @refusals.announcing
     def on_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:

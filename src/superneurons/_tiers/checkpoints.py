@@ -7,7 +7,7 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from superneurons._tiers.spill_file import DirectFile
 _MOST_OPEN_FILES = 256
 """A data set may have thousands of files, and a process gets about a thousand descriptors."""
 _WAY_OUT = "Load the model again, from a file that nothing writes while it trains."
+
+Name = str | bytes | os.PathLike[str]
 
 _known: "weakref.WeakValueDictionary[tuple[object, ...], Checkpoint]" = weakref.WeakValueDictionary()
 _open: "weakref.WeakSet[Checkpoint]" = weakref.WeakSet()
@@ -98,27 +100,43 @@ def check_mapped() -> None:
             raise file.explain_damage()
 
 
-def before_writing(name: str | bytes | os.PathLike[str], *, keeps_bytes: bool) -> None:
-    """Puts a new file in the place of one that weights lie in. They keep the old one, without a name."""
+def _path_if_relied_on(name: Name) -> str:
     try:
         status = os.stat(name)
     except (OSError, ValueError):
-        return
+        return ""
     if not _open or not stat.S_ISREG(status.st_mode) or not os.access(name, os.W_OK):
+        return ""
+    path, files = os.path.realpath(os.fsdecode(name)), list(_open)
+    if any(_identity(file.status) == _identity(status) for file in files):
+        return path
+    # Other shards of the model may be mapped too, though nothing has had to leave for them yet.
+    folders = {str(file.path.parent) for file in files if file.is_mapped}
+    return path if os.path.dirname(path) in folders and FileMappings().has_private(os.fsencode(path)) else ""
+
+
+@contextlib.contextmanager
+def replacing(name: Name) -> Iterator[Name]:
+    """Yields the name to write to. If weights lie in the file, that is a new one, which then takes its place.
+
+    The weights keep the old file, without a name.
+    """
+    if not (path := _path_if_relied_on(name)):
+        yield name
         return
-    path = os.path.realpath(os.fsdecode(name))
-    files = list(_open)
-    if not any(_identity(file.status) == _identity(status) for file in files):
-        # Other shards of the model may be mapped too, though nothing has had to leave for them yet.
-        folders = {str(file.path.parent) for file in files if file.is_mapped}
-        if os.path.dirname(path) not in folders or not FileMappings().has_private(os.fsencode(path)):
-            return
     try:
-        with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
-            successor = Path(folder, "checkpoint")
-            shutil.copyfile(path, successor) if keeps_bytes else successor.touch()
-            shutil.copymode(path, successor)
-            successor.replace(path)
+        folder = tempfile.TemporaryDirectory(dir=os.path.dirname(path))
     except OSError as error:
         text = f"Weights are paged from {path!r}, and no new file could take its place: {error.strerror}."
         raise spill_error(error.errno, f"{text} Save under another name.") from None
+    with folder:
+        yield (successor := os.path.join(folder.name, os.path.basename(path)))
+        shutil.copymode(path, successor)
+        os.replace(successor, path)
+
+
+def before_opening(name: Name, *, keeps_bytes: bool) -> None:
+    """Readies a file that the program is about to write in place."""
+    with replacing(name) as successor:
+        if successor is not name:
+            shutil.copyfile(name, successor) if keeps_bytes else Path(os.fsdecode(successor)).touch()

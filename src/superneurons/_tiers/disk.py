@@ -16,10 +16,11 @@ from torch import UntypedStorage, get_num_threads
 
 from superneurons._base.errors import SpillError
 from superneurons._base.sizes import MIB
+from superneurons._base.storages import bytes_at
 from superneurons._plan.link import Link
 from superneurons._tiers.base import FINISHED, SharedSpeed, Speed, Tier, Transfer
 from superneurons._tiers.disk_queue import DiskQueue, DiskTransfer
-from superneurons._tiers.ranges import Piece, Ranges, Slab, aligned
+from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 from superneurons._tiers.spill_file import DirectFile, SpillFile
 
 CHECKSUM_BLOCK_BYTES = MIB
@@ -61,7 +62,45 @@ class DiskSpill:
         self.offset, self.size_bytes = piece.address, piece.size_bytes
         self.checksum = checksum
         """It is None until all the bytes have been written."""
+        self.is_checked = True
+        """It is False from when parts are written alone until the whole has been read again."""
         self.written = FINISHED
+
+    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> None:
+        """Reads or writes a part, on the caller's thread."""
+        self.is_checked &= not is_written
+        data, stop = bytes_at(address, size_bytes), start + size_bytes
+        direction, started = self._tier.writes if is_written else self._tier.reads, time.perf_counter()
+        if not (start | address | size_bytes) % ALIGNMENT:
+            (self.file.write if is_written else self.file.read)(data, self.offset + start)
+        else:
+            with direction.staging.lend() as staging:
+                for first in range(start // ALIGNMENT * ALIGNMENT, stop, len(staging)):
+                    pages = staging[: aligned(stop - first)]
+                    low, high = max(first, start), min(first + len(pages), stop)
+                    self._stage(
+                        pages,
+                        first,
+                        range(low - first, high - first),
+                        data[low - start : high - start],
+                        is_written,
+                    )
+        direction.speed.add_since(started, size_bytes, LATENCY_SECONDS)
+
+    def _stage(
+        self, pages: memoryview, first: int, within: range, data: memoryview, is_written: bool
+    ) -> None:
+        offset = self.offset + first
+        if not is_written:
+            self.file.read(pages, offset)
+            data[:] = pages[within.start : within.stop]
+            return
+        for edge in {within.start, within.stop}:
+            if edge % ALIGNMENT:  # Only a part of this page is written.
+                at = edge // ALIGNMENT * ALIGNMENT
+                self.file.read(pages[at : at + ALIGNMENT], offset + at)
+        pages[within.start : within.stop] = data
+        self.file.write(pages, offset)
 
     def load(self, into: UntypedStorage) -> Transfer:
         if os.getpid() != self.file.process:
@@ -80,8 +119,8 @@ class _Staging:
         self._spare: list[memoryview] = []
 
     @contextlib.contextmanager
-    def lend(self, spill: DiskSpill, window: Window) -> Iterator[memoryview]:
-        if len(window.direct) >= spill.size_bytes:
+    def lend(self, *, is_needed: bool = True) -> Iterator[memoryview]:
+        if not is_needed:
             yield memoryview(bytes(1))  # Nothing will be staged.
             return
         try:
@@ -99,7 +138,7 @@ class _Direction(DiskQueue):
 
     def __init__(self, staging: _Staging, threads: int, *, is_write: bool) -> None:
         super().__init__("superneurons-write" if is_write else "superneurons-read", threads)
-        self._is_write, self._staging = is_write, staging
+        self._is_write, self.staging = is_write, staging
         self.speed = SharedSpeed(500e6)
         self.cpu_speed = Speed(5e9)
 
@@ -109,7 +148,7 @@ class _Direction(DiskQueue):
 
     def _move(self, spill: DiskSpill, window: Window) -> None:
         started, cpu_started = time.perf_counter(), time.thread_time()
-        with self._staging.lend(spill, window) as staging:
+        with self.staging.lend(is_needed=len(window.direct) < spill.size_bytes) as staging:
             (_write if self._is_write else _read)(spill, window, staging)
         self.speed.add_since(started, spill.size_bytes, LATENCY_SECONDS)
         self.cpu_speed.add(spill.size_bytes, time.thread_time() - cpu_started)
@@ -155,6 +194,8 @@ def _read(spill: DiskSpill, window: Window, staging: memoryview) -> None:
         checksum += checksum_of(data := buffer[: spill.size_bytes - offset], offset)
         if is_staged:
             window.write(offset, data)
+    if not spill.is_checked:
+        spill.checksum, spill.is_checked = checksum % 2**64, True
     if checksum % 2**64 != spill.checksum:
         raise file.explain_damage()
 
@@ -222,6 +263,19 @@ class DiskTier(FileTier):
             return None
         spill = DiskSpill(self, file, piece)
         spill.written = self.writes.copy(spill, source)
+        return spill
+
+    def blank(self, size_bytes: int) -> DiskSpill | None:
+        """Takes space whose bytes don't matter yet, or returns None if the tier is full."""
+        file = self.file()
+        if not (piece := self._ranges.take(size_bytes)):
+            return None
+        try:
+            os.posix_fallocate(file.descriptor, piece.address, size_bytes)
+        except OSError as error:
+            raise file.explain("write to", error) from None
+        spill = DiskSpill(self, file, piece)
+        spill.is_checked = False
         return spill
 
     def spill_in(self, file: DirectFile, offset: int, size_bytes: int, checksum: int) -> DiskSpill:

@@ -45,7 +45,7 @@ class _ShortageError(torch.OutOfMemoryError):
 class CpuDevice(Device):
     allocator_name = "system allocator"
     also_counted = ", the interpreter"
-    guess_bytes_per_second = 5e9
+    guess_bytes_per_second, guess_flops_per_second = 5e9, 100e9
 
     def __init__(self, why_no_pool: str = "") -> None:
         super().__init__(torch.device("cpu"))

@@ -19,7 +19,7 @@ from superneurons._backends.cpu.ranges import Range, is_block, is_pytorchs, toke
 from superneurons._backends.movers import Copy, Mover, UnwatchedCopy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
-from superneurons._base.file_mappings import FileMappings, is_mostly_resident
+from superneurons._base.file_mappings import FileMappings, is_as_in_file, is_mostly_resident
 from superneurons._base.storages import bytes_at
 from superneurons._tiers import checkpoints
 from superneurons._tiers.disk import CHECKSUM_BLOCK_BYTES, DiskSpill, DiskTier, checksum_of
@@ -140,6 +140,15 @@ class _FileCopy(UnwatchedCopy):
     def dirty_bytes(self) -> int:
         return max(_pool.written_bytes(self.pages.owner, self.token), 0)
 
+    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> bool:
+        pages, at = self.pages, self.pages.owner + start - self.pages.start
+        if at < 0 or at + size_bytes > pages.size_bytes or (is_written and not self.written_bytes):
+            return False
+        if not is_as_in_file(pages.start + at, size_bytes):
+            return False
+        self.spill.transfer(at, address, size_bytes, is_written=is_written)
+        return True
+
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         pages, spill = self.pages, self.spill
         first = max(pages.owner + start - pages.start, 0) // ALIGNMENT * ALIGNMENT
@@ -216,15 +225,18 @@ class FileMover(Mover):
         return self._tier.spill_in(origin.file, origin.offset, pages.size_bytes, checksum)
 
     def allocate_away(self, size_bytes: int) -> tuple[UntypedStorage, Copy] | None:
-        """Allocates untouched memory and pages it out.
+        """Allocates untouched memory, and maps space in the file over it.
 
-        Pages that are only read all share the kernel's page of zeros, so copying them takes no room.
+        Pages that are only read all share the kernel's page of zeros, so checking them takes no room.
         """
         _pool.leave_next_untouched()
         storage = UntypedStorage(size_bytes, device="cpu")
-        if copy := self.start_copy(storage):
-            copy.spill.written.wait()
-        return (storage, copy) if copy and copy.page_out(storage) else None
+        pages = Range.of(storage)
+        if not (spill := self._tier.blank(pages.size_bytes)):
+            return None
+        spill.checksum = checksum_of(bytes_at(pages.start, pages.size_bytes), 0) % 2**64
+        copy = _FileCopy(spill, pages, next(tokens))
+        return (storage, copy) if copy.page_out(storage) else None
 
 
 def _is_in_private_file(storage: UntypedStorage) -> bool:

@@ -75,7 +75,7 @@ def _keeping_the_cache_after_searches() -> Iterator[None]:
 class CudaDevice(Device):
     allocator_name = "CUDA caching allocator"
     runs_on_host = False
-    guess_bytes_per_second = 500e9
+    guess_bytes_per_second, guess_flops_per_second = 500e9, 100e12
     streams: ComputeStreams
 
     def __init__(self, device: torch.device, *, may_move: bool = False, why_no_pool: str = "") -> None:

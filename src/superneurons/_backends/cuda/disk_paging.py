@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import UntypedStorage
 
-from superneurons._backends import hollow, storage_impl
+from superneurons._backends import hollow, host_memory, storage_impl
 from superneurons._backends.cuda.disk import RingTier
 from superneurons._backends.movers import TryToAllocate
 from superneurons._base import torch_private as private
@@ -25,6 +25,16 @@ _EXPLANATION = (
     "as an op, or raise host_limit until nothing goes to disk."
 )
 _MOVED_BLOCKS = 16
+
+
+def _see_through(transfer: Transfer) -> None:
+    """Waits for a transfer. It is never left under way, even after Ctrl-C."""
+    try:
+        transfer.wait()
+    except BaseException as error:
+        if not isinstance(error, SpillError):
+            _see_through(transfer)
+        raise
 
 
 class DiskCopy:
@@ -138,6 +148,9 @@ class DiskCopy:
     def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
         pass
 
+    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> bool:
+        return False
+
     def copy_to_host(self, target: UntypedStorage) -> None:
         self._disk.ring.read(self._blocks, self._blocks.all, target).wait()
 
@@ -155,23 +168,30 @@ class DiskCopy:
         part = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
         span, slab = blocks.bytes_of(part), None
         if (buffer := allocate(len(span))) is None:
-            if not (slab := self._pin(len(span))):
+            if 2 * len(span) > host_memory.available_bytes() or not (slab := self._pin(len(span))):
                 raise spill_error(
                     errno.ENOMEM, "A tensor on disk has no room to be read into. Free some memory."
                 )
             buffer = private.storage_at(slab.address, len(span), torch.device("cpu"))
-        ring.read(blocks, part, buffer).wait()
+        _see_through(ring.read(blocks, part, buffer))
         base = storage_impl.peek_at_address(buffer) - span.start
         storage_impl.exchange(storage, private.storage_at(base, self.size_bytes, storage.device))
         storage_impl.set_valid(storage, True)
         try:
             yield
+            if is_written:
+                self._was_rewritten = True
+                try:
+                    _see_through(ring.write(blocks, part, buffer))
+                except SpillError:
+                    if part != blocks.all:
+                        raise
+                    # Only the buffer has the bytes now, so the storage keeps it.
+                    weakref.finalize(storage, list, [buffer, slab]).atexit = False
+                    base = -1
         finally:
             if storage_impl.peek_at_address(storage) == base:
                 hollow.invalidate(storage, _EXPLANATION)
-        if is_written:
-            self._was_rewritten = True
-            ring.write(blocks, part, buffer).wait()
 
     def _leave_checkpoint(self, storage: UntypedStorage) -> None:
         """Moves the bytes to the spill file, where they may be changed."""

@@ -103,7 +103,7 @@ class Observation {
     // clock.
     store_.clock += !is_folded_ || (observer_->is_paging.is_set() && ++folding_->ops % 16 == 0);
     if (op_.is_product && store_.is_plain(operands_[0])) note_blas_thread();
-    Running running(arguments_);  // Preparing for a write may evict, too.
+    Running running(op_.read_among(arguments_));  // Preparing for a write may evict, too.
     auto is_tracked = [&](const at::Tensor& each) { return !!store_.find(each); };
     if (recording_ || may_replay_ || std::ranges::any_of(written_tensors_, is_tracked)) before();
     bool is_in_forward = c10::GradMode::is_enabled();
@@ -365,7 +365,7 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   bool is_passed = observer->can_pass(*op) && !(op->is_copy && observer->may_load(*op, arguments[op->is_in_place].toTensor()));
   if (is_passed) {
     observer->store.clock++;
-    failure = (Running(arguments), attempt(kernel));
+    failure = (Running(op->read_among(arguments)), attempt(kernel));
     // A request for memory may have turned paging on, which has to hear of the results.
     if (!failure && !observer->is_paging.is_set()) return;
   }

@@ -74,6 +74,8 @@ struct Op {
                                                                               : statistics;
   }
 
+  Arguments read_among(Arguments arguments) const { return reads_only_shape ? Arguments() : arguments; }
+
   Tensors written_tensors(Arguments arguments) const {
     Tensors found;
     for (size_t position : written) add_tensors(arguments[position], found);

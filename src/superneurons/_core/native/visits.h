@@ -40,14 +40,15 @@ class Visit : public at::ObserverContext {
     if (std::ranges::none_of(operands, is_page)) return nullptr;
     PythonArguments python(*op, call.inputs());
     auto visit = std::make_unique<Visit>();
-    visit->loan_ = share(new Object(package->visits.call("visit"_, op->python, python.args, python.kwargs)));
+    visit->loan_ = share(new Object(package->visits.call("ProfilersVisit"_, op->python, python.args, python.kwargs)));
     return visit;
   }
 
   static void end(const at::RecordFunction&, at::ObserverContext* visit) {
     if (!visit) return;
     py::gil_scoped_acquire gil;
-    static_cast<Visit*>(visit)->loan_->call("close"_);
+    if (Object error = static_cast<Visit*>(visit)->loan_->call("close"_); !error.is_none())
+      PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.ptr());
   }
 
   std::shared_ptr<Object> loan_;

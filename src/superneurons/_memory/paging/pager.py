@@ -19,6 +19,7 @@ from superneurons._base.heap import all_tensors
 from superneurons._base.pause import Pause
 from superneurons._base.sizes import MIB
 from superneurons._base.slots import core_slots
+from superneurons._base.storages import Layout
 from superneurons._base.tally import Tally
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.paging import pages
@@ -115,7 +116,8 @@ class Pager:
     def find_all(self) -> list[Entry]:
         """Searches Python's heap for the device's tensors, and returns their pages."""
         with private.no_torch_function(), private.not_intercepting():
-            tensors = all_tensors()
+            # One that another thread is just freeing has no keys any more.
+            tensors = list(filter(self._device.is_plain, all_tensors()))
             tensors += [item.grad for item in tensors if item.is_leaf and item.grad is not None]
             return self._table.pages_of(tensors)
 
@@ -225,6 +227,43 @@ class Pager:
         yield
         with store.lock:
             store.release_pages(page, start, stop, is_written=is_written)
+
+    def read(self, storage: UntypedStorage, first: int, items: Tensor) -> None:
+        """Fills a flat tensor from a storage that may be away, starting at its item of this number."""
+        if not self._transfer(storage, first, items, is_written=False):
+            with self._reaching(storage, first, items, is_written=False) as stored:
+                items.copy_(stored)
+
+    def write(self, storage: UntypedStorage, first: int, items: Tensor) -> None:
+        if not self._transfer(storage, first, items, is_written=True):
+            with self._reaching(storage, first, items, is_written=True) as stored:
+                stored.copy_(items)
+
+    @contextlib.contextmanager
+    def _reaching(
+        self, storage: UntypedStorage, first: int, items: Tensor, *, is_written: bool
+    ) -> Iterator[Tensor]:
+        with self.touching(
+            storage, first * items.itemsize, first * items.itemsize + items.nbytes, is_written=is_written
+        ):
+            yield Layout(items.dtype, (len(items),), (1,), first, False, False).over(storage)
+
+    def _transfer(self, storage: UntypedStorage, first: int, items: Tensor, *, is_written: bool) -> bool:
+        """Goes straight to a CPU's file if it can, which is far quicker than faulting the pages in."""
+        with self._store.lock:
+            page = pages.find(storage)
+            if not page or page.location is not Location.TIER or not page.copy or not items.is_cpu:
+                return False
+            if is_written and pages.is_lent(page.copy):
+                return False
+            address = (
+                private.address_of(items.untyped_storage()) + int(items.storage_offset()) * items.itemsize
+            )
+            if not page.copy.transfer(first * items.itemsize, address, items.nbytes, is_written=is_written):
+                return False
+            self._tally.page_written_bytes += items.nbytes * is_written
+            self._tally.page_read_bytes += items.nbytes * (not is_written)
+        return True
 
     def _allocate_if_free(self, size_bytes: int) -> UntypedStorage | None:
         return Device.allocate_if_free(self._device, size_bytes)

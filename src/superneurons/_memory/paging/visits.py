@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import storage_impl
 from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
+from superneurons._base.places import current_place
 from superneurons._base.storages import unobserved
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
@@ -89,6 +90,37 @@ def visit(op: Op, args: Arguments, kwargs: Keywords) -> contextlib.ExitStack:
     return stack
 
 
+class ProfilersVisit:
+    """Makes a visit from a profiler's callback, whose errors PyTorch would only log."""
+
+    def __init__(self, op: Op, args: Arguments, kwargs: Keywords) -> None:
+        self._stack = contextlib.ExitStack()
+        self._interrupt: BaseException | None = None
+        while True:
+            try:
+                self._stack = visit(op, args, kwargs)
+            except Exception as error:
+                # The op raises this text when it finds its operand hollow.
+                for tensor in filter(page_on_disk, operands_of(args, kwargs)):
+                    private.explain_invalid_storage(
+                        tensor.untyped_storage(), f"{type(error).__name__}: {error}"
+                    )
+            except BaseException as interrupt:
+                self._interrupt = interrupt
+                continue
+            return
+
+    def close(self) -> type[BaseException] | None:
+        """Returns a class whose instance is to be raised once Python goes on, if there was an error."""
+        try:
+            self._stack.close()
+        except BaseException as error:
+            self._interrupt = error
+        if (interrupt := self._interrupt) is None:
+            return None
+        return type(type(interrupt).__name__, (type(interrupt),), {"__new__": lambda *_: interrupt})
+
+
 def _allocate_if_free(device: torch.device, size_bytes: int) -> UntypedStorage | None:
     if any(each.free_bytes() < size_bytes for each in limited):
         return None
@@ -115,16 +147,16 @@ def bring_back(page: Entry) -> None:
 def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[object], int]) -> int:
     """Answers `data_ptr()` for a page on disk.
 
-    Programs ask every weight in turn, to find those that are tied. So unless a kernel may follow and half of
-    the GPU is free, the answer only tells this storage from all others.
+    Programs ask every weight in turn, to find those that are tied. So outside a module's forward, and unless
+    half of the GPU is free, the answer only tells this storage from all others.
     """
     global _unreal_end
     storage = page.version.live_storage()
     if storage is None or storage_impl.is_valid(storage):
         return take(target)
-    if isinstance(target, Tensor) and not limited:
+    if isinstance(target, Tensor):
         free_bytes, total_bytes = torch.cuda.mem_get_info(storage.device)
-        if 2 * (free_bytes - page.size_bytes) > total_bytes:
+        if current_place().module or (not limited and 2 * (free_bytes - page.size_bytes) > total_bytes):
             bring_back(page)
             return take(target)
     if not page.unreal_address:

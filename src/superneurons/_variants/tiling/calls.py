@@ -1,9 +1,14 @@
-"""Records an op so that it can make any range of its results' rows. A row is a tensor's last dimension."""
+"""Records an op so that it can make any box of its results.
+
+A recipe's work is a space with a few dimensions. Each dimension of an operand or a result follows one of
+those, or is always whole. A result that follows none of a dimension is a sum over it.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,22 +16,26 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._base.storages import Layout
 from superneurons._ops.recording import RecordedCall, RecordedTensor
-
-GRAIN_ROWS = 16
-"""Slices start at a multiple of this, so that each row is aligned as it would be in the whole tensor."""
-_MAX_DEPTH, _MAX_PATHS = 32, 512
+from superneurons._variants.tiling import boxes
+from superneurons._variants.tiling.boxes import Box
 
 
-class Role(Enum):
-    """Says what a kernel is given in an operand's place."""
+class Reach(NamedTuple):
+    """Says which range of an operand's dimension a range of the space needs, as with a halo or a shift."""
 
-    ROWS = auto()
-    """It gets the slice's own rows, as a matrix."""
-    WRITTEN = auto()
-    """It gets those rows, and changes them in place."""
-    WHOLE = auto()
-    ANY_ROWS = auto()
-    """It gets a function from a start and a stop to those rows, after its own start and stop."""
+    dim: int
+    of: Callable[[range], range]
+
+
+Axes = tuple[int | Reach | None, ...]
+
+
+def follow(axes: Axes, shape: Sequence[int], box: Box) -> Box:
+    """Returns the box of a tensor that goes with a box of the space."""
+    return tuple(
+        range(size) if axis is None else box[axis] if isinstance(axis, int) else axis.of(box[axis.dim])
+        for axis, size in zip(axes, shape, strict=True)
+    )
 
 
 class RoundingRisk(Enum):
@@ -39,83 +48,119 @@ class RoundingRisk(Enum):
     ALIGNMENT = auto()
     """A kernel may work through a row in an order that depends on its address."""
     ROW_COUNT = auto()
-    """A GPU spreads the sum of a row over more blocks when there are few rows."""
+    """A GPU also spreads the sum of a row over more blocks when there are few rows."""
+    COLUMN = auto()
+    """A kernel that works down columns takes several at once, and the last few through other code."""
+    SEQUENCE = auto()
+    """Random numbers may depend on how many are drawn at once."""
     CERTAIN = auto()
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Source:
-    """Holds bytes that exist, in memory or on a tier. It gets a copy before the program changes them."""
+    """Has bytes, in memory or on a tier, or else a recipe for them. The program never changes those."""
 
-    storage: UntypedStorage
+    storage: UntypedStorage | None
+    recipe: "SlicedCall | None" = None
+    index: int = 0
+    """It is this one of the recipe's results."""
+    spent_seconds: float = 0
+    """Keeping its bytes would have spared this much work so far."""
+
+    @property
+    def result(self) -> "SlicedResult":
+        assert self.recipe
+        result = self.recipe.results[self.index]
+        assert result
+        return result
+
+    @property
+    def size_bytes(self) -> int:
+        return self.result.size_bytes if self.storage is None else self.storage.nbytes()
 
 
 @dataclass(slots=True, eq=False)
 class SlicedOperand(RecordedTensor):
     """Says where an operand's bytes come from, and which of them a slice needs."""
 
-    role: Role
+    axes: Axes
     device: torch.device
-    base: "Source | SlicedCall"
+    source: Source
+    is_written: bool = False
+    is_held: bool = False
+    """It stays in memory while the slices are made, as a weight does."""
 
     @staticmethod
-    def of(tensor: Tensor, role: Role = Role.ROWS) -> "SlicedOperand":
-        return SlicedOperand(Layout.of(tensor), role, tensor.device, Source(tensor.untyped_storage()))
+    def of(
+        tensor: Tensor, axes: Sequence[int | Reach | None] | None = None, **roles: bool
+    ) -> "SlicedOperand":
+        """Without `axes`, its dimensions are those of the space."""
+        axes = range(tensor.dim()) if axes is None else axes
+        return SlicedOperand(
+            Layout.of(tensor), tuple(axes), tensor.device, Source(tensor.untyped_storage()), **roles
+        )
 
-    @property
-    def row_items(self) -> int:
-        return self.layout.shape[-1]
+    @staticmethod
+    def whole(tensor: Tensor) -> "SlicedOperand":
+        return SlicedOperand.of(tensor, [None] * tensor.dim(), is_held=True)
+
+    def part(self, box: Box) -> Layout:
+        return boxes.part(self.layout, follow(self.axes, self.layout.shape, box))
 
 
 class SlicedResult(NamedTuple):
-    """Describes a result, which is always contiguous."""
+    """Describes a result, which has no gaps."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    layout: Layout
     device: torch.device
+    axes: Axes
+    is_held: bool = False
+    """Each slice may make all of it, as with the gradient of a weight."""
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.layout.shape) * self.layout.dtype.itemsize
+
+    def box(self, box: Box) -> Box:
+        return follow(self.axes, self.layout.shape, box)
+
+    def follows(self, dim: int) -> bool:
+        return any(dim == (axis.dim if isinstance(axis, Reach) else axis) for axis in self.axes)
 
 
-@dataclass(slots=True, eq=False)
+Pieces = list[Tensor]
+Parts = list[Tensor | None]
+
+
+@dataclass(eq=False)
 class SlicedCall(RecordedCall):
-    """Makes slices of an op's results. It holds no tensor of the program's, so they never change."""
+    """Makes slices of an op's results. Once it is deferred, it holds no tensor of the program's."""
 
     name: str
     kernel: Callable[..., Any]
-    leading: tuple[int, ...]
-    """These dimensions count the rows."""
+    extent: tuple[int, ...]
     risk: RoundingRisk
-    shape: tuple[int, ...] | None = None
-    """This is the result's, if that isn't the leading dimensions followed by a slice's last."""
-    grain_rows: int = GRAIN_ROWS
-    is_summed: bool = False
-    """The slices' results are added up, and not laid one after the other."""
-    finish: Callable[..., Any] | None = None
-    """This makes the op's results from the kernel's and from the op's own arguments, if they differ."""
     results: list[SlicedResult | None] = field(default_factory=list)
+    takes_box: bool = False
+    """The kernel is given the slice's box before its other arguments."""
+    uncut: tuple[int, ...] = ()
+    """Every slice has the whole of these dimensions of the space."""
+    grain: int = 1
+    """Slices start at multiples of this."""
+    flops: int = 0
+    """The arithmetic for each point of the space, if that takes longer than moving the bytes."""
+    arrange: "Callable[[SlicedCall, Box, Pieces], Parts] | None" = None
+    """This runs the kernel on the pieces in another form, so that they round as the whole would."""
+    describe: Callable[[Parts], list[SlicedResult | None]] | None = None
+    """This gives the results from the first slice, if only the kernel knows their layouts."""
+    may_defer: bool = True
+    finish: Callable[..., Sequence[Any]] | None = None
+    """This makes the op's results from the recipe's. It may give a recipe for one, which is a second pass."""
+    finish_reads: Sequence[Tensor | None] = ()
     step: int = 0
     """It was deferred in this step."""
-    depth: int = 1
-    paths: int = 0
-    """This many paths lead from a row back through other recipes. A slice may have to take each."""
 
-    def follow(self, maker: "SlicedCall", role: Role) -> None:
-        """Notes that one of its operands is made by that."""
-        self.depth, paths = max(self.depth, maker.depth + 1), max(maker.paths, 1)
-        self.paths = max(self.paths, paths) if role is Role.ANY_ROWS else self.paths + paths
-
-    @property
-    def is_too_long(self) -> bool:
-        return self.depth >= _MAX_DEPTH or self.paths >= _MAX_PATHS
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.leading)
-
-    @property
+    @cached_property
     def operands(self) -> list[SlicedOperand]:
         items = (*self.args, *self.kwargs.values())
         flat = (each for item in items for each in (item if type(item) is list else (item,)))
@@ -123,15 +168,25 @@ class SlicedCall(RecordedCall):
 
     @property
     def written(self) -> list[SlicedOperand]:
-        return [operand for operand in self.operands if operand.role is Role.WRITTEN]
+        return [operand for operand in self.operands if operand.is_written]
 
-    def call(self, fill: Callable[[SlicedOperand], Any], start: int, stop: int) -> list[Tensor | None]:
-        """Runs the kernel with what `fill` gives for each operand. An op in place returns what it wrote."""
-        filled = {operand: fill(operand) for operand in self.operands}
-        places = (start, stop) if any(each.role is Role.ANY_ROWS for each in filled) else ()
+    def box_for(self, result: SlicedResult, wanted: Box) -> Box:
+        """Returns the box of the space that makes a box of a result."""
+        spans = dict(zip(result.axes, wanted, strict=True))
+        return tuple(
+            range(size) if dim in self.uncut else spans.get(dim, range(size))
+            for dim, size in enumerate(self.extent)
+        )
+
+    def call(self, box: Box, pieces: Pieces) -> Parts:
+        """Makes a slice from a piece of each operand. An op in place returns what it wrote."""
+        return self.arrange(self, box, pieces) if self.arrange else self.run(pieces, box)
+
+    def run(self, pieces: Pieces, box: Box = ()) -> Parts:
+        filled = dict(zip(self.operands, pieces, strict=True))
         with self.restored(filled.__getitem__) as (args, kwargs):
-            result = self.kernel(*places, *args, **kwargs)
-        written = [value for operand, value in filled.items() if operand.role is Role.WRITTEN]
+            result = self.kernel(*((box, *args) if self.takes_box else args), **kwargs)
+        written: Parts = [piece for operand, piece in filled.items() if operand.is_written]
         return written or ([result] if isinstance(result, Tensor) else list(result))
 
     def ancestry(self) -> Iterator["SlicedCall"]:
@@ -141,27 +196,16 @@ class SlicedCall(RecordedCall):
             yield (recipe := pending.pop())
             if recipe not in seen:
                 seen.add(recipe)
-                pending += [each.base for each in recipe.operands if isinstance(each.base, SlicedCall)]
+                pending += [each.source.recipe for each in recipe.operands if each.source.recipe]
 
-    def sources(self) -> set[Source]:
-        """Lists what it reads, directly or through other recipes."""
-        bases = (operand.base for each in self.ancestry() for operand in each.operands)
-        return {base for base in bases if isinstance(base, Source)}
+    def sources(self) -> list[Source]:
+        """Lists the bytes that it reads, directly or through other recipes."""
+        found = (operand.source for each in self.ancestry() for operand in each.operands)
+        return [source for source in dict.fromkeys(found) if source.storage is not None]
 
-    def slices(self, slice_bytes: int) -> list[tuple[int, int]]:
-        """Cuts the rows so that no tensor is much over `slice_bytes`. The last slice gets the remainder."""
-        grain = math.lcm(*(each.grain_rows for each in self.ancestry() if each.rows == self.rows))
-        rows = max(int(slice_bytes / self.widest_row_bytes()) // grain, 1) * grain
-        starts = range(0, max(self.rows - grain, 0) + 1, rows)
-        return list(zip(starts, (*starts[1:], self.rows), strict=True))
-
-    def widest_row_bytes(self) -> float:
-        """Returns the most bytes that any recipe in its chain has for one of this one's rows."""
-        return max(each.row_bytes * each.rows / self.rows for each in self.ancestry())
-
-    @property
-    def row_bytes(self) -> int:
-        """Returns the size of a row of its widest operand or result."""
-        sliced = (each for each in self.operands if each.role is not Role.WHOLE)
-        made = (each.size_bytes // self.rows for each in self.results if each and not self.is_summed)
-        return max((*(each.row_items * each.layout.dtype.itemsize for each in sliced), *made, 1))
+    def depth(self, known: "dict[SlicedCall, int] | None" = None) -> int:
+        known = {} if known is None else known
+        if self not in known:
+            makers = (each.source.recipe for each in self.operands)
+            known[self] = 1 + max((maker.depth(known) for maker in makers if maker), default=0)
+        return known[self]

@@ -7,8 +7,9 @@ Deferring is there to get through a chain in less memory. So a tensor becomes wh
 state, which the program updates from step to step, or when its sources would take more than it does.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,12 +21,10 @@ from superneurons._base.storages import Exposure, as_bytes, unobserved
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.store import Store
 from superneurons._memory.writes import Writes
-from superneurons._variants.tiling.calls import (
-    Role,
-    SlicedCall,
-    SlicedResult,
-    Source,
-)
+from superneurons._variants.tiling import boxes, survey
+from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, SlicedOperand, SlicedResult, Source
+from superneurons._variants.tiling.jobs import OutputFor
+from superneurons._variants.tiling.survey import Slicing, Speeds
 
 _EXPLANATION = (
     "This tensor is too large for the memory budget, so superneurons makes it slice by slice, and it was "
@@ -37,47 +36,51 @@ _KEPT_SOURCES_SHARE = 1.25
 """A kept tensor's sources may be this many times its size, as logits are before they are shifted."""
 _MOST_SOURCES_IN_A_CHAIN = 3
 """A loss may read two models' logits. A chain that holds more than this many tensors is a running total."""
+_MOST_DEPTH = 64
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
-RunSlices = Callable[[SlicedCall, list[UntypedStorage | None], bool], None]
+RunSlices = Callable[[SlicedCall, Slicing, OutputFor, bool], None]
 """Fills a recipe's hollow outputs, and is told whether they may end up on a tier."""
 
 
 class Deferred:
     """Keeps the recipe of each deferred tensor, and the sources that recipes read."""
 
-    def __init__(self, store: Store, pager: Pager, writes: Writes, run: RunSlices) -> None:
-        self._store, self._pager, self._writes, self._run = store, pager, writes, run
-        self._recipes: weakref.WeakKeyDictionary[UntypedStorage, SlicedCall] = weakref.WeakKeyDictionary()
+    def __init__(
+        self, store: Store, pager: Pager, writes: Writes, run: RunSlices, speeds: Callable[[], Speeds]
+    ) -> None:
+        self._store, self._pager, self._writes, self._run, self._speeds = store, pager, writes, run, speeds
+        self._deferred: weakref.WeakKeyDictionary[UntypedStorage, Source] = weakref.WeakKeyDictionary()
         self.sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
+        """These have the program's own storages, by their identity."""
         self._step = 0
 
     def storages(self) -> list[UntypedStorage]:
-        return list(self._recipes)
+        return list(self._deferred)
 
     def storage_of(self, tensor: Tensor) -> UntypedStorage | None:
         """Returns a tensor's storage if it is deferred."""
         if _identity_of(tensor) not in hollow.identities:
             return None
         storage = tensor.untyped_storage()
-        return storage if storage in self._recipes else None
+        return storage if storage in self._deferred else None
 
     def forget(self) -> None:
-        self._recipes.clear()
+        self._deferred.clear()
 
     def end_step(self) -> None:
         """Makes whole each tensor that the program has kept, if that frees more memory than it takes."""
         self._step += 1
         for storage in self.storages():
-            if _held_bytes(self._recipes[storage].sources()) > _KEPT_SOURCES_SHARE * storage.nbytes():
+            if _held_bytes(_read_by(self._deferred[storage])) > _KEPT_SOURCES_SHARE * storage.nbytes():
                 self.try_to_fill([storage], may_be_away=True)
 
-    def must_end_chain(self, recipe: SlicedCall) -> bool:
-        """Says whether deferring its result would take too much work for a slice, or too much memory."""
+    def hoards(self, recipe: SlicedCall) -> bool:
+        """Says whether deferring its results would keep much more alive than they take."""
         sources = recipe.sources()
         sizes = [each.size_bytes for each in recipe.results if each]
-        largest_bytes = max([*sizes, *(each.storage.nbytes() for each in sources)])
-        return recipe.is_too_long or _held_bytes(sources) > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
+        largest_bytes = max([*sizes, *(each.size_bytes for each in sources)])
+        return _held_bytes(sources) > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
 
     def note_weights(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(private.is_of_parameter, tensors):
@@ -86,37 +89,42 @@ class Deferred:
     def bind(self, recipe: SlicedCall) -> None:
         """Points its operands at the recipes of those that are deferred."""
         for operand in recipe.operands:
-            assert isinstance(operand.base, Source)
-            storage = operand.base.storage
-            if maker := self._recipes.get(storage):
-                (result,) = maker.results
-                is_written_whole = operand.role is Role.WRITTEN and (
-                    maker.step != self._step
-                    or len(recipe.written) > 1
-                    or recipe.rows * operand.row_items * operand.layout.dtype.itemsize != storage.nbytes()
-                )
-                if (
-                    result
-                    and result.dtype is operand.layout.dtype
-                    and operand.role is not Role.WHOLE
-                    and not is_written_whole
-                ):
-                    operand.base = maker
-                    recipe.follow(maker, operand.role)
+            storage = operand.source.storage
+            assert storage is not None
+            if source := self._deferred.get(storage):
+                if self._may_follow(recipe, operand, source):
+                    operand.source = source
                     continue
-                self.fill(storage, may_be_away=operand.role is not Role.WHOLE)
-            operand.base = self.sources.setdefault(private.identity_of(storage), operand.base)
+                self.fill(storage, may_be_away=not operand.is_held)
+            operand.source = self.sources.setdefault(private.identity_of(storage), operand.source)
             self._list_for_paging(storage)
 
-    def defer(self, recipe: SlicedCall, tensor: Tensor | None = None) -> Tensor:
-        """Gives its result, or makes that the new content of a deferred `tensor`."""
-        (result,) = recipe.results
-        assert result
-        tensor = _hollow_tensor(result) if tensor is None else tensor
-        self._recipes[tensor.untyped_storage()], recipe.step = recipe, self._step
+    def _may_follow(self, recipe: SlicedCall, operand: SlicedOperand, source: Source) -> bool:
+        layout = operand.layout
+        if operand.is_held or (source.recipe and source.result.layout.dtype is not layout.dtype):
+            return False
+        if not operand.is_written:
+            return True
+        is_new = not source.recipe or source.recipe.step == self._step
+        is_all = boxes.is_dense(layout) and boxes.bytes_of(layout) == source.size_bytes
+        return is_new and is_all and recipe.may_defer and len(recipe.written) == 1
+
+    def is_deferred(self, operand: SlicedOperand) -> bool:
+        """Says whether a bound operand was a deferred tensor."""
+        storage = operand.source.storage
+        return storage is None or self.sources.get(private.identity_of(storage)) is not operand.source
+
+    def defer(self, recipe: SlicedCall, index: int, tensor: Tensor | None = None) -> Tensor:
+        """Gives one of its results, or makes that the new content of a deferred `tensor`."""
+        source = Source(None, recipe, index)
+        tensor = _hollow_tensor(source.result) if tensor is None else tensor
+        self._deferred[tensor.untyped_storage()], recipe.step = source, self._step
         for operand in recipe.operands:
-            if isinstance(source := operand.base, Source) and self._may_change_unseen(source.storage):
-                self.before_write(source.storage)
+            storage = operand.source.storage
+            if storage is not None and not self.is_deferred(operand) and self._may_change_unseen(storage):
+                self.before_write(storage)
+        while recipe.depth() > _MOST_DEPTH and (narrowest := survey.narrowest(recipe)):
+            self._keep(narrowest)
         return tensor
 
     def _may_change_unseen(self, storage: UntypedStorage) -> bool:
@@ -127,17 +135,49 @@ class Deferred:
             return version.exposure > Exposure.ADDRESS and version.owns_memory
         return bool(version.exposure)
 
-    def make_now(self, recipe: SlicedCall) -> list[Tensor | None]:
-        tensors = [] if recipe.written else [each and _hollow_tensor(each) for each in recipe.results]
-        outputs = [None if tensor is None else tensor.untyped_storage() for tensor in tensors]
-        self._run(recipe, outputs, True)
+    def make_now(self, recipe: SlicedCall, skipped: Container[int] = ()) -> dict[int, Tensor]:
+        tensors = {}
+
+        def output_for(index: int, result: SlicedResult) -> UntypedStorage | None:
+            if index in skipped:
+                return None
+            tensors[index] = _hollow_tensor(result)
+            return tensors[index].untyped_storage()
+
+        self._make(recipe, output_for, may_be_away=True)
         return tensors
 
     def fill(self, storage: UntypedStorage, *, may_be_away: bool) -> None:
         """Makes it whole, if it is deferred."""
-        if recipe := self._recipes.get(storage):
-            self._run(recipe, [storage], may_be_away)
-            del self._recipes[storage]
+        if source := self._deferred.get(storage):
+            recipe, wanted = (source.recipe, source.index) if source.recipe else (_copying(source), 0)
+            self._make(recipe, lambda index, _: storage if index == wanted else None, may_be_away=may_be_away)
+            del self._deferred[storage]
+
+    def _make(self, recipe: SlicedCall, output_for: OutputFor, *, may_be_away: bool) -> None:
+        """Runs a recipe, after cutting its chain wherever that pays."""
+        speeds = self._speeds()
+        while True:
+            slicing = survey.survey(recipe, speeds)
+            if not (source := survey.best_cut(slicing, speeds) if slicing else survey.narrowest(recipe)):
+                break
+            self._keep(source)
+        slicing = slicing or Slicing(recipe.extent, 0, 0, 0, {}, [])
+        for source, seconds in slicing.avoidable_seconds.items():
+            source.spent_seconds += seconds
+        self._run(recipe, slicing, output_for, may_be_away)
+
+    def _keep(self, source: Source) -> None:
+        """Gives a source its bytes in place of its recipe. The program's tensor stays hollow."""
+        recipe, storage = source.recipe, _hollow_tensor(source.result).untyped_storage()
+        assert recipe
+        try:
+            self._make(recipe, lambda index, _: storage if index == source.index else None, may_be_away=True)
+        except BudgetError:
+            source.spent_seconds = -math.inf
+            return
+        source.storage, source.recipe = storage, None
+        self._list_for_paging(storage)
 
     def try_to_fill(self, storages: list[UntypedStorage], *, may_be_away: bool) -> bool:
         """Makes storages whole, and says whether there was room. An error would hold on to their memory."""
@@ -156,11 +196,11 @@ class Deferred:
         identity = _identity_of(target) if isinstance(target, Tensor) else private.identity_of(target)
         if not (source := self.sources.get(identity)):
             return
-        readers = [storage for storage, recipe in self._recipes.items() if source in recipe.sources()]
-        others = {each for storage in readers for each in self._recipes[storage].sources()} - {source}
-        if sum(map(UntypedStorage.nbytes, readers)) <= source.storage.nbytes() + _held_bytes(others):
+        readers = [storage for storage, each in self._deferred.items() if source in _read_by(each)]
+        others = {each for storage in readers for each in _read_by(self._deferred[storage])} - {source}
+        if sum(map(UntypedStorage.nbytes, readers)) <= source.size_bytes + _held_bytes(others):
             self.try_to_fill(readers, may_be_away=True)
-        if any(storage in self._recipes for storage in readers):
+        if source.storage is not None and any(storage in self._deferred for storage in readers):
             source.storage = self._writes.copy_of(source.storage, may_be_away=True)
             self._list_for_paging(source.storage)
         del self.sources[identity]
@@ -173,9 +213,20 @@ class Deferred:
                     page.last_used = self._store.clock
 
 
+def _read_by(source: Source) -> list[Source]:
+    return source.recipe.sources() if source.recipe else [source]
+
+
+def _copying(source: Source) -> SlicedCall:
+    assert source.storage is not None
+    layout, device = boxes.dense(torch.uint8, [source.size_bytes]), source.storage.device
+    operand, result = SlicedOperand(layout, (0,), device, source), SlicedResult(layout, device, (0,))
+    return SlicedCall((operand,), {}, "clone", Tensor.detach, layout.shape, RoundingRisk.NONE, [result])
+
+
 def _held_bytes(sources: Iterable[Source]) -> int:
     """Adds up the sources that only recipes keep alive."""
-    return sum(source.storage.nbytes() for source in sources if private.is_sole_owner(source))
+    return sum(source.size_bytes for source in sources if private.is_sole_owner(source))
 
 
 def _identity_of(tensor: Tensor) -> int:
@@ -187,4 +238,4 @@ def _identity_of(tensor: Tensor) -> int:
 
 def _hollow_tensor(result: SlicedResult) -> Tensor:
     with unobserved():
-        return hollow.make(*result, _EXPLANATION)
+        return hollow.make(result.layout, result.device, _EXPLANATION)

@@ -1,7 +1,9 @@
 """Runs a recipe through all its slices, and puts the results in memory or, failing that, on a tier."""
 
+import contextlib
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,23 +11,59 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends import hollow
 from superneurons._backends.base import Device
+from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import MIB
-from superneurons._base.storages import unobserved
+from superneurons._base.storages import Layout, unobserved
+from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.runner import Runner
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
-from superneurons._variants.tiling.calls import Role, SlicedCall, SlicedResult, Source
-from superneurons._variants.tiling.reader import Reader, span_of
+from superneurons._variants.tiling import boxes
+from superneurons._variants.tiling.boxes import Box
+from superneurons._variants.tiling.calls import Parts, SlicedCall, SlicedResult
+from superneurons._variants.tiling.reader import Reader
+from superneurons._variants.tiling.stored import StoredBoxes
+from superneurons._variants.tiling.survey import Slicing, Speeds
 
 _SLICES_PER_BUDGET = 64
 _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = MIB, 512 * MIB
 _SLICES_AT_ONCE = 4
 """A slice has two operands, a result, and a copy of one of them."""
 
+OutputFor = Callable[[int, SlicedResult], UntypedStorage | None]
+"""Gives the hollow storage for the result of this number, if that is wanted."""
+
 
 def slice_bytes(device: Device) -> int:
     return min(max(device.budget_bytes // _SLICES_PER_BUDGET, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES)
+
+
+def speeds_of(device: Device, pager: Pager, runner: Runner) -> Speeds:
+    link = runner.tiers.link() if pager.is_enabled else None
+    # A faster tier is soon full, if it is given whatever is cheap to put there.
+    links = [each for each in link.chain() if each.capacity_bytes] if link else []
+    size_bytes = slice_bytes(device)
+    return Speeds(
+        size_bytes,
+        2 * size_bytes if device.runs_on_host else device.budget_bytes // 8,
+        device.guess_bytes_per_second,
+        device.guess_flops_per_second,
+        links[-1].write_bytes_per_second if links else 0,
+    )
+
+
+@dataclass(slots=True)
+class _Output:
+    """Gathers the parts of one result. Those of the same box follow each other, and are added up."""
+
+    index: int
+    result: SlicedResult
+    hollow: UntypedStorage
+    buffer: UntypedStorage
+    is_summed: bool
+    box: Box = ()
+    total: Tensor | None = None
 
 
 class SlicedJob:
@@ -38,115 +76,125 @@ class SlicedJob:
         pager: Pager,
         runner: Runner,
         recipe: SlicedCall,
-        outputs: list[UntypedStorage | None],
+        slicing: Slicing,
+        output_for: OutputFor,
         may_be_away: bool,
     ) -> None:
-        """Takes `outputs`, the results' hollow storages, which change only once all the slices are made."""
+        """The hollow storages of the results change only once all the slices are made."""
         self._device, self._store, self._pager, self._runner = device, store, pager, runner
-        self._recipe, self._outputs, self._may_be_away = recipe, outputs, may_be_away
+        self._recipe, self._tile = recipe, slicing.tile
+        self._output_for, self._may_be_away = output_for, may_be_away
         self.name = f"{recipe.name} in slices"
         self._slice_bytes = slice_bytes(device)
-        self._slices = recipe.slices(self._slice_bytes)
-        readings = Counter(recipe.ancestry())
-        self._shared = {each for each, count in readings.items() if count > 1}
-        operands = [operand for each in readings for operand in each.operands]
-        sources = [(each, each.base.storage) for each in operands if isinstance(each.base, Source)]
-        self.reads = list(dict.fromkeys(storage for _, storage in sources))
-        self.writes = [storage for each, storage in sources if each.role is Role.WRITTEN]
-        self._whole = [(each.layout, storage) for each, storage in sources if each.role is Role.WHOLE]
-
-        rows = max(stop - start for start, stop in self._slices)
-        made_bytes = [each.size_bytes for each in recipe.results if each and not self.writes]
-        self._work_bytes = (_SLICES_AT_ONCE + len(self._shared)) * int(rows * recipe.widest_row_bytes())
-        self._work_bytes += sum(made_bytes) * recipe.is_summed * 2
-        moved_bytes = 2 * sum(each.rows * each.row_bytes for each in readings)
-        seconds = moved_bytes / device.guess_bytes_per_second
-        self.cost = OpCost(seconds, sum(made_bytes), sum(made_bytes) + self._work_bytes)
+        self._stored = StoredBoxes(device, pager, self._slice_bytes)
+        self._readings = Counter(recipe.ancestry())
+        self.reads = list({each.storage: None for each in recipe.sources() if each.storage is not None})
+        written = () if recipe.results else recipe.written
+        self.writes = [each.source.storage for each in written if each.source.storage is not None]
+        self._work_bytes = _SLICES_AT_ONCE * slicing.largest_bytes + slicing.kept_bytes
+        self._work_bytes += sum(2 * each.size_bytes for each in recipe.results if each and each.is_held)
+        self.cost = OpCost(slicing.seconds, 0, self._work_bytes)
 
     def run(self) -> list[UntypedStorage]:
         """Makes every slice, and returns the storages that it has filled."""
-        recipe = self._recipe
-        with unobserved(), self._runner.holding([layout.over(storage) for layout, storage in self._whole]):
-            buffers = [
-                self._allocate(result) if output is not None and result else None
-                for output, result in zip(self._outputs, recipe.results, strict=False)
+        recipe, outputs = self._recipe, []
+        operands = (operand for each in self._readings for operand in each.operands)
+        held = [(each.layout, each.source.storage) for each in operands if each.is_held]
+        with (
+            unobserved(),
+            self._runner.holding([layout.over(each) for layout, each in held if each is not None]),
+        ):
+            self._fetch_sources()
+            summed = [
+                dim
+                for dim in range(len(recipe.extent))
+                if any(each and not each.follows(dim) for each in recipe.results)
             ]
-            if self.writes:
-                self._run_in_place()
-            elif recipe.is_summed:
-                assert buffers[0] is not None
-                self._add_up(buffers[0])
-            else:
-                self._lay_out(buffers)
-            filled = []
+            order = sorted(range(len(recipe.extent)), key=summed.__contains__)
+            if not recipe.describe:
+                outputs = self._allocate()
+            for box in boxes.tiles(recipe.extent, self._tile, order, recipe.grain):
+                parts = self._runner.attempt(partial(self._make, box), self._work_bytes)
+                if recipe.describe:
+                    recipe.results, recipe.describe = recipe.describe(parts), None
+                    outputs = self._allocate()
+                self._put(box, parts, outputs)
+                del parts
+            for output in outputs:
+                self._flush(output)
             with self._store.lock:
-                for output, buffer in zip(self._outputs, buffers, strict=True):
-                    if output is not None and buffer is not None:
-                        self._store.hand_over(buffer, output)
-                        hollow.give_memory(output, buffer)
-                        filled.append(output)
-        return filled
+                for output in outputs:
+                    self._store.hand_over(output.buffer, output.hollow)
+                    hollow.give_memory(output.hollow, output.buffer)
+        return [output.hollow for output in outputs]
 
-    def _make(self, start: int, stop: int) -> list[Tensor | None]:
-        def work() -> list[Tensor | None]:
-            reader = Reader(self._device, self._pager, self._shared, self._slice_bytes)
-            # Making room between two tries may send what is written to disk.
-            with ExitStack() as stack:
-                self._open_written(stack, start, stop)
-                return reader.make(self._recipe, start, stop)
+    def _make(self, box: Box) -> Parts:
+        parts: Parts = Reader(self._stored, self._readings, self._slice_bytes).make(self._recipe, box)
+        return parts
 
-        return self._runner.attempt(work, self._work_bytes)
+    def _fetch_sources(self) -> None:
+        """Brings back a GPU's smaller sources, as later jobs often read them too."""
+        if self._device.runs_on_host or not self._store.is_limiting:
+            return
+        left_bytes = self._device.budget_bytes // 2
+        with self._store.lock, contextlib.suppress(BudgetError):
+            for page in filter(None, map(pages.find, sorted(self.reads, key=UntypedStorage.nbytes))):
+                left_bytes -= page.size_bytes
+                if left_bytes > 0 and page.size_bytes <= self._device.budget_bytes // 8:
+                    self._pager.use([page], [], self._runner.allocate)
 
-    def _allocate(self, result: SlicedResult) -> UntypedStorage:
+    def _allocate(self) -> list[_Output]:
+        outputs, extent = [], self._recipe.extent
+        for index, result in enumerate(self._recipe.results):
+            if result and (storage := self._output_for(index, result)) is not None:
+                is_summed = any(
+                    self._tile[dim] < size and not result.follows(dim) for dim, size in enumerate(extent)
+                )
+                outputs.append(_Output(index, result, storage, self._buffer_for(result), is_summed))
+                self.cost.output_bytes += result.size_bytes
+                self.cost.peak_bytes += result.size_bytes
+        return outputs
+
+    def _buffer_for(self, result: SlicedResult) -> UntypedStorage:
         if result.device != self._device.torch_device:
             return UntypedStorage(result.size_bytes, device=result.device)
-        spare_bytes = self._work_bytes // _SLICES_AT_ONCE * 3 if result.size_bytes > self._work_bytes else 0
-        may_be_away = self._may_be_away and not self._recipe.is_summed
+        is_large = result.size_bytes > self._slice_bytes
         storage = self._runner.allocate_large(
-            result.size_bytes, may_be_away=may_be_away, spare_bytes=spare_bytes
+            result.size_bytes,
+            may_be_away=self._may_be_away and is_large,
+            spare_bytes=self._work_bytes * is_large,
         )
         if self._pager.is_enabled:
             # Paging would lose track of it when its memory is handed over.
-            self._store.table.page_of(storage).is_fixed = True
+            self._store.table.page_of(storage, may_bundle=False).is_fixed = True
         return storage
 
-    def _lay_out(self, buffers: list[UntypedStorage | None]) -> None:
-        for start, stop in self._slices:
-            for buffer, part in zip(buffers, self._make(start, stop), strict=True):
-                if buffer is not None and part is not None:
-                    first, last = (row * (part.numel() // (stop - start)) for row in (start, stop))
-                    with self._pager.touching(
-                        buffer, first * part.itemsize, last * part.itemsize, is_written=True
-                    ):
-                        span_of(buffer, part.dtype, first, last).view(part.shape).copy_(part)
-            del part
+    def _put(self, box: Box, parts: Parts, outputs: list[_Output]) -> None:
+        for operand, storage, part in zip(self._recipe.written, self.writes, parts, strict=False):
+            if part is not None and part.untyped_storage() is not storage:
+                self._write(storage, operand.part(box), part)
+        for output in outputs:
+            part, place = parts[output.index], output.result.box(box)
+            assert part is not None
+            if output.total is not None and place == output.box:
+                with self._runner.holding([output.total]):
+                    self._runner.attempt(partial(output.total.add_, part))
+                continue
+            self._flush(output)
+            if output.is_summed:
+                # Half precision would lose more with each slice.
+                wide = (
+                    torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+                )
+                output.box, output.total = place, self._runner.attempt(partial(part.to, wide, copy=True))
+            else:
+                self._write(output.buffer, boxes.part(output.result.layout, place), part)
 
-    def _add_up(self, buffer: UntypedStorage) -> None:
-        (result,) = self._recipe.results
-        assert result
-        whole = total = span_of(buffer, result.dtype, 0, result.size_bytes // result.dtype.itemsize)
-        if result.dtype.itemsize < torch.float32.itemsize:
-            # Half precision would lose more with each slice.
-            total = self._runner.attempt(
-                partial(torch.empty_like, whole, dtype=torch.float32), 4 * len(whole)
-            )
-        total.zero_()
-        with self._runner.holding([total]):
-            for start, stop in self._slices:
-                (part,) = self._make(start, stop)
-                assert part is not None
-                self._runner.attempt(partial(total.add_, part.view(-1)))
-                del part
-        whole.copy_(total)
+    def _flush(self, output: _Output) -> None:
+        if (total := output.total) is not None:
+            with self._runner.holding([total]):
+                self._write(output.buffer, boxes.part(output.result.layout, output.box), total)
+            output.total = None
 
-    def _run_in_place(self) -> None:
-        for start, stop in self._slices:
-            self._make(start, stop)
-
-    def _open_written(self, stack: ExitStack, start: int, stop: int) -> None:
-        for operand, storage in zip(self._recipe.written, self.writes, strict=False):
-            layout = operand.layout
-            edges = (
-                (layout.offset + row * operand.row_items) * layout.dtype.itemsize for row in (start, stop)
-            )
-            stack.enter_context(self._pager.touching(storage, *edges, is_written=True))
+    def _write(self, storage: UntypedStorage, view: Layout, part: Tensor) -> None:
+        self._runner.attempt(partial(self._stored.write, storage, view, part))

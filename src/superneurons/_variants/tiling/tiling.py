@@ -33,7 +33,7 @@ from superneurons._ops.costs import guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._ops.recording import current_settings
 from superneurons._variants.tiling import products, proofs, rules
-from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, Source
+from superneurons._variants.tiling.calls import SlicedCall, SlicedResult
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import slice_bytes
 from superneurons._variants.tiling.streak import Streak
@@ -129,13 +129,13 @@ class Tiling:
         buffer = products.buffer_of(op, args, kwargs)
         if (
             not self._is_wanted
-            or (buffer is None and not rules.may_cover(op))
+            or (buffer is None and not rules.rule_for(op))
             or not hollow.is_possible()
             or not self._are_ours(tensors)
         ):
             return NotImplemented
         largest_bytes = _largest_bytes(result_bytes, tensors)
-        if largest_bytes < _LEAST_SLICES * slice_bytes(self._device):
+        if result_bytes + sum(map(_bytes_of, tensors)) < _LEAST_SLICES * slice_bytes(self._device):
             return NotImplemented
         if buffer is not None and error:
             if self._runner.is_exact:
@@ -145,7 +145,7 @@ class Tiling:
         with unobserved():
             recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
-        if not recipe or (op.may_write and not self._pager.is_enabled):
+        if not recipe or (recipe.written and not self._pager.is_enabled):
             return NotImplemented
         if not self._is_allowed(recipe):
             if error is None:
@@ -174,7 +174,7 @@ class Tiling:
         storages = [storage for storage in read if storage is not None]
         recipe, buffer = None, products.buffer_of(op, args, kwargs)
         if (
-            (buffer is not None or rules.may_cover(op))
+            (buffer is not None or rules.rule_for(op))
             and (storages or self._is_large(op, args, kwargs, tensors))
             and self._are_ours(tensors)
         ):
@@ -192,12 +192,19 @@ class Tiling:
         return NotImplemented
 
     def _is_large(self, op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> bool:
-        if self._runner.is_exact and op.name in _PRODUCTS:
+        # What the program asks for to write to is made on a tier only if it has to be.
+        is_buffer = (
+            op.reads_only_shape and not private.running_backward_node() and not self._is_any_deferred(tensors)
+        )
+        if is_buffer or (self._runner.is_exact and rules.never_keeps_bits(op)):
             return False
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         if _largest_bytes(result_bytes, tensors) >= self.least_failed_bytes.get(op.name, math.inf):
             return True
         return result_bytes >= self.least_deferred_bytes and not is_in_optimizer(sys._getframe())
+
+    def _is_any_deferred(self, tensors: list[Tensor]) -> bool:
+        return any(self._deferred.storage_of(each) is not None for each in tensors)
 
     def _are_ours(self, tensors: list[Tensor]) -> bool:
         return not private.is_tracing() and all(
@@ -208,21 +215,15 @@ class Tiling:
         )
 
     def _find_recipe(self, op: Op, args: Arguments, kwargs: Keywords) -> SlicedCall | None:
-        # Zeros that the program asks for are there to be written to. In backward they begin a chain.
-        if op.name in ("zeros", "new_zeros") and not private.running_backward_node():
-            return None
-        recipe = rules.find_recipe(op, args, kwargs)
-        if not recipe or all(each.device != self._device.torch_device for each in recipe.operands):
+        recipe = self._runner.attempt(
+            partial(rules.find_recipe, op, args, kwargs, is_exact=self._runner.is_exact)
+        )
+        devices = [each.device for each in (recipe.operands if recipe else ())] + [
+            each.device for each in tensors_in(args)
+        ]
+        if not recipe or self._device.torch_device not in devices:
             return None
         recipe.settings = current_settings(self._device.torch_device.type, is_tuned=True)
-        self._deferred.note_weights(filter(self._device.is_plain, tensors_in(args)))
-        try:
-            recipe.results = self._runner.attempt(partial(proofs.find_results, recipe))
-        except (RuntimeError, IndexError) as error:
-            if isinstance(error, BudgetError):
-                raise
-            return None  # The arguments are invalid, and the kernel will say how.
-        self._deferred.bind(recipe)
         return recipe
 
     def _is_allowed(self, recipe: SlicedCall) -> bool:
@@ -230,8 +231,10 @@ class Tiling:
             if self._runner.attempt(partial(proofs.keeps_bits, recipe, slice_bytes(self._device))):
                 return True
         if not self._runner.is_exact:
-            row_items = max(each.row_items for each in recipe.operands if each.layout.shape)
-            self._count_substitution(recipe.name, (*recipe.leading, row_items))
+            shapes = [each.layout.shape for each in recipe.operands] + [
+                each.layout.shape for each in recipe.results if each
+            ]
+            self._count_substitution(recipe.name, max(shapes, key=math.prod, default=recipe.extent))
         return not self._runner.is_exact
 
     def _count_substitution(self, name: str, shape: tuple[int, ...]) -> None:
@@ -243,35 +246,65 @@ class Tiling:
         return products.write_product(buffer, op, args, kwargs, self._run_op)
 
     def _carry_out(self, op: Op, args: Arguments, recipe: SlicedCall) -> Any:
-        deferred, results = self._deferred, recipe.results
+        deferred = self._deferred
         self._tally.sliced_ops += 1
         self._has_sliced_in_step = True
-        if op.may_write:
-            if not isinstance(recipe.written[0].base, Source):
-                storage = deferred.defer(recipe, tensors_in(args)[0]).untyped_storage()
-                if deferred.must_end_chain(recipe):
-                    deferred.fill(storage, may_be_away=True)
-            else:
-                deferred.make_now(recipe)
+        finish, reads = recipe.finish, [each for each in recipe.finish_reads if each is not None]
+        recipe.finish, recipe.finish_reads = None, ()
+        with unobserved():
+            deferred.note_weights(filter(self._device.is_plain, tensors_in(args)))
+            deferred.bind(recipe)
+        if recipe.written:
+            self._write(recipe, tensors_in(args)[0])
             return None if op.is_listwise else args[0]
-        tensors = [deferred.defer(recipe)] if self._should_defer(recipe) else deferred.make_now(recipe)
-        if finish := recipe.finish:
-            for tensor in tensors_in(args[1:]):
+        results: list[Any] = self._results_of(recipe)
+        if finish:
+            for tensor in reads:
                 self.before_unseen_use(tensor, is_write=False)
-            with unobserved():
-                return self._runner.attempt(partial(finish, *tensors, *args))
-        return tensors if op.is_listwise else tensors[0] if len(results) == 1 else tuple(tensors)
+            with unobserved(), self._runner.holding(reads):
+                results = list(self._runner.attempt(partial(finish, *results)))
+            results = [self._second_pass(each) if isinstance(each, SlicedCall) else each for each in results]
+        return results if op.is_listwise else results[0] if len(results) == 1 else tuple(results)
 
-    def _should_defer(self, recipe: SlicedCall) -> bool:
-        result, *others = recipe.results
-        return bool(
-            result
-            and result.size_bytes >= self.least_deferred_bytes
-            and result.device == self._device.torch_device
-            and not (others or recipe.is_summed or recipe.finish or recipe.risk is RoundingRisk.ROW_COUNT)
+    def _second_pass(self, recipe: SlicedCall) -> Tensor | None:
+        recipe.settings = current_settings(self._device.torch_device.type, is_tuned=True)
+        with unobserved():
+            self._deferred.bind(recipe)
+        return self._results_of(recipe)[0]
+
+    def _write(self, recipe: SlicedCall, tensor: Tensor) -> None:
+        deferred, operand = self._deferred, recipe.written[0]
+        if not deferred.is_deferred(operand):
+            deferred.make_now(recipe)
+            return
+        recipe.results = [SlicedResult(operand.layout, operand.device, operand.axes)]
+        storage = deferred.defer(recipe, 0, tensor).untyped_storage()
+        if deferred.hoards(recipe):
+            deferred.fill(storage, may_be_away=True)
+
+    def _results_of(self, recipe: SlicedCall) -> list[Tensor | None]:
+        """Defers the large results, if it may, and makes the others in one pass."""
+        deferred, device = self._deferred, self._device.torch_device
+        large = [
+            index
+            for index, each in enumerate(recipe.results)
+            if each
+            and each.size_bytes >= self.least_deferred_bytes
+            and each.device == device
+            and not each.is_held
+        ]
+        large = large if large and self._may_defer(recipe) else []
+        is_any_left = recipe.describe or len(large) < sum(map(bool, recipe.results))
+        tensors = deferred.make_now(recipe, large) if is_any_left else {}
+        tensors |= {index: deferred.defer(recipe, index) for index in large}
+        return [tensors.get(index) for index in range(len(recipe.results))]
+
+    def _may_defer(self, recipe: SlicedCall) -> bool:
+        return (
+            recipe.may_defer
             # Autograd takes the address of a gradient that passes from one stream to another.
             and not (self._has_side_nodes and private.running_backward_node())
-            and not self._deferred.must_end_chain(recipe)
+            and not self._deferred.hoards(recipe)
             and not is_in_optimizer(sys._getframe())
             # Without paging there may be no room for it, and a spoiled profile is better than an error.
             and not (self._pager.is_enabled and private.is_profiling_shapes())
@@ -310,4 +343,8 @@ class Tiling:
 
 
 def _largest_bytes(result_bytes: int, tensors: list[Tensor]) -> int:
-    return max([result_bytes, *(tensor.numel() * tensor.itemsize for tensor in tensors)])
+    return max([result_bytes, *map(_bytes_of, tensors)])
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
