@@ -60,7 +60,7 @@ def check(function, leaf, backend, monkeypatch, *, exact, is_away=False, stays_s
     with slicing(run, leaf.nbytes // 16, SLICE_BYTES), run:
         actual = outcome(
             function,
-            leaf.clone() if is_away else leaf,
+            leaf,
             partial(page_out, run) if is_away else lambda *_: None,
         )
         # The seed of the gradient is made whole by nothing, and the results only when the budget ends.
@@ -214,8 +214,8 @@ def test_attention_by_hand_never_has_its_scores_whole(backend, monkeypatch):
         lambda storage, memory: (sizes.append(storage.nbytes()), give_memory(storage, memory)),
     )
     with monkeypatch.context() as inner:
-        check(attend, torch.randn(3, 2, 3, 90, 8), backend, inner, exact=False, stays_sliced=False)
-    assert 0 < max(sizes) < 2 * 3 * 90 * 90 * 4
+        check(attend, torch.randn(3, 1, 2, 200, 8), backend, inner, exact=False, stays_sliced=False)
+    assert 0 < max(sizes) < 2 * 200 * 200 * 4
 
 
 @on_each_device

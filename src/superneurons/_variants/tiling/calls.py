@@ -19,6 +19,8 @@ from superneurons._ops.recording import RecordedCall, RecordedTensor
 from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.boxes import Box
 
+_EXPANSION = 4
+
 
 class Reach(NamedTuple):
     """Says which range of an operand's dimension a range of the space needs, as with a halo or a shift."""
@@ -64,8 +66,10 @@ class Source:
     recipe: "SlicedCall | None" = None
     index: int = 0
     """It is this one of the recipe's results."""
-    spent_seconds: float = 0
-    """Keeping its bytes would have spared this much work so far."""
+    passes: int = 0
+    """So many jobs have made its pieces."""
+    may_be_kept: bool = True
+    """It is False once there has been no room for its bytes."""
 
     @property
     def result(self) -> "SlicedResult":
@@ -169,6 +173,12 @@ class SlicedCall(RecordedCall):
     @property
     def written(self) -> list[SlicedOperand]:
         return [operand for operand in self.operands if operand.is_written]
+
+    @cached_property
+    def expands(self) -> bool:
+        """Says whether it makes much from little, as attention's scores and a language model's logits are made."""
+        made_bytes = sum(each.size_bytes for each in self.results if each)
+        return made_bytes > _EXPANSION * sum(boxes.bytes_of(each.layout) for each in self.operands)
 
     def box_for(self, result: SlicedResult, wanted: Box) -> Box:
         """Returns the box of the space that makes a box of a result."""

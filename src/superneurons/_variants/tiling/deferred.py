@@ -7,7 +7,6 @@ Deferring is there to get through a chain in less memory. So a tensor becomes wh
 state, which the program updates from step to step, or when its sources would take more than it does.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Container, Iterable
 
@@ -163,8 +162,8 @@ class Deferred:
                 break
             self._keep(source)
         slicing = slicing or Slicing(recipe.extent, 0, 0, 0, {}, [])
-        for source, seconds in slicing.avoidable_seconds.items():
-            source.spent_seconds += seconds
+        for source in slicing.avoidable_seconds:
+            source.passes += 1
         self._run(recipe, slicing, output_for, may_be_away)
 
     def _keep(self, source: Source) -> None:
@@ -174,7 +173,7 @@ class Deferred:
         try:
             self._make(recipe, lambda index, _: storage if index == source.index else None, may_be_away=True)
         except BudgetError:
-            source.spent_seconds = -math.inf
+            source.may_be_kept = False
             return
         source.storage, source.recipe = storage, None
         self._list_for_paging(storage)

@@ -185,7 +185,9 @@ def _prove_columns(recipe: SlicedCall, slice_bytes: int) -> bool:
         math.prod(recipe.extent[dim + 1 :]),
     )
     # The samples of a long column would take more memory than the slices do.
-    most = max(2 * slice_bytes, _COLUMN_SAMPLE_BYTES) // (recipe.extent[dim] * recipe.operands[0].layout.dtype.itemsize)
+    most = max(2 * slice_bytes, _COLUMN_SAMPLE_BYTES) // (
+        recipe.extent[dim] * recipe.operands[0].layout.dtype.itemsize
+    )
     if most < 2 * unit or not _runs_alike(recipe, (0, unit, 2 * unit), 1):
         return False
     if most >= _TAIL_EDGES[-1] and _runs_alike(recipe, _TAIL_EDGES, 1):

@@ -22,8 +22,6 @@ _SLACK = 1.25
 """A piece may be this much larger than a slice, as a halo makes it."""
 _USUAL_REPEATS = 3
 """Halos, shifts and uneven slices may have a part made this often, which is no reason to cut a chain."""
-_EXPANSION = 4
-"""A tensor that is this many times larger than all that it is made from isn't kept to spare arithmetic."""
 
 
 class Speeds(NamedTuple):
@@ -87,7 +85,8 @@ class _Survey(Walk):
         self.total_bytes += sum(counted)
         self.kept_bytes = max(self.kept_bytes, sum(size for _, size in self._made.values()))
         arithmetic_seconds = recipe.flops * math.prod(map(len, box)) / self._speeds.flops_per_second
-        self._arithmetic_seconds += arithmetic_seconds
+        # What is much larger than its operands isn't put on a tier just to spare arithmetic.
+        self._arithmetic_seconds += 0 if recipe.expands else arithmetic_seconds
         self.seconds += (
             arithmetic_seconds + sum(size for size, _ in (*sizes, *made)) / self._speeds.bytes_per_second
         )
@@ -165,10 +164,7 @@ def survey(recipe: SlicedCall, speeds: Speeds) -> Slicing | None:
     for source, effort in best.efforts.items():
         once = whole.efforts.get(source, _Effort())
         repeated_seconds = max(best.count * effort.seconds - _USUAL_REPEATS * once.seconds, 0)
-        is_expansion = source.recipe and source.size_bytes > _EXPANSION * sum(
-            each.size_bytes for each in source.recipe.sources()
-        )
-        avoidable[source] = repeated_seconds + (0 if is_expansion else once.arithmetic_seconds)
+        avoidable[source] = repeated_seconds + once.arithmetic_seconds
     oversized = [source for source, effort in best.efforts.items() if effort.is_oversized]
     return Slicing(
         best.tile,
@@ -185,12 +181,12 @@ def best_cut(slicing: Slicing, speeds: Speeds) -> Source | None:
 
     That is so once making its pieces has cost more than writing it and reading it back would.
     """
-    if oversized := next((each for each in slicing.oversized if each.spent_seconds >= 0), None):
+    if oversized := next((each for each in slicing.oversized if each.may_be_kept), None):
         return oversized
     gains = {
-        source: (source.spent_seconds + seconds) * speeds.tier_bytes_per_second / (2 * source.size_bytes)
+        source: (source.passes + 1) * seconds * speeds.tier_bytes_per_second / (2 * source.size_bytes)
         for source, seconds in slicing.avoidable_seconds.items()
-        if source.size_bytes > speeds.slice_bytes and source.spent_seconds >= 0
+        if source.size_bytes > speeds.slice_bytes and source.may_be_kept
     }
     most = max(gains.values(), default=0)
     # Of those that gain about as much, the earliest serves the most readers.
@@ -205,6 +201,6 @@ def narrowest(recipe: SlicedCall) -> Source | None:
     merits = {
         each: min(depths[each.recipe], depth - depths[each.recipe]) / each.size_bytes
         for each in sources
-        if each.recipe and each.spent_seconds >= 0
+        if each.recipe and each.may_be_kept
     }
     return max(merits, key=merits.__getitem__, default=None)

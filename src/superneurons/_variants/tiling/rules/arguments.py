@@ -21,13 +21,7 @@ class NamedCall:
 
     def arguments(self, replace: Callable[[str, Tensor], Any], **changes: Any) -> tuple[Arguments, Keywords]:
         """Returns the arguments with these changes, and with something else in the place of each tensor."""
-
-        def replaced(name: str, item: Any) -> Any:
-            if type(item) is list:
-                return [replaced(name, each) for each in item]
-            return replace(name, item) if isinstance(item, Tensor) else item
-
-        named = {name: replaced(name, item) for name, item in (self.named | changes).items()}
+        named = {name: _replaced(replace, name, item) for name, item in (self.named | changes).items()}
         return tuple(named.pop(name) for name in self._positional), named
 
     def recipe(
@@ -63,6 +57,12 @@ class NamedCall:
 
 
 Rule = Callable[[NamedCall], SlicedCall | None]
+
+
+def _replaced(replace: Callable[[str, Tensor], Any], name: str, item: Any) -> Any:
+    if type(item) is list:
+        return [_replaced(replace, name, each) for each in item]
+    return replace(name, item) if isinstance(item, Tensor) else item
 
 
 def tiny(tensor: Tensor, number: int = 1, kept: Sequence[int] = ()) -> Tensor:

@@ -62,7 +62,9 @@ class _Taps:
                 *[named.get("align_corners")] * ("linear" in name),
                 scales[at],
             ]
-        dtype = torch.float64 if call.tensors[0].itemsize > 4 or size > _LARGEST_FLOAT32_INDEX else torch.float32
+        dtype = (
+            torch.float64 if call.tensors[0].itemsize > 4 or size > _LARGEST_FLOAT32_INDEX else torch.float32
+        )
         numbers = torch.arange(size, dtype=dtype, device="cpu").view(1, 1, -1)
         places = private.numpy_of(private.find_op(f"aten::{name}")(numbers, *settings).flatten())
         lower = np.floor(places).astype(np.int64)
