@@ -9,12 +9,15 @@ using namespace model_gpu;
 
 namespace {
 
+constexpr int kBusBits = 5120;
+
 cudaDeviceProp card_properties() {
   cudaDeviceProp card{};
   std::snprintf(card.name, sizeof card.name, "Model GPU");
   card.major = kComputeCapabilityMajor;
   card.totalGlobalMem = settings().device_bytes;
   card.l2CacheSize = 50 * kMiB;
+  card.memoryBusWidth = kBusBits;
   card.unifiedAddressing = 1;
   card.multiProcessorCount = 132;
   card.warpSize = 32;
@@ -36,7 +39,6 @@ cudaDeviceProp card_properties() {
 }
 
 int card_attribute(cudaDeviceAttr attribute) {
-  constexpr int kBusBits = 5120;
   static const cudaDeviceProp card = card_properties();
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: return card.major;

@@ -1,4 +1,4 @@
-"""Sweeps the rules through every dimension and layout. What is sliced keeps its bits, or is close if it may be."""
+"""Sweeps the rules through every dimension and layout. Slices keep the bits, or else are close."""
 
 import itertools
 import random

@@ -171,6 +171,20 @@ class Reclaimer:
             if shortfall > 0 and (shortfall := shortfall - store.free_leaving(shortfall)) > 0:
                 self._evict_victims(shortfall, rounds=True)
 
+    def write_ahead(self, size_bytes: int) -> None:
+        """Starts to write the cheapest victims, until so much is free or can be freed."""
+        store = self._store
+        wanted_bytes = size_bytes - self._device.free_bytes()
+        wanted_bytes -= sum(entry.size_bytes for entry in store.leaving())
+        for entry, verb, _ in self._victims.cheapest_first() if wanted_bytes > 0 else ():
+            is_new = verb is Verb.FREE and entry.location is Location.DEVICE
+            if is_new and entry.last_used < store.clock and store.write(entry):
+                wanted_bytes -= entry.size_bytes
+            if wanted_bytes <= 0:
+                break
+        # It has lost those that were passed over.
+        self._victims.forget_ranking()
+
     def allocate_ahead(self, size_bytes: int) -> UntypedStorage | None:
         """Allocates for a prefetch, which only takes from what is leaving, and can be left for later."""
         while (shortfall := self._device.trim_to_fit(size_bytes)) > 0:

@@ -32,6 +32,7 @@ from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import speeds_of
+from superneurons._variants.tiling.overlap import Overlap
 from superneurons._variants.tiling.tiling import Tiling
 
 
@@ -46,7 +47,13 @@ class Observer:
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
         speeds = partial(speeds_of, device, memory.pager, memory.runner)
-        deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps), speeds)
+        deferred = Deferred(
+            store,
+            memory.pager,
+            memory.writes,
+            partial(run_slices, memory, steps, Overlap(device, memory.tiers, memory.store, memory.reclaimer)),
+            speeds,
+        )
         self.tiling = Tiling(
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
         )

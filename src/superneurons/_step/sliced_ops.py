@@ -9,12 +9,14 @@ from superneurons._memory.paging import pages
 from superneurons._step.steps import Steps
 from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.jobs import OutputFor, SlicedJob
+from superneurons._variants.tiling.overlap import Overlap
 from superneurons._variants.tiling.survey import Slicing
 
 
 def run_slices(
     memory: Memory,
     steps: Steps,
+    overlap: Overlap,
     recipe: SlicedCall,
     slicing: Slicing,
     output_for: OutputFor,
@@ -22,7 +24,7 @@ def run_slices(
 ) -> None:
     tracker, device = memory.store.tracker, memory.device
     job = SlicedJob(
-        device, memory.store, memory.pager, memory.runner, recipe, slicing, output_for, may_be_away
+        device, memory.store, memory.pager, memory.runner, overlap, recipe, slicing, output_for, may_be_away
     )
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:

@@ -5,6 +5,7 @@ those, or is always whole. A result that follows none of a dimension is a sum ov
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -68,6 +69,10 @@ class Source:
     """It is this one of the recipe's results."""
     passes: int = 0
     """So many jobs have made its pieces."""
+    wasteful_passes: int = 0
+    """So many of those made the same pieces again and again."""
+    readers: "weakref.WeakSet[SlicedCall | UntypedStorage]" = field(default_factory=weakref.WeakSet)
+    """While it has a recipe, these recipes read it, and this hollow storage of the program's stands for it."""
     may_be_kept: bool = True
     """It is False once there has been no room for its bytes."""
 
@@ -176,7 +181,7 @@ class SlicedCall(RecordedCall):
 
     @cached_property
     def expands(self) -> bool:
-        """Says whether it makes much from little, as attention's scores and a language model's logits are made."""
+        """Says whether it makes much from little, as the products that give attention's scores do."""
         made_bytes = sum(each.size_bytes for each in self.results if each)
         return made_bytes > _EXPANSION * sum(boxes.bytes_of(each.layout) for each in self.operands)
 

@@ -7,6 +7,7 @@ Deferring is there to get through a chain in less memory. So a tensor becomes wh
 state, which the program updates from step to step, or when its sources would take more than it does.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Container, Iterable
 
@@ -79,7 +80,12 @@ class Deferred:
         sources = recipe.sources()
         sizes = [each.size_bytes for each in recipe.results if each]
         largest_bytes = max([*sizes, *(each.size_bytes for each in sources)])
-        return _held_bytes(sources) > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
+        held_bytes = _held_bytes(sources)
+        # A gradient that waits for its other terms is better made whole than have its sources paged.
+        is_gradient = private.running_backward_node() is not None
+        if is_gradient and sum(sizes) < held_bytes / 2 and sum(sizes) <= self._speeds().resident_bytes:
+            return True
+        return held_bytes > _MOST_SOURCES_IN_A_CHAIN * largest_bytes
 
     def note_weights(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(private.is_of_parameter, tensors):
@@ -93,6 +99,7 @@ class Deferred:
             if source := self._deferred.get(storage):
                 if self._may_follow(recipe, operand, source):
                     operand.source = source
+                    source.readers.add(recipe)
                     continue
                 self.fill(storage, may_be_away=not operand.is_held)
             operand.source = self.sources.setdefault(private.identity_of(storage), operand.source)
@@ -117,7 +124,10 @@ class Deferred:
         """Gives one of its results, or makes that the new content of a deferred `tensor`."""
         source = Source(None, recipe, index)
         tensor = _hollow_tensor(source.result) if tensor is None else tensor
+        if before := self._deferred.get(tensor.untyped_storage()):
+            before.readers.discard(tensor.untyped_storage())
         self._deferred[tensor.untyped_storage()], recipe.step = source, self._step
+        source.readers.add(tensor.untyped_storage())
         for operand in recipe.operands:
             storage = operand.source.storage
             if storage is not None and not self.is_deferred(operand) and self._may_change_unseen(storage):
@@ -155,16 +165,22 @@ class Deferred:
 
     def _make(self, recipe: SlicedCall, output_for: OutputFor, *, may_be_away: bool) -> None:
         """Runs a recipe, after cutting its chain wherever that pays."""
-        speeds = self._speeds()
-        while True:
-            slicing = survey.survey(recipe, speeds)
-            if not (source := survey.best_cut(slicing, speeds) if slicing else survey.narrowest(recipe)):
-                break
-            self._keep(source)
-        slicing = slicing or Slicing(recipe.extent, 0, 0, 0, {}, [])
-        for source in slicing.avoidable_seconds:
-            source.passes += 1
-        self._run(recipe, slicing, output_for, may_be_away)
+        speeds, is_in_backward = self._speeds(), private.running_backward_node() is not None
+        with contextlib.ExitStack() as afterwards:
+            while True:
+                if not (slicing := survey.survey(recipe, speeds)):
+                    source = survey.narrowest(recipe)
+                elif source := survey.best_cut(recipe, slicing, speeds, is_in_backward=is_in_backward):
+                    if source in slicing.oversized and _is_cheap_copy(source, slicing):
+                        afterwards.callback(_defer_again, source, source.recipe)
+                if not source:
+                    break
+                self._keep(source)
+            slicing = slicing or Slicing(recipe.extent, 0, 0, 0, {}, [])
+            for source, avoidable in slicing.avoidable.items():
+                source.passes += 1
+                source.wasteful_passes += avoidable.repeated_seconds > 0
+            self._run(recipe, slicing, output_for, may_be_away)
 
     def _keep(self, source: Source) -> None:
         """Gives a source its bytes in place of its recipe. The program's tensor stays hollow."""
@@ -214,6 +230,17 @@ class Deferred:
 
 def _read_by(source: Source) -> list[Source]:
     return source.recipe.sources() if source.recipe else [source]
+
+
+def _is_cheap_copy(source: Source, slicing: Slicing) -> bool:
+    """Says whether a source is made without arithmetic from no more bytes than it has, as a norm's result is."""
+    read_bytes = sum(each.size_bytes for each in _read_by(source))
+    is_small = read_bytes <= _KEPT_SOURCES_SHARE * source.size_bytes
+    return is_small and not slicing.avoidable[source].arithmetic_seconds
+
+
+def _defer_again(source: Source, recipe: SlicedCall | None) -> None:
+    source.recipe, source.storage = recipe, None
 
 
 def _copying(source: Source) -> SlicedCall:

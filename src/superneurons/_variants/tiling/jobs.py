@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,7 +14,7 @@ from superneurons._backends import hollow
 from superneurons._backends.base import Device
 from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import MIB
-from superneurons._base.storages import Layout, unobserved
+from superneurons._base.storages import Layout, as_bytes, unobserved
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.runner import Runner
@@ -22,6 +23,7 @@ from superneurons._ops.costs import OpCost
 from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.boxes import Box
 from superneurons._variants.tiling.calls import Parts, SlicedCall, SlicedResult
+from superneurons._variants.tiling.overlap import Overlap
 from superneurons._variants.tiling.reader import Reader
 from superneurons._variants.tiling.stored import StoredBoxes
 from superneurons._variants.tiling.survey import Slicing, Speeds
@@ -31,6 +33,7 @@ _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = MIB, 512 * MIB
 _SLICES_AT_ONCE = 4
 """A slice has two operands, a result, and a copy of one of them."""
 
+Result = TypeVar("Result")
 OutputFor = Callable[[int, SlicedResult], UntypedStorage | None]
 """Gives the hollow storage for the result of this number, if that is wanted."""
 
@@ -43,13 +46,18 @@ def speeds_of(device: Device, pager: Pager, runner: Runner) -> Speeds:
     link = runner.tiers.link() if pager.is_enabled else None
     # A faster tier is soon full, if it is given whatever is cheap to put there.
     links = [each for each in link.chain() if each.capacity_bytes] if link else []
-    size_bytes = slice_bytes(device)
+    size_bytes, factor = slice_bytes(device), 1.0
+    if not device.runs_on_host:
+        # Cards differ tenfold, and their arithmetic roughly keeps step with their memory.
+        gpu = torch.cuda.get_device_properties(device.torch_device)
+        factor = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / device.guess_bytes_per_second or 1
     return Speeds(
         size_bytes,
         2 * size_bytes if device.runs_on_host else device.budget_bytes // 8,
-        device.guess_bytes_per_second,
-        device.guess_flops_per_second,
+        factor * device.guess_bytes_per_second,
+        factor * device.guess_flops_per_second,
         links[-1].write_bytes_per_second if links else 0,
+        links[0].write_bytes_per_second if links else 0,
     )
 
 
@@ -75,6 +83,7 @@ class SlicedJob:
         store: Store,
         pager: Pager,
         runner: Runner,
+        overlap: Overlap,
         recipe: SlicedCall,
         slicing: Slicing,
         output_for: OutputFor,
@@ -82,7 +91,7 @@ class SlicedJob:
     ) -> None:
         """The hollow storages of the results change only once all the slices are made."""
         self._device, self._store, self._pager, self._runner = device, store, pager, runner
-        self._recipe, self._tile = recipe, slicing.tile
+        self._overlap, self._recipe, self._tile = overlap, recipe, slicing.tile
         self._output_for, self._may_be_away = output_for, may_be_away
         self.name = f"{recipe.name} in slices"
         self._slice_bytes = slice_bytes(device)
@@ -94,6 +103,7 @@ class SlicedJob:
         self._work_bytes = _SLICES_AT_ONCE * slicing.largest_bytes + slicing.kept_bytes
         self._work_bytes += sum(2 * each.size_bytes for each in recipe.results if each and each.is_held)
         self.cost = OpCost(slicing.seconds, 0, self._work_bytes)
+        self._holds, self._is_holding = contextlib.ExitStack(), False
 
     def run(self) -> list[UntypedStorage]:
         """Makes every slice, and returns the storages that it has filled."""
@@ -103,8 +113,9 @@ class SlicedJob:
         with (
             unobserved(),
             self._runner.holding([layout.over(each) for layout, each in held if each is not None]),
+            self._holds,
         ):
-            self._fetch_sources()
+            self._hold_sources()
             summed = [
                 dim
                 for dim in range(len(recipe.extent))
@@ -112,12 +123,14 @@ class SlicedJob:
             ]
             order = sorted(range(len(recipe.extent)), key=summed.__contains__)
             if not recipe.describe:
-                outputs = self._allocate()
+                outputs = self._insist(self._allocate)
             for box in boxes.tiles(recipe.extent, self._tile, order, recipe.grain):
-                parts = self._runner.attempt(partial(self._make, box), self._work_bytes)
+                parts = self._insist(
+                    partial(self._runner.attempt, partial(self._make, box), self._work_bytes)
+                )
                 if recipe.describe:
                     recipe.results, recipe.describe = recipe.describe(parts), None
-                    outputs = self._allocate()
+                    outputs = self._insist(self._allocate)
                 self._put(box, parts, outputs)
                 del parts
             for output in outputs:
@@ -126,22 +139,37 @@ class SlicedJob:
                 for output in outputs:
                     self._store.hand_over(output.buffer, output.hollow)
                     hollow.give_memory(output.hollow, output.buffer)
+        self.cost.output_bytes = sum(output.result.size_bytes for output in outputs)
+        self.cost.peak_bytes += self.cost.output_bytes
         return [output.hollow for output in outputs]
 
     def _make(self, box: Box) -> Parts:
         parts: Parts = Reader(self._stored, self._readings, self._slice_bytes).make(self._recipe, box)
         return parts
 
-    def _fetch_sources(self) -> None:
-        """Brings back a GPU's smaller sources, as later jobs often read them too."""
+    def _hold_sources(self) -> None:
+        """Keeps a GPU's smaller sources on it, as each slice may read all of one, and later jobs too."""
         if self._device.runs_on_host or not self._store.is_limiting:
             return
-        left_bytes = self._device.budget_bytes // 2
-        with self._store.lock, contextlib.suppress(BudgetError):
-            for page in filter(None, map(pages.find, sorted(self.reads, key=UntypedStorage.nbytes))):
+        left_bytes, clock = self._device.budget_bytes // 2, self._store.clock
+        for storage in sorted(self.reads, key=UntypedStorage.nbytes):
+            if page := pages.find(storage):
                 left_bytes -= page.size_bytes
                 if left_bytes > 0 and page.size_bytes <= self._device.budget_bytes // 8:
-                    self._pager.use([page], [], self._runner.allocate)
+                    with contextlib.suppress(BudgetError):
+                        self._holds.enter_context(self._runner.holding([as_bytes(storage)]))
+                        self._is_holding = True
+                # How long it has waited for this use says nothing of the next.
+                page.last_used, page.next_use = clock, 0
+
+    def _insist(self, work: Callable[[], Result]) -> Result:
+        """Does work that can be repeated, and lets go of the sources if it finds no room beside them."""
+        if self._is_holding:
+            with contextlib.suppress(BudgetError):
+                return work()
+            self._is_holding = False
+            self._holds.close()
+        return work()
 
     def _allocate(self) -> list[_Output]:
         outputs, extent = [], self._recipe.extent
@@ -151,8 +179,7 @@ class SlicedJob:
                     self._tile[dim] < size and not result.follows(dim) for dim, size in enumerate(extent)
                 )
                 outputs.append(_Output(index, result, storage, self._buffer_for(result), is_summed))
-                self.cost.output_bytes += result.size_bytes
-                self.cost.peak_bytes += result.size_bytes
+        self._overlap.start(self.cost.seconds, self._work_bytes)
         return outputs
 
     def _buffer_for(self, result: SlicedResult) -> UntypedStorage:

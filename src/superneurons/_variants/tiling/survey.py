@@ -20,6 +20,8 @@ _MOST_CALLS = 1000
 """A chain that mixes distant parts again and again would take exponential time, even to survey."""
 _SLACK = 1.25
 """A piece may be this much larger than a slice, as a halo makes it."""
+_FORWARD_WEIGHT = 3
+"""Backward reads what forward has read, about twice as often."""
 _USUAL_REPEATS = 3
 """Halos, shifts and uneven slices may have a part made this often, which is no reason to cut a chain."""
 
@@ -31,7 +33,8 @@ class Speeds(NamedTuple):
     bytes_per_second: float
     flops_per_second: float
     tier_bytes_per_second: float
-    """It is zero if nothing can be put on a tier."""
+    """It is the slowest tier's, or zero if nothing can be put on one."""
+    first_tier_bytes_per_second: float
 
 
 @dataclass(slots=True)
@@ -56,7 +59,7 @@ class _Survey(Walk):
         super().__init__(readings, speeds.slice_bytes)
         self._speeds, self.tile = speeds, tile
         self.count = math.prod(-(-size // length) for size, length in zip(recipe.extent, tile, strict=True))
-        self.largest_bytes = self.total_bytes = self.calls = self.kept_bytes = 0
+        self.largest_bytes = self.largest_new_bytes = self.total_bytes = self.calls = self.kept_bytes = 0
         self.seconds = self._arithmetic_seconds = self.transfer_seconds = 0.0
         self.efforts: dict[Source, _Effort] = {}
         """Those nearest to the end of the chain are first."""
@@ -83,6 +86,9 @@ class _Survey(Walk):
         counted = [size for size, is_held in (*sizes, *made) if not is_held]
         self.largest_bytes = max([self.largest_bytes, *counted])
         self.total_bytes += sum(counted)
+        self.largest_new_bytes = max(
+            [self.largest_new_bytes, *(size for size, is_held in made if not is_held)]
+        )
         self.kept_bytes = max(self.kept_bytes, sum(size for _, size in self._made.values()))
         arithmetic_seconds = recipe.flops * math.prod(map(len, box)) / self._speeds.flops_per_second
         # What is much larger than its operands isn't put on a tier just to spare arithmetic.
@@ -111,6 +117,8 @@ class _Survey(Walk):
     def _read_stored(self, operand: SlicedOperand, view: Layout) -> None:
         if not operand.is_held and 0 not in view.shape:
             self._add_transfer(boxes.distinct(view), operand.source.size_bytes)
+            if operand.source.size_bytes > self._speeds.resident_bytes:
+                self.largest_new_bytes = max(self.largest_new_bytes, boxes.bytes_of(view))
 
     def _add_transfer(self, view: Layout, whole_bytes: int) -> None:
         speeds = self._speeds
@@ -127,16 +135,26 @@ class _Survey(Walk):
         pass
 
 
+class Avoidable(NamedTuple):
+    """Says how much of a job's work it would spare to have a deferred source's bytes."""
+
+    arithmetic_seconds: float
+    """Any job that reads the source takes this long over it."""
+    repeated_seconds: float
+    """This job takes so much more, since its slices need the same pieces."""
+
+
 class Slicing(NamedTuple):
     """Says how a recipe is best sliced as its chain stands."""
 
     tile: tuple[int, ...]
     seconds: float
     largest_bytes: int
+    """It is the largest piece that takes memory of its own."""
     kept_bytes: int
     """So much waits for a second reader at once."""
-    avoidable_seconds: dict[Source, float]
-    """Having each deferred source's bytes would spare this much of the work."""
+    avoidable: dict[Source, Avoidable]
+    """Those nearest to the end of the chain are first."""
     oversized: list[Source]
     """No slice can do with a small piece of these."""
 
@@ -164,33 +182,56 @@ def survey(recipe: SlicedCall, speeds: Speeds) -> Slicing | None:
     for source, effort in best.efforts.items():
         once = whole.efforts.get(source, _Effort())
         repeated_seconds = max(best.count * effort.seconds - _USUAL_REPEATS * once.seconds, 0)
-        avoidable[source] = repeated_seconds + once.arithmetic_seconds
+        avoidable[source] = Avoidable(once.arithmetic_seconds, repeated_seconds)
     oversized = [source for source, effort in best.efforts.items() if effort.is_oversized]
     return Slicing(
         best.tile,
         best.count * (best.seconds + best.transfer_seconds),
-        best.largest_bytes,
+        max(best.largest_new_bytes, min(best.largest_bytes, speeds.slice_bytes)),
         best.kept_bytes,
         avoidable,
         oversized,
     )
 
 
-def best_cut(slicing: Slicing, speeds: Speeds) -> Source | None:
+def best_cut(recipe: SlicedCall, slicing: Slicing, speeds: Speeds, *, is_in_backward: bool) -> Source | None:
     """Returns a source that is worth making whole first, on a tier if need be.
 
     That is so once making its pieces has cost more than writing it and reading it back would.
     """
     if oversized := next((each for each in slicing.oversized if each.may_be_kept), None):
         return oversized
-    gains = {
-        source: (source.passes + 1) * seconds * speeds.tier_bytes_per_second / (2 * source.size_bytes)
-        for source, seconds in slicing.avoidable_seconds.items()
-        if source.size_bytes > speeds.slice_bytes and source.may_be_kept
-    }
-    most = max(gains.values(), default=0)
+    made_by, gains = {each.recipe: each for each in slicing.avoidable}, {}
+    for source, avoidable in slicing.avoidable.items():
+        if source.size_bytes > speeds.slice_bytes and source.may_be_kept:
+            seconds = (source.wasteful_passes + 1) * avoidable.repeated_seconds
+            # No later job can ask for what only this one reads.
+            if _sole_reader(_up_to_fork(source, made_by)[-1]) is not recipe:
+                seconds += (source.passes + 1) * avoidable.arithmetic_seconds
+            # What backward keeps is soon freed, so that it never gets far if it fits the device at all.
+            is_brief = is_in_backward and source.size_bytes <= speeds.resident_bytes
+            rate = speeds.first_tier_bytes_per_second if is_brief else speeds.tier_bytes_per_second
+            seconds *= 1 if is_in_backward else _FORWARD_WEIGHT
+            gains[source] = seconds * rate / (2 * source.size_bytes)
+    if (most := max(gains.values(), default=0)) <= 1:
+        return None
     # Of those that gain about as much, the earliest serves the most readers.
-    return next(each for each in reversed(gains) if gains[each] >= 0.9 * most) if most > 1 else None
+    earliest = next(each for each in reversed(gains) if gains[each] >= 0.9 * most)
+    # A later one may serve the same and let go of more, as a residual stream does beside what is added to it.
+    alike = [each for each in _up_to_fork(earliest, made_by) if each.may_be_kept]
+    return min(reversed(alike), key=lambda each: each.size_bytes)
+
+
+def _sole_reader(source: Source) -> object:
+    return next(iter(source.readers)) if len(source.readers) == 1 else None
+
+
+def _up_to_fork(source: Source, made_by: dict[Any, Source]) -> list[Source]:
+    """Lists a source and what is made from it in a chain, for as long as only one recipe reads each."""
+    path = [source]
+    while following := made_by.get(_sole_reader(path[-1])):
+        path.append(following)
+    return path
 
 
 def narrowest(recipe: SlicedCall) -> Source | None:

@@ -1,0 +1,50 @@
+"""Keeps a GPU's tiers busy during a long job. No plan does that, as none knows the sources of recipes."""
+
+from superneurons._backends.base import Device
+from superneurons._base import torch_private as private
+from superneurons._memory.reclaimer import Reclaimer
+from superneurons._memory.store import Store
+from superneurons._tiers.tiers import Tiers
+
+_MOST_SHARE = 0.3
+"""At most this share of the budget is on its way out, or is on the device ahead of its use."""
+
+
+class Overlap:
+    def __init__(self, device: Device, tiers: Tiers, store: Store, reclaimer: Reclaimer) -> None:
+        self._device, self._tiers, self._store, self._reclaimer = device, tiers, store, reclaimer
+        self._forward_end = 0
+
+    def start(self, seconds: float, work_bytes: int) -> None:
+        """Starts the copies that take about so long: out in forward, and back in during backward."""
+        store, is_in_backward = self._store, private.running_backward_node() is not None
+        if not is_in_backward:
+            self._forward_end = store.clock
+        if self._device.runs_on_host or not store.is_limiting or not (link := self._tiers.link()):
+            return
+        size_bytes = min(
+            seconds * link.chain()[-1].write_bytes_per_second, _MOST_SHARE * self._device.budget_bytes
+        )
+        with store.lock:
+            if is_in_backward:
+                self._read_ahead(size_bytes, work_bytes)
+            elif self._reclaimer.unplanned.has_evicted:
+                self._reclaimer.write_ahead(int(size_bytes) + work_bytes)
+
+    def _read_ahead(self, size_bytes: float, work_bytes: int) -> None:
+        """Fetches what forward used last, in the place of the weights that backward is done with."""
+        store, pages = self._store, list(self._store.table.pages())
+        for page in pages:
+            if page.version.is_weight and page.spill and self._forward_end < page.last_used < store.clock:
+                store.write(page)
+        free_bytes = self._device.free_bytes() + sum(each.size_bytes for each in store.leaving())
+        left_bytes = min(size_bytes, free_bytes - work_bytes)
+        ahead_bytes = 0
+        waiting = [page for page in pages if 0 < page.last_used <= self._forward_end]
+        for page in sorted(waiting, key=lambda page: -page.last_used):
+            ahead_bytes += page.size_bytes
+            left_bytes -= page.size_bytes * page.is_away
+            if left_bytes < 0 or ahead_bytes > _MOST_SHARE * self._device.budget_bytes:
+                break
+            if page.is_away and not store.fetch(page, self._reclaimer.allocate_ahead):
+                break
