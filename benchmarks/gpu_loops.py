@@ -105,6 +105,17 @@ def qwen3_small() -> torch.nn.Module:
     return _language_model(config, torch.bfloat16)
 
 
+def qwen3_8b() -> torch.nn.Module:
+    config = transformers.Qwen3Config(
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=36,
+        num_key_value_heads=8,
+        use_cache=False,
+    )
+    return _language_model(config, torch.bfloat16)
+
+
 def with_lora(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
     import peft
 

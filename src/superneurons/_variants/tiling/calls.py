@@ -72,7 +72,7 @@ class Source:
     wasteful_passes: int = 0
     """So many of those made the same pieces again and again."""
     readers: "weakref.WeakSet[SlicedCall | UntypedStorage]" = field(default_factory=weakref.WeakSet)
-    """While it has a recipe, these recipes read it, and this hollow storage of the program's stands for it."""
+    """These are the recipes that read it, and the hollow storage that stands for it in the program."""
     may_be_kept: bool = True
     """It is False once there has been no room for its bytes."""
 

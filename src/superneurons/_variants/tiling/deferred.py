@@ -10,6 +10,7 @@ state, which the program updates from step to step, or when its sources would ta
 import contextlib
 import weakref
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -166,15 +167,14 @@ class Deferred:
     def _make(self, recipe: SlicedCall, output_for: OutputFor, *, may_be_away: bool) -> None:
         """Runs a recipe, after cutting its chain wherever that pays."""
         speeds, is_in_backward = self._speeds(), private.running_backward_node() is not None
+        find_cut = partial(survey.best_cut, recipe, speeds, is_in_backward=is_in_backward)
         with contextlib.ExitStack() as afterwards:
             while True:
-                if not (slicing := survey.survey(recipe, speeds)):
-                    source = survey.narrowest(recipe)
-                elif source := survey.best_cut(recipe, slicing, speeds, is_in_backward=is_in_backward):
-                    if source in slicing.oversized and _is_cheap_copy(source, slicing):
-                        afterwards.callback(_defer_again, source, source.recipe)
-                if not source:
+                slicing = survey.survey(recipe, speeds)
+                if not (source := find_cut(slicing) if slicing else survey.narrowest(recipe)):
                     break
+                if slicing and source in slicing.oversized and _is_cheap_copy(source, slicing):
+                    afterwards.callback(_defer_again, source, source.recipe)
                 self._keep(source)
             slicing = slicing or Slicing(recipe.extent, 0, 0, 0, {}, [])
             for source, avoidable in slicing.avoidable.items():
@@ -233,7 +233,7 @@ def _read_by(source: Source) -> list[Source]:
 
 
 def _is_cheap_copy(source: Source, slicing: Slicing) -> bool:
-    """Says whether a source is made without arithmetic from no more bytes than it has, as a norm's result is."""
+    """Says whether a source is made without products from as many bytes as it has, like a norm's result."""
     read_bytes = sum(each.size_bytes for each in _read_by(source))
     is_small = read_bytes <= _KEPT_SOURCES_SHARE * source.size_bytes
     return is_small and not slicing.avoidable[source].arithmetic_seconds

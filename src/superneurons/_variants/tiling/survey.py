@@ -194,7 +194,7 @@ def survey(recipe: SlicedCall, speeds: Speeds) -> Slicing | None:
     )
 
 
-def best_cut(recipe: SlicedCall, slicing: Slicing, speeds: Speeds, *, is_in_backward: bool) -> Source | None:
+def best_cut(recipe: SlicedCall, speeds: Speeds, slicing: Slicing, *, is_in_backward: bool) -> Source | None:
     """Returns a source that is worth making whole first, on a tier if need be.
 
     That is so once making its pieces has cost more than writing it and reading it back would.
