@@ -100,7 +100,7 @@ PROVED_ALONG = {
     "mean": lambda tensor, dim: tensor.mean(dim, keepdim=True),
     "logsumexp": lambda tensor, dim: tensor.logsumexp(dim),
     "silu": lambda tensor, dim: functional.silu(tensor.transpose(dim, 0)),
-    "gather": lambda tensor, dim: tensor.gather(dim, indices(tensor, dim).narrow(dim, 0, 1)),
+    "gather": lambda tensor, dim: tensor.gather(dim, indices(tensor, dim).narrow(dim, 0, 1).clone()),
 }
 
 

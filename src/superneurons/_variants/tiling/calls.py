@@ -185,6 +185,13 @@ class SlicedCall(RecordedCall):
         made_bytes = sum(each.size_bytes for each in self.results if each)
         return made_bytes > _EXPANSION * sum(boxes.bytes_of(each.layout) for each in self.operands)
 
+    @property
+    def contracts(self) -> bool:
+        """Says whether it makes little from much that is deferred, as attention does from its scores."""
+        made_bytes = sum(each.size_bytes for each in self.results if each)
+        read = (boxes.bytes_of(each.layout) for each in self.operands if each.source.recipe)
+        return _EXPANSION * made_bytes < max(read, default=0)
+
     def box_for(self, result: SlicedResult, wanted: Box) -> Box:
         """Returns the box of the space that makes a box of a result."""
         spans = dict(zip(result.axes, wanted, strict=True))

@@ -304,6 +304,7 @@ class Tiling:
     def _may_defer(self, recipe: SlicedCall) -> bool:
         return (
             recipe.may_defer
+            and not recipe.contracts
             # Autograd takes the address of a gradient that passes from one stream to another.
             and not (self._has_side_nodes and private.running_backward_node())
             and not self._deferred.hoards(recipe)
