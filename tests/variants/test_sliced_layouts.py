@@ -1,6 +1,7 @@
 """Sweeps the rules through every dimension and layout. Slices keep the bits, or else are close."""
 
 import itertools
+import math
 import random
 from functools import partial
 
@@ -79,7 +80,8 @@ def check(function, leaf, backend, monkeypatch, *, exact, is_away=False, stays_s
 
 
 def indices(tensor, dim):
-    return torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % tensor.shape[dim]
+    shape = [1 if at == dim else size for at, size in enumerate(tensor.shape)]
+    return torch.arange(math.prod(shape), device=tensor.device).view(shape) % tensor.shape[dim]
 
 
 EXACT_ALONG = {
@@ -100,7 +102,7 @@ PROVED_ALONG = {
     "mean": lambda tensor, dim: tensor.mean(dim, keepdim=True),
     "logsumexp": lambda tensor, dim: tensor.logsumexp(dim),
     "silu": lambda tensor, dim: functional.silu(tensor.transpose(dim, 0)),
-    "gather": lambda tensor, dim: tensor.gather(dim, indices(tensor, dim).narrow(dim, 0, 1).clone()),
+    "gather": lambda tensor, dim: tensor.gather(dim, indices(tensor, dim)),
 }
 
 
@@ -143,7 +145,8 @@ def with_weights(make):
     def function(tensor):
         module = make().to(tensor.device)
         result, weights = module(tensor), list(module.parameters())
-        gradients = torch.autograd.grad(result.sin().mean(), weights, retain_graph=True) if weights else ()
+        # Without the input's gradient, PyTorch's group norm crashes on a CPU if the channels are last.
+        _, *gradients = torch.autograd.grad(result.sin().mean(), [tensor, *weights], retain_graph=True)
         return result, *gradients, *module.buffers()
 
     return function
@@ -199,6 +202,28 @@ def test_boxes_are_read_from_a_tier_and_written_to_it(layout, backend, monkeypat
     check(
         function, LAYOUTS[layout](SHAPE), backend, monkeypatch, exact=False, is_away=True, stays_sliced=False
     )
+
+
+@on_each_device
+@pytest.mark.parametrize("exact", [True, False])
+def test_dropout_keeps_its_mask_or_is_listed(exact, backend, monkeypatch):
+    def drop(tensor):
+        return functional.dropout(tensor, 0.25), torch.rand(3, device=tensor.device)
+
+    leaf = torch.randn(SHAPE, device=device_of(backend))
+    expected = outcome(drop, leaf)
+    run = squeezed_run(backend, ALL, 1 << 30, exact=exact, host_limit=0)
+    with slicing(run, leaf.nbytes // 16, SLICE_BYTES), run:
+        result, gradient, later = outcome(drop, leaf)
+    assert run.report().sliced_ops
+    if not any("bernoulli" in each or "dropout" in each for each in run.report().substitutions):
+        assert list(map(bits, (result, gradient, later))) == list(map(bits, expected))
+    else:
+        assert not exact
+    is_kept = result != 0
+    assert 0.7 < is_kept.float().mean() < 0.8
+    assert torch.equal(is_kept, gradient != 0)
+    torch.testing.assert_close(result[is_kept], leaf[is_kept] * 2)
 
 
 @on_each_device

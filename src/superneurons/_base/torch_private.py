@@ -351,6 +351,13 @@ class _Owner(NamedTuple):
 _SOLE_REFERENCES = _python_references(_Owner(object()))
 
 
+def convolution_format(image: Tensor, weight: Tensor, settings: list[Any]) -> torch.memory_format:
+    """Returns how a convolution's results would lie. Its settings run from the stride to the groups."""
+    backend = _C._select_conv_backend(image, weight, None, *settings)
+    found: torch.memory_format = _C._conv_determine_backend_memory_format(image, weight, backend)
+    return found
+
+
 def is_sole_owner(owner: Any) -> bool:
     """Returns whether nothing but `owner.storage` keeps that storage alive, in C++ or in Python."""
     return _C._storage_Use_Count(owner.storage._cdata) == 1 and _python_references(owner) == _SOLE_REFERENCES

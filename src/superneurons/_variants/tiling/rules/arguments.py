@@ -90,11 +90,10 @@ def contiguous_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty((), dtype=dtype or tensor.dtype, device=tensor.device)
 
 
-def image_like(*tensors: Tensor) -> Tensor:
-    """Returns a sample of the first one's type, which is channels-last if PyTorch takes any of them to be."""
-    samples = (torch.cat([tiny(each)] * 2) for each in tensors)
-    last = next((each for each in samples if not each.is_contiguous()), None)
-    return contiguous_like(tensors[0]) if last is None else last.to(tensors[0].dtype)
+def image_like(tensor: Tensor) -> Tensor:
+    """Returns a sample of its type, which is channels-last if PyTorch takes it to be."""
+    sample = torch.cat([tiny(tensor)] * 2)
+    return contiguous_like(tensor) if sample.is_contiguous() else sample
 
 
 def all_but(count: int, whole: Sequence[int]) -> Axes:

@@ -135,15 +135,18 @@ def _resample(call: NamedCall) -> SlicedCall | None:
     is_sure = "padding" in named or all(
         made % size == 0 for made, size in zip(shape[first:], sizes[first:], strict=True)
     )
-    lies_like = named["self"] if "padding" in named else tensor
-    is_image = first == 2 and (tensor.is_cpu or "padding" not in named)
+    if "padding" in named:
+        (sample,) = call.probe(padding=[0] * 2 * count)
+        assert sample is not None
+    else:
+        sample = image_like(tensor) if first == 2 else contiguous_like(tensor)
     return call.own_recipe(
         backward if is_backward else forward,
         shape,
         SlicedOperand.of(tensor, (*range(first), *reaches)),
         risk=RoundingRisk.NONE if is_sure and not mixes else RoundingRisk.CERTAIN,
         takes_box=True,
-        results=[result_like(image_like(lies_like) if is_image else contiguous_like(tensor), shape)],
+        results=[result_like(sample, shape)],
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from superneurons._base import torch_private as private
 from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.boxes import Box
 from superneurons._variants.tiling.calls import Axes, Reach, RoundingRisk, SlicedCall, SlicedOperand
@@ -21,8 +22,8 @@ from superneurons._variants.tiling.rules.arguments import (
     Rule,
     contiguous_like,
     for_each_dim,
-    image_like,
     result_like,
+    tiny,
 )
 
 
@@ -132,6 +133,14 @@ class _Tiles:
         return self.follow(_Slide.outputs_of, self.follow(_Slide.window_for, outputs))
 
 
+def _sample_of_convolution(image: Tensor, weight: Tensor, settings: list[Any]) -> Tensor:
+    """Returns a tensor that lies as the results would. That depends on the library that would make them."""
+    if image.dim() < 4:
+        return contiguous_like(image)
+    memory_format = private.convolution_format(image, weight, settings)
+    return torch.empty([2] * image.dim(), dtype=image.dtype, device=image.device, memory_format=memory_format)
+
+
 def _convolution(call: NamedCall) -> SlicedCall | None:
     image, weight, bias, *settings = call.named.values()
     if image.dim() != weight.dim():
@@ -153,7 +162,7 @@ def _convolution(call: NamedCall) -> SlicedCall | None:
         takes_box=True,
         uncut=(1,),
         flops=2 * weight.numel() // channels,
-        results=[result_like(image_like(image, weight), shape)],
+        results=[result_like(_sample_of_convolution(image, weight, settings), shape)],
     )
 
 
@@ -162,11 +171,8 @@ def _convolution_backward(call: NamedCall) -> SlicedCall | None:
     gradient, image, weight, bias_shape, *settings, wanted = call.named.values()
     if image.dim() != weight.dim():
         return None
-    tiles, kernel, sample = (
-        _Tiles.of(call, image, weight.shape[2:]),
-        call.op.kernel,
-        image_like(image, weight),
-    )
+    tiles, kernel = _Tiles.of(call, image, weight.shape[2:]), call.op.kernel
+    sample = _sample_of_convolution(image, weight, settings)
 
     def to_input(box: Box, gradient: Tensor, weight: Tensor) -> Tensor:
         window = tiles.follow(_Slide.window_around, box)
@@ -213,6 +219,13 @@ def _tiles_of_pool(call: NamedCall) -> _Tiles:
     return _Tiles.of(call, call.named["self"], for_each_dim(call.named["kernel_size"], count))
 
 
+def _sample_of_pool(call: NamedCall) -> Tensor:
+    """Returns a tensor that lies as the result would. Only some kernels keep the channels last."""
+    pool = private.find_op(f"aten::{call.op.name.removesuffix('_backward')}")
+    made = pool(tiny(call.named["self"]), [1] * (3 if "3d" in call.op.name else 2))
+    return made if isinstance(made, Tensor) else made[0]
+
+
 def _renumber(indices: Tensor, old: Box, new: Box) -> tuple[Tensor, Tensor]:
     """Turns flat indices into one box into those into another, and says which of them lie in that."""
     renumbered, is_inside = torch.zeros_like(indices), torch.ones_like(indices, dtype=torch.bool)
@@ -228,7 +241,7 @@ def _renumber(indices: Tensor, old: Box, new: Box) -> tuple[Tensor, Tensor]:
 
 def _pool(call: NamedCall) -> SlicedCall | None:
     (image, *settings), tiles, kernel = call.named.values(), _tiles_of_pool(call), call.op.kernel
-    whole, sample, is_max = boxes.box_of(image.shape), image_like(image), "max" in call.op.name
+    whole, sample, is_max = boxes.box_of(image.shape), _sample_of_pool(call), "max" in call.op.name
     shape = boxes.shape_of(tiles.follow(_Slide.outputs_of, whole))
 
     def pool(box: Box, window: Tensor) -> list[Tensor]:
@@ -261,7 +274,11 @@ def _average_pool_backward(call: NamedCall) -> SlicedCall | None:
 
     operand = SlicedOperand.of(gradient, tiles.axes(_Slide.gradients_for))
     return call.own_recipe(
-        spread, image.shape, operand, takes_box=True, results=[result_like(image_like(image), image.shape)]
+        spread,
+        image.shape,
+        operand,
+        takes_box=True,
+        results=[result_like(_sample_of_pool(call), image.shape)],
     )
 
 
@@ -283,7 +300,7 @@ def _max_pool_backward(call: NamedCall) -> SlicedCall | None:
         *(SlicedOperand.of(each, tiles.axes(_Slide.readers_of)) for each in (gradient, indices)),
         risk=RoundingRisk.CERTAIN if overlaps else RoundingRisk.NONE,
         takes_box=True,
-        results=[result_like(image_like(image) if first == 2 else contiguous_like(image), image.shape)],
+        results=[result_like(_sample_of_pool(call), image.shape)],
     )
 
 
