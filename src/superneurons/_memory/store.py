@@ -247,6 +247,11 @@ class Store:
 
         Those are of what is on the device too, and of activations that can be replayed.
         """
+        # An op's operands all start to arrive before any is waited for, and so take room in both places.
+        for page in () if self.in_use.is_in_unseen_kernel else self.in_use.known_operands():
+            if page.arrival:
+                self.finish_fetch(page)
+        self._tiers.drain()
         spare = [each for each in self.table.resident() if each.spill and each.location is Location.DEVICE]
         for entry in spare:
             self.forget_copy(entry)

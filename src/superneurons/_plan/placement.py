@@ -5,6 +5,7 @@ A value keeps its tier through the step, so the host's memory is a cache that ho
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from superneurons._plan.link import Link
@@ -45,3 +46,14 @@ def _fill(link: Link, order: list[int], sizes: Mapping[int, int], in_files: set[
         tier = tiers[index] = next((at for at in range(last) if left_bytes[at] >= sizes[index]), last)
         left_bytes[tier] -= 0 if tier == last and index in in_files else sizes[index]
     return Placement(tiers, int(max(-left_bytes[last], 0)))
+
+
+def least_passing_bytes(step: Step, *, may_recompute: bool) -> int:
+    """Returns the room that any plan needs, on the device or a tier, beyond what backward leaves behind."""
+    changes = [0] * (len(step.profile) + 1)
+    for index, gap in step.gaps.items():
+        if (may_recompute and step.is_replayable(index)) or step.trace.values[index].encodable:
+            changes[gap.after + 1] += step.sizes[index]
+            changes[gap.until] -= step.sizes[index]
+    floors = map(int.__sub__, step.profile[: step.trace.backward_end], accumulate(changes))
+    return max(max(floors, default=0) - step.lasting_bytes, 0)

@@ -98,7 +98,7 @@ class Step:
             pending: list[tuple[int, tuple[int, ...]]] = [(start, (number,))]
             for index, path in pending:
                 born = lifetimes[index].born
-                is_recorded = self._is_replayable(index) and born < position
+                is_recorded = self.is_replayable(index) and born < position
                 reads = ops[born].reads if is_recorded and len(path) <= MAX_RECIPE_OPS else ()
                 for turn, source in enumerate(reads):
                     if source in seen or values[source].saved or values[source].is_state:
@@ -169,14 +169,14 @@ class Step:
         found = ((index, self._find_recipe(gap)) for index, gap in self.gaps.items())
         return {index: recipe for index, recipe in found if recipe}
 
-    def _is_replayable(self, index: int) -> bool:
+    def is_replayable(self, index: int) -> bool:
         born = self.lifetimes[index].born
         is_state = self.trace.values[index].is_state
         return born != BEFORE_STEP and self.trace.ops[born].replayable and not is_state
 
     def _find_recipe(self, gap: Gap) -> Recomputation | None:
         target = gap.value
-        if not self._is_replayable(target):
+        if not self.is_replayable(target):
             return None
         ops: set[int] = set()
         sources: set[int] = set()
@@ -191,7 +191,7 @@ class Step:
             for index in self.trace.ops[position].reads:
                 if self.trace.values[index].saved:
                     sources.add(index)
-                elif self._is_replayable(index):
+                elif self.is_replayable(index):
                     pending.append(index)
                 elif self._lasts(index, gap.until):
                     sources.add(index)

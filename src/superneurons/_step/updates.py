@@ -4,10 +4,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from superneurons._base import torch_private as private
+from superneurons._base.errors import BudgetError
 from superneurons._memory.memory import Memory
+from superneurons._memory.paging import pages
+from superneurons._plan.placement import least_passing_bytes
+from superneurons._plan.step import Step
 from superneurons._step.labels import label_state
 from superneurons._step.steps import Steps
 from superneurons._variants.optimizers import is_pytorchs
+
+_TRIAL_PIECES = 16
+"""Room that many tensors will share is tried for in so many pieces, since it needn't lie together."""
 
 
 class Updates:
@@ -21,6 +28,7 @@ class Updates:
         self._pager, self._tracker = memory.pager, memory.store.tracker
         self._using_ops: set[type] = set()
         self._versions_before: dict[type, list[tuple[Tensor, object]]] = {}
+        self._states_before = 0
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> Optimizer | None:
         """Returns the optimizer that is to step instead, if backward has updated some weights."""
@@ -28,6 +36,7 @@ class Updates:
         early_update = self._steps.early_update
         substitute = early_update.before_step(optimizer, is_short_of_room=is_short, has_closure=has_closure)
         self._prepare(optimizer)
+        self._states_before = len(optimizer.state)
         return substitute
 
     def _prepare(self, optimizer: Optimizer) -> None:
@@ -59,3 +68,37 @@ class Updates:
         if self._pager.is_active and self._steps.recording:
             with self._memory.lock, private.no_torch_function():
                 label_state(self._memory.store, self._memory.tally, optimizer)
+        has_new_state = len(optimizer.state) > self._states_before
+        if self._pager.is_active and has_new_state and not self._steps.early_update.is_expected:
+            self._try_next_step()
+
+    def _try_next_step(self) -> None:
+        """Raises if the state that a first update has made leaves no room for another step.
+
+        The gradients are still there, so the least that backward needs beside them is asked for, and let go.
+        """
+        memory, known = self._memory, self._steps.known
+        if memory.device.runs_on_host or not (kind := known.expect()):
+            return
+        with memory.lock:
+            state = [each for each in memory.store.table.pages() if not pages.has_file(each)]
+        if memory.tiers.could_take(sum(each.size_bytes for each in state) + kind.peak_bytes):
+            return
+        step = Step(known.trace(kind).trace)
+        passing_bytes = least_passing_bytes(step, may_recompute=known.means().may_recompute)
+        # A page has to arrive before another can take its place on a tier.
+        away = (each.size_bytes for each in state if each.is_away)
+        page_bytes = max(filter(memory.store.in_use.affords, away), default=0)
+        if not self._has_room(page_bytes, passing_bytes):
+            raise memory.runner.explain("making room for the next step", max(page_bytes, passing_bytes))
+
+    def _has_room(self, on_device_bytes: int, anywhere_bytes: int) -> bool:
+        """Tries for each in turn."""
+        runner, piece_bytes = self._memory.runner, anywhere_bytes // _TRIAL_PIECES
+        try:
+            with private.not_intercepting():
+                runner.allocate(on_device_bytes)
+                _ = [runner.allocate_large(piece_bytes, may_be_away=True) for _ in range(_TRIAL_PIECES)]
+        except BudgetError:
+            return False
+        return True

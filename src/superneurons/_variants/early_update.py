@@ -95,6 +95,11 @@ class EarlyUpdate:
         """No op may use these storages. Each is under its identity, with the reason."""
 
     @property
+    def is_expected(self) -> bool:
+        """Says whether later steps may free their gradients during backward."""
+        return self._phase is not _Phase.OFF
+
+    @property
     def _is_watching(self) -> bool:
         return self._phase in (_Phase.REHEARSING, _Phase.ON)
 
