@@ -48,6 +48,10 @@ def _frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None
     return call, users
 
 
+def is_in_module_or_optimizer(frame: FrameType) -> bool:
+    return _frames(frame)[0] is not None or is_in_optimizer(frame)
+
+
 def current_place() -> Place:
     call, users = _frames(sys._getframe(1))
     module = _name_of(call) if call else ""

@@ -276,7 +276,6 @@ def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
 
 
 address_of: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
-tensor_address: Callable[[Any], int] = _C.TensorBase.data_ptr
 
 identity_of: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 

@@ -20,6 +20,10 @@ from superneurons._memory.core import Core
 from superneurons._memory.paging import pages, visits
 
 ARRAY_INTERFACE = Attribute(Tensor, "__cuda_array_interface__")
+GIVING_ADDRESS = (
+    Attribute(UntypedStorage, "data_ptr"),
+    *(Attribute(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)),
+)
 _KEEPING_ADDRESS = (
     private.SHARE_CUDA_STORAGE,
     Attribute(Tensor, "__dlpack__"),
@@ -115,8 +119,7 @@ def _visiting(original: Kernel, *, is_write: bool = True) -> Kernel:
 def _install(core: Core) -> ExitStack:
     wrappers: dict[Attribute, Callable[[Any], object]] = {
         **dict.fromkeys(_KEEPING_ADDRESS, _bringing_back),
-        Attribute(Tensor, "data_ptr"): _answering_address,
-        Attribute(UntypedStorage, "data_ptr"): _answering_address,
+        **dict.fromkeys(GIVING_ADDRESS, _answering_address),
         Attribute(UntypedStorage, "copy_"): _copying_from_disk,
         private.WRITE_STORAGE_TO_FILE: _writing_from_disk,
         Attribute(UntypedStorage, "__getitem__"): functools.partial(_visiting, is_write=False),

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
-from superneurons._hooks.disk_state import ARRAY_INTERFACE
+from superneurons._hooks.disk_state import ARRAY_INTERFACE, GIVING_ADDRESS
 from superneurons._hooks.inductor import reporting_launches
 from superneurons._hooks.patches import replaced, restore
 from superneurons._memory.core import Core
@@ -253,7 +253,7 @@ def observing(
         replacements[attribute] = _reporting_read(getattr(*attribute))
     copy = Attribute(UntypedStorage, "copy_")
     replacements[copy] = _reporting_read(observer.copying(getattr(*copy)))
-    for attribute in Attribute(Tensor, "data_ptr"), Attribute(UntypedStorage, "data_ptr"):
+    for attribute in GIVING_ADDRESS:
         replacements[attribute] = _reporting_address(getattr(*attribute))
     if observer.pager.must_see_uses:
         # On other threads these aren't seen as ops.

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import storage_impl
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
-from superneurons._base.places import current_place, is_in_optimizer
+from superneurons._base.places import is_in_module_or_optimizer
 from superneurons._base.storages import Exposure
 from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
@@ -56,7 +56,11 @@ class UnseenCode:
         """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
         store = self._store
         if store.expects_to_fit and type(target) in _PLAIN_TYPES and not self._is_watchful():
-            address, storage = private.tensor_address(target), target.untyped_storage()  # type: ignore[union-attr]
+            try:
+                address = getattr(take, "__wrapped__", take)(target)
+            except RuntimeError:  # An earlier budget has left it on disk, which the wrapper deals with.
+                address = take(target)
+            storage = target.untyped_storage()  # type: ignore[union-attr]
             store.core.before_unseen_write(self._steps, storage)
             region = store.addressed.setdefault(reference := weakref.ref(storage), store.in_use.region)
             if region and not region.is_open:
@@ -75,8 +79,8 @@ class UnseenCode:
 
     def _expects_kernels(self) -> bool:
         """Says whether an address is for a kernel. Between steps, most only serve to tell tensors apart."""
-        is_in_model = self._steps.follower or self._store.in_use.region or current_place().module
-        return bool(is_in_model) or is_in_optimizer(sys._getframe())
+        is_in_step = self._steps.follower or self._store.in_use.region
+        return bool(is_in_step) or is_in_module_or_optimizer(sys._getframe())
 
     @refusals.announcing
     def on_write(self, target: Tensor | UntypedStorage, exposure: Exposure) -> None:

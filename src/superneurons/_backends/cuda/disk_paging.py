@@ -18,6 +18,7 @@ from superneurons._tiers import checkpoints
 from superneurons._tiers.base import FINISHED, Transfer
 from superneurons._tiers.blocks import BLOCK_BYTES, Blocks
 from superneurons._tiers.pinned import Allocate
+from superneurons._tiers.ranges import Slab
 
 _EXPLANATION = (
     "superneurons has paged this tensor to disk, and code that is no op asked for its address, as a C++ "
@@ -25,6 +26,21 @@ _EXPLANATION = (
     "as an op, or raise host_limit until nothing goes to disk."
 )
 _MOVED_BLOCKS = 16
+
+_borrowed: weakref.WeakSet[Slab] = weakref.WeakSet()
+
+
+def _borrow_from_host(pin: Allocate, size_bytes: int) -> Slab:
+    """Pins memory for one op's operand. A foreach op has many, which together get half of what is free."""
+    borrowed_bytes = sum(each.size_bytes for each in _borrowed)
+    if borrowed_bytes + 2 * size_bytes > host_memory.available_bytes() or not (slab := pin(size_bytes)):
+        raise spill_error(
+            errno.ENOMEM,
+            "This op's operands are on disk, and neither the GPU nor the host has room for them all. "
+            "Run it inside the budget, on the thread that entered it, or give it fewer tensors at once.",
+        )
+    _borrowed.add(slab)
+    return slab
 
 
 def _see_through(transfer: Transfer) -> None:
@@ -168,10 +184,7 @@ class DiskCopy:
         part = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
         span, slab = blocks.bytes_of(part), None
         if (buffer := allocate(len(span))) is None:
-            if 2 * len(span) > host_memory.available_bytes() or not (slab := self._pin(len(span))):
-                raise spill_error(
-                    errno.ENOMEM, "A tensor on disk has no room to be read into. Free some memory."
-                )
+            slab = _borrow_from_host(self._pin, len(span))
             buffer = private.storage_at(slab.address, len(span), torch.device("cpu"))
         _see_through(ring.read(blocks, part, buffer))
         base = storage_impl.peek_at_address(buffer) - span.start

@@ -4,6 +4,7 @@ Such code can't make room, and may go through a whole model. So it is lent the b
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import storage_impl
 from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
-from superneurons._base.places import current_place
+from superneurons._base.places import is_in_module_or_optimizer
 from superneurons._base.storages import unobserved
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Entry, Location
@@ -147,8 +148,8 @@ def bring_back(page: Entry) -> None:
 def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[object], int]) -> int:
     """Answers `data_ptr()` for a page on disk.
 
-    Programs ask every weight in turn, to find those that are tied. So outside a module's forward, and unless
-    half of the GPU is free, the answer only tells this storage from all others.
+    Programs ask every weight in turn, to find those that are tied. So outside a module or an optimizer, and
+    unless half of the GPU is free, the answer only tells this storage from all others.
     """
     global _unreal_end
     storage = page.version.live_storage()
@@ -156,7 +157,8 @@ def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[obj
         return take(target)
     if isinstance(target, Tensor):
         free_bytes, total_bytes = torch.cuda.mem_get_info(storage.device)
-        if current_place().module or (not limited and 2 * (free_bytes - page.size_bytes) > total_bytes):
+        has_room = not limited and 2 * (free_bytes - page.size_bytes) > total_bytes
+        if has_room or is_in_module_or_optimizer(sys._getframe()):
             bring_back(page)
             return take(target)
     if not page.unreal_address:
