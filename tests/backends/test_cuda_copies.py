@@ -240,6 +240,8 @@ def test_a_budget_made_anew_for_each_step_leaves_no_pinned_memory_to_the_collect
             with superneurons.budget(size, techniques=OFFLOAD):
                 chain(first, 36).sum().backward()
                 assert model_gpu.counts().pinned_bytes > before_bytes
+        # Autograd's thread may hold the budget's hooks after backward returns, but not after the next.
+        first.sum().backward()
         assert model_gpu.counts().pinned_bytes == before_bytes
     finally:
         gc.enable()

@@ -9,10 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from disk_faults import files_limited_to
 from gpu_budgets import MIB, start_afresh
 from harness import CUDA, needs_cuda, needs_paging, page_out
 from large_loops import Job, digest_of
 
+import model_gpu
 import superneurons
 from superneurons._memory.paging import pages
 
@@ -105,6 +107,43 @@ def test_nothing_is_written_and_nothing_is_lost(device, kind, fate, tmp_path):
 
 
 @every_device
+def test_a_save_that_fails_leaves_the_checkpoint_as_it_was(device, tmp_path):
+    save(weights(), path := tmp_path / "weights", "safetensors")
+    with new_budget(device) as run:
+        page_out(run, *(state := load(path, "safetensors", device)).values())
+        with files_limited_to(MIB), pytest.raises(sys.modules["safetensors"].SafetensorError):
+            save(weights(7), path, "safetensors")
+        assert holds(state)
+    assert holds(mapped(path, "safetensors"))
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@every_device
+def test_tensors_that_share_their_bytes_in_the_file_dont_share_a_write(device, tmp_path):
+    save(weights(), path := tmp_path / "weights", "torch")
+    with new_budget(device) as run:
+        first, second = load(path, "torch", device), load(path, "torch", device)
+        page_out(run, *first.values(), *second.values())
+        views = {name: each[:] for name, each in first.items()}
+        for each in views.values():
+            each.add_(1)
+        page_out(run, *first.values(), *second.values())
+        assert holds(first, 1)
+        assert holds(second)
+    assert holds(torch.load(path))
+
+
+@needs_cuda
+def test_a_write_after_the_budget_that_has_nowhere_to_go_raises(tmp_path):
+    save(weights(), path := tmp_path / "weights", "torch")
+    with superneurons.budget(device="cuda", host_limit="1MiB", disk_limit=0) as run:
+        page_out(run, *(state := load(path, "torch", "cuda")).values())
+    with pytest.raises((RuntimeError, superneurons.SpillError), match="Raise disk_limit"):
+        state["layer0"].add_(1)
+    assert holds(state)
+
+
+@every_device
 def test_it_can_be_saved_over_after_the_budget(device, tmp_path):
     save(weights(), path := tmp_path / "weights", "torch")
     with new_budget(device) as run:
@@ -169,6 +208,11 @@ def _mapped_bytes(folder):
     return sum(each.rss for each in psutil.Process().memory_maps() if each.path.startswith(str(folder)))
 
 
+def _pinned_bytes():
+    """Only the model GPU counts them."""
+    return model_gpu.counts().pinned_bytes if model_gpu.is_active() else 0
+
+
 def _with_lora(model, steps=4):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -202,11 +246,14 @@ def test_lora_on_shards_that_are_three_times_the_card_and_the_host(way, tmp_path
 
     expected = _with_lora(load_model())
     budget_bytes = start_afresh() + 56 * MIB
+    pinned_bytes = _pinned_bytes()
     assert model_bytes > 3 * (56 + 16) * MIB
     with superneurons.budget(budget_bytes, host_limit="16MiB") as run:
         model = load_model()
         assert _mapped_bytes(tmp_path) < model_bytes // 10
         assert _with_lora(model) == expected
+        assert _mapped_bytes(tmp_path) < model_bytes // 10
+        assert _pinned_bytes() - pinned_bytes <= 16 * MIB
     report = run.report()
     assert torch.cuda.max_memory_reserved() <= budget_bytes
     assert report.page_read_bytes > 2 * model_bytes

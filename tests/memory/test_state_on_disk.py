@@ -1,19 +1,23 @@
 """A GPU's state goes to disk when the host is full, and stays valid there for all code."""
 
+import contextlib
 import copy
 import gc
 import io
+import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from disk_faults import files_limited_to, flip_one_bit, spill_path
-from gpu_budgets import MIB, check_in_budget, start_afresh
+from gpu_budgets import MIB, card_filled, check_in_budget, start_afresh
 from harness import ALL, needs_cuda, needs_native_core
 from torch import nn
 
 import model_gpu
 import superneurons
+from superneurons._backends import host_memory
 from superneurons._memory.paging import pages
 
 pytestmark = needs_cuda
@@ -71,6 +75,17 @@ def test_an_update_that_is_sliced_reaches_state_on_disk():
         return table.state_dict(), optimizer.state_dict()["state"]
 
     assert check_in_budget(train, SPARE_MIB, host_limit=0).sliced_ops
+
+
+def test_a_sliced_op_may_read_the_storage_that_it_writes():
+    def program():
+        halves = torch.empty(2, 10 * SIDE, SIDE)
+        halves[0], halves[1] = 1, 2
+        factor = torch.full((10 * SIDE, SIDE), 5.0)
+        halves[0].addcmul_(halves[1], factor)
+        return [row.cpu() for row in halves[:, :: SIDE - 1].flatten(0, 1)]
+
+    assert check_in_budget(program, 100, host_limit=0).sliced_ops
 
 
 def _saved(tensors):
@@ -149,6 +164,62 @@ def test_it_is_valid_on_another_thread(is_older):
         assert pool.submit(are_numbered, tensors, 1).result()
 
 
+def test_pickle_and_the_methods_of_a_storage_reach_it():
+    def use(tensors):
+        number = next(number for number, each in enumerate(tensors) if number > 1 and on_disk([each]))
+        tensor, storage = tensors[number], tensors[number].untyped_storage()
+        pickled, last_byte = pickle.dumps(tensor), storage[-1]
+        storage.fill_(1)
+        storage[4] = 2
+        assert tensor.cpu().view(torch.uint8)[0, 3:6].tolist() == [1, 2, 1]
+        assert pickle.loads(pickled).cpu().eq(number).all()
+        assert last_byte == torch.tensor(float(number)).untyped_storage()[-1]
+        tensors[number] = torch.empty(0)
+
+    with new_budget():
+        use(tensors := numbered(24))
+    use(tensors)
+
+
+def test_one_op_borrows_no_more_than_half_of_the_hosts_memory(monkeypatch):
+    with new_budget(), ThreadPoolExecutor(1) as pool:
+        tensors = numbered()
+        # Each operand fits, as the last that are free always do.
+        monkeypatch.setattr(host_memory, "available_bytes", lambda: 16 * MIB)
+        with pytest.raises(
+            (RuntimeError, superneurons.SpillError), match="neither the GPU nor the host has room"
+        ):
+            pool.submit(torch._foreach_add_, on_disk(tensors), 1).result()
+        assert are_numbered(tensors)
+
+
+@pytest.mark.parametrize(
+    "method", [name for name in ("data_ptr", "const_data_ptr") if hasattr(torch.Tensor, name)]
+)
+def test_a_module_and_an_optimizer_get_an_address_that_a_kernel_can_use(method):
+    def is_real(tensor):
+        return getattr(tensor, method)() == torch._C.TensorBase.data_ptr(tensor)
+
+    class Launcher(nn.Module):
+        def forward(self, tensor):
+            return is_real(tensor)
+
+    class Stepper(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            return is_real(self.param_groups[0]["params"][0])
+
+    def check(tensors):
+        first, second, *_ = on_disk(tensors)
+        assert Launcher()(first)
+        assert Stepper([second], {}).step()
+
+    with new_budget():
+        check(tensors := numbered(24))
+    with card_filled(left_mib=256):
+        check(tensors)
+
+
 def test_a_library_that_keeps_an_address_gets_a_real_one():
     with new_budget():
         tensors = numbered()
@@ -179,6 +250,27 @@ def test_a_full_disk_loses_nothing():
     assert are_numbered(tensors)
 
 
+def test_a_write_that_fails_after_the_budget_loses_nothing():
+    with new_budget():
+        tensors = numbered(24)
+    tensor = on_disk(tensors)[-1]
+    expected = tensor.cpu() + 1
+    with files_limited_to(1):
+        tensor.add_(1)
+    assert not on_disk([tensor])
+    assert torch.equal(tensor.cpu(), expected)
+
+
+def test_a_read_that_fails_raises_its_cause_wherever_it_is_made():
+    with new_budget() as run:
+        tensor = on_disk(numbered(24))[0]
+        os.truncate(spill_path(run), 0)
+        with pytest.raises(superneurons.SpillError, match="Couldn't read"):
+            tensor.sum()
+    with pytest.raises((RuntimeError, superneurons.SpillError), match="Couldn't read"):
+        tensor.sum()
+
+
 def test_a_damaged_file_is_never_used():
     with new_budget() as run:
         tensors = numbered()
@@ -200,6 +292,40 @@ def test_replayable_activations_make_way_for_state():
 
     report = check_in_budget(train, SPARE_MIB, host_limit="32MiB", disk_limit="32MiB")
     assert report.page_written_bytes
+
+
+@pytest.mark.usefixtures("gpu_pool")
+def test_an_ops_operands_leave_their_place_on_a_full_tier_to_others():
+    with new_budget(host_limit=0, disk_limit="32MiB"):
+        tensors = []
+        with pytest.raises(superneurons.BudgetError):
+            tensors.extend(torch.full((SIDE, SIDE), float(number), device="cuda") for number in range(32))
+        del tensors[-1]
+        target, first, second, *_ = on_disk(tensors)
+        target[:1].addmm_(first[:1], second, alpha=0)
+        assert are_numbered(tensors)
+
+
+@pytest.mark.usefixtures("gpu_pool")
+@pytest.mark.parametrize(("disk_limit", "fits"), [("56MiB", False), ("80MiB", True)])
+def test_a_job_whose_second_step_cant_fit_stops_in_its_first(disk_limit, fits):
+    """The optimizer's state fits beside the gradients, but backward also needs its operands beside both."""
+    steps = 0
+    with (
+        contextlib.nullcontext() if fits else pytest.raises(superneurons.BudgetError, match="the next step"),
+        new_budget(host_limit=0, disk_limit=disk_limit),
+    ):
+        weights = [each.requires_grad_() for each in numbered(6)]
+        optimizer = torch.optim.AdamW(weights, fused=True)
+        while steps < 2:
+            hidden = torch.ones(3, SIDE, SIDE, device="cuda")
+            for weight in weights:
+                hidden = hidden + weight
+            hidden.sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps += 1
+    assert steps == 2 * fits
 
 
 @pytest.mark.skipif(not model_gpu.is_active(), reason="only the model GPU counts pinned memory")
