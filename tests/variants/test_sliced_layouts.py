@@ -76,7 +76,9 @@ def check(function, leaf, backend, monkeypatch, *, exact, is_away=False, stays_s
         assert list(map(bits, actual)) == list(map(bits, expected))
         assert not run.report().substitutions
     else:
-        torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)
+        for ours, theirs in zip(actual, expected, strict=True):
+            largest = float(theirs.detach().abs().max())
+            torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=2e-4 * min(largest, 1) + 1e-6)
 
 
 def indices(tensor, dim):

@@ -19,6 +19,12 @@ def is_cut(recipe: SlicedCall) -> list[bool]:
     return [not operand.is_held for operand in recipe.operands]
 
 
+def contiguous(recipe: SlicedCall, box: Box, pieces: Pieces) -> Parts:
+    """Runs a kernel on contiguous pieces."""
+    parts = recipe.run([each.contiguous() for each in pieces])
+    return [pieces[0].copy_(parts[0])] if recipe.written and parts[0] is not None else parts
+
+
 def _padded(piece: Tensor, dim: int, before: int, length: int) -> Tensor:
     if piece.shape[dim] == length:
         return piece.contiguous()

@@ -40,10 +40,14 @@ def _attention(call: NamedCall) -> SlicedCall | None:
         return SlicedOperand.of(tensor, axes_of(tensor.shape[1], tensor.dim(), len(tensor)))
 
     heads = [query.shape[1], groups, groups] if is_backward else [query.shape[1]] * 2
+    at = call.op.positions.get("logsumexp")
     others: list[Any] = []
     """The results after those, such as an unused random state, are the same for every slice."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
+        # Backward may take the log-sums to lie as forward has made them, whatever their strides say.
+        if at is not None:
+            args = (*args[:at], args[at].contiguous(), *args[at + 1 :])
         results = kernel(*args, **kwargs)
         others[:] = results[len(heads) :]
         return results[: len(heads)]

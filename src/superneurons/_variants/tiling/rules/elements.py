@@ -6,8 +6,7 @@ from torch import Tensor
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout
 from superneurons._ops.op import Op
-from superneurons._variants.tiling import boxes
-from superneurons._variants.tiling.boxes import Box
+from superneurons._variants.tiling import arrangements, boxes
 from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, SlicedOperand
 from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, contiguous_like, result_like
 
@@ -81,15 +80,10 @@ def element_wise(call: NamedCall) -> SlicedCall | None:
     if op.family in _CHOOSING_BY_STRIDES and tensors[0].is_cpu:
         if not all(each.shape == shape and each.is_contiguous() for each in tensors):
             recipe.risk = RoundingRisk.CERTAIN
-        recipe.arrange = _on_contiguous_pieces
+        recipe.arrange = arrangements.contiguous
     if not call.written:
         recipe.results = [None if each is None else result_like(each, shape) for each in call.probe()]
     return recipe
-
-
-def _on_contiguous_pieces(recipe: SlicedCall, box: Box, pieces: list[Tensor]) -> list[Tensor | None]:
-    parts = recipe.run([each.contiguous() for each in pieces])
-    return [pieces[0].copy_(parts[0])] if recipe.written and parts[0] is not None else parts
 
 
 def _flat(tensor: Tensor) -> SlicedOperand:

@@ -80,6 +80,8 @@ def _norm(call: NamedCall) -> SlicedCall | None:
         )
     ):
         return None
+    # Its backward takes the statistics to lie as its forward has made them, whatever their strides say.
+    recipe.arrange = recipe.arrange or arrangements.contiguous
     other_shape = shape[-count:] if is_backward else (*shape[:-count], *[1] * count)
     other_axes = (None,) * count if is_backward else all_but(len(shape), dims)
     recipe.results = [
