@@ -83,6 +83,6 @@ def _time_steps(step: Callable[[int], object], batch: int, run: Run, steps: int)
                 times.append(time.perf_counter() - started)
     tally = monitor.tally()
     if tally.overshoot_bytes:
-        message = f"A batch of {batch} went over the budget. Raise it, or make a sample smaller."
+        message = f"A batch of {batch} went over the budget.\nRaise it, or make a sample smaller."
         raise BudgetError(message, tally.peak_bytes - tally.overshoot_bytes, tally.peak_bytes)
     return min(times)

@@ -21,6 +21,10 @@ LIBRARY_BYTES = 256 * MIB
 """A GPU keeps this free for kernels and library handles, which are loaded on their first use."""
 
 
+WARM_UP_BYTES = 64 * MIB
+"""Advice that is given before a step has ended allows this much for libraries' code and workspaces."""
+
+
 def attainable_on_gpu(reserved_bytes: int, free_bytes: int, *, has_trained: bool, is_on_windows: bool) -> int:
     """Returns the same for a GPU. Windows moves to system memory well before a card is full, and silently."""
     reachable_bytes = reserved_bytes + free_bytes

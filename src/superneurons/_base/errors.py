@@ -1,5 +1,6 @@
 """Defines the errors that users catch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ _FOR_BATCH_SIZE_FINDERS = (
 
 
 class BudgetError(torch.OutOfMemoryError):
-    """Says that the budget can't be met. A budget of `needed_bytes` gets past the place that it names."""
+    """Says that the budget can't be met. Its last line is the remedy, which is meant for the whole job.
+
+    A budget of `needed_bytes` gets past the place that it names.
+    """
 
     __module__ = "superneurons"
+    _reword: Callable[[], str] | None = None
 
     def __init__(self, message: str, budget_bytes: int = 0, needed_bytes: int = 0) -> None:
-        # Unpickling, and PyTorch when it re-raises a worker's error, pass in a finished message.
-        if _FOR_BATCH_SIZE_FINDERS not in str(message):
-            message = f"{message}\n{_FOR_BATCH_SIZE_FINDERS}"
-        super().__init__(message)
+        super().__init__(_for_finders(message))
         self.budget_bytes = budget_bytes
         self.needed_bytes = needed_bytes
 
@@ -29,10 +31,32 @@ class BudgetError(torch.OutOfMemoryError):
         return type(self), (str(self), self.budget_bytes, self.needed_bytes)
 
 
+def _for_finders(message: str) -> str:
+    """Puts the sentence for batch-size finders before the remedy, or after a message of one line."""
+    # Unpickling, and PyTorch when it re-raises a worker's error, pass in a finished message.
+    if _FOR_BATCH_SIZE_FINDERS in str(message):
+        return message
+    cause, _, remedy = str(message).rpartition("\n")
+    return "\n".join((cause, _FOR_BATCH_SIZE_FINDERS, remedy) if cause else (remedy, _FOR_BATCH_SIZE_FINDERS))
+
+
+def provisional(error: BudgetError, reword: Callable[[], str]) -> BudgetError:
+    """Marks an error whose full message is slow to work out. The runtime recovers from most errors unseen."""
+    error._reword = reword
+    return error
+
+
+def finish(error: BaseException) -> None:
+    """Gives a provisional error its full message, as it is about to reach the program."""
+    if isinstance(error, BudgetError) and (reword := error._reword):
+        error._reword = None
+        error.args = (_for_finders(reword()),)
+
+
 def with_remedy(error: BudgetError, sentence: str) -> BudgetError:
     """Returns a copy of an error, with one more sentence of advice."""
-    message = str(error).removesuffix(f"\n{_FOR_BATCH_SIZE_FINDERS}")
-    return BudgetError(f"{message} {sentence}", error.budget_bytes, error.needed_bytes)
+    copy, reword = BudgetError(f"{error} {sentence}", error.budget_bytes, error.needed_bytes), error._reword
+    return provisional(copy, lambda: f"{reword()} {sentence}") if reword else copy
 
 
 class SpillError(OSError):

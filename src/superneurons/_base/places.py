@@ -6,7 +6,7 @@ import traceback
 import weakref
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -70,6 +70,21 @@ def is_in_optimizer(frame: FrameType) -> bool:
     """Returns whether a frame is inside an optimizer's `step`, but outside its closure, where grad is on."""
     files = (Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
     return not torch.is_grad_enabled() and any(file.is_relative_to(_OPTIMIZERS_FOLDER) for file in files)
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """Returns the modules whose forward is under way on this thread, outermost first."""
+    return _modules_running(private.MODULE_CALL)
+
+
+def moving_modules() -> list[torch.nn.Module]:
+    """Returns the modules whose weights this thread is moving, as `to` does, outermost first."""
+    return _modules_running(private.MODULE_APPLY)
+
+
+def _modules_running(code: CodeType) -> list[torch.nn.Module]:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return [frame.f_locals["self"] for frame, _ in frames if frame.f_code is code][::-1]
 
 
 def named_weights() -> list[tuple[str, torch.Tensor]]:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import ParamSpec
 
 from superneurons._base import torch_private as private
-from superneurons._base.errors import BudgetError
+from superneurons._base.errors import BudgetError, finish
 from superneurons._base.places import describe_place
 
 _Arguments = ParamSpec("_Arguments")
@@ -22,8 +22,9 @@ callbacks: list[Callable[[BudgetError], None]] = []
 
 
 def announce(error: BaseException) -> None:
-    """Passes an error that is about to reach the program to the callbacks, if it is a `BudgetError`."""
+    """Finishes a `BudgetError` that is about to reach the program, and passes it to the callbacks."""
     if isinstance(error, BudgetError):
+        finish(error)
         for callback in callbacks:
             callback(error)
 

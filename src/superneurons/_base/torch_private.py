@@ -415,6 +415,7 @@ WRITE_STORAGE_TO_FILE = Attribute(UntypedStorage, "_write_file")
 OPEN_FOR_SAVING = Attribute(torch.serialization._open_zipfile_writer_file, "__init__")
 START_PROFILER = Attribute(torch.autograd.profiler.profile, "_start_trace")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_APPLY = torch.nn.Module._apply.__code__
 # `Function.apply` can't be replaced: callers bind it early, and from torch 2.14 it is native. But it makes a
 # context just before it looks up `forward`.
 MAKE_CONTEXT = Attribute(torch.autograd.function.BackwardCFunction, "__init__")

@@ -11,12 +11,11 @@ from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
-from superneurons._base.errors import BudgetError
+from superneurons._base.errors import BudgetError, finish, spill_error
 from superneurons._core.selection import load_core
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
 from superneurons._hooks import disk_state, interception, saving
 from superneurons._memory.memory import Memory
-from superneurons._memory.shortage import explain_entry, explain_shortage
 from superneurons._memory.surviving_graphs import protect_surviving_graphs
 from superneurons._report.last_step import StepMeter
 from superneurons._step.observer import Observer
@@ -51,7 +50,9 @@ class Engine:
         core, why_not_native = load_core()
         if why_not_native:
             device.note(f"The native core is off: {why_not_native}. Steps are slower.")
-        self.memory = memory = Memory(device, tiers, mover, core, is_exact=is_exact, tolerance=tolerance)
+        self.memory = memory = Memory(
+            device, tiers, mover, core, techniques, is_exact=is_exact, tolerance=tolerance
+        )
         self.tally = memory.tally
         self.steps = steps = Steps(
             memory, may_recompute=may_recompute, may_update_early="update" in techniques
@@ -82,8 +83,8 @@ class Engine:
         if pager.is_enabled and device.used_bytes() > budget_bytes:
             self._page_out_on_entry(budget_bytes)
         with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
-            if (used_bytes := device.used_bytes()) > budget_bytes:
-                raise explain_entry(device, used_bytes)
+            if device.used_bytes() > budget_bytes:
+                raise self.memory.shortages.explain_entry()
             self._entered_at = time.perf_counter()
             self.tiers.open()
             try:
@@ -103,6 +104,7 @@ class Engine:
                         self.steps.early_update.before_leaving()
             except RuntimeError as error:
                 ours = self.memory.runner.translate(error)
+                finish(ours or error)
                 if (ours or isinstance(error, BudgetError)) and self.tiling.has_deferred:
                     # Or we would make the failed step's tensors whole, though only the error holds them.
                     traceback.clear_frames(error.__traceback__)
@@ -137,7 +139,7 @@ class Engine:
             while (shortfall := self.device.trim_to_fit(0)) > 0 and reclaimer.free_some(shortfall):
                 pass
             if self.tiers.failure and shortfall > 0:
-                raise explain_shortage(self.device, self.tiers, "entering the budget", 0, pages=True)
+                raise spill_error(*self.tiers.failure)
 
     def _backward(self, run: Callable[[], Any], *, creates_graph: bool) -> Any:
         self._backward_depth += 1

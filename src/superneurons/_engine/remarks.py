@@ -2,13 +2,13 @@
 
 from superneurons._base.sizes import format_size
 from superneurons._base.tally import Tally
-from superneurons._tiers.disk import DiskTier
+from superneurons._tiers.disk import FileTier
 from superneurons._tiers.tiers import Tiers
 
 _ENDURANCE_BYTES = 600e12
 """An ordinary drive of 1 TB is made to take this much writing."""
 TELLING_BYTES = 16 << 30
-"""Until this much has been paged, a run is too short to warn of its pace."""
+"""Until this much has been written, a run is too short to judge its pace."""
 _DAY_SECONDS = 24 * 60 * 60
 _SETTLING_STEPS = 8
 
@@ -37,23 +37,22 @@ def _unpaged(tally: Tally, size_bytes: int) -> str:
     )
 
 
-def _bytes_per_day(tally: Tally, tiers: Tiers) -> float:
-    if not tally.page_written_bytes or not tally.seconds or not isinstance(tiers.members[0], DiskTier):
-        return 0
-    return (tally.page_written_bytes + tally.offloaded_bytes.total()) / tally.seconds * _DAY_SECONDS
-
-
 def _disk_writes(tally: Tally, tiers: Tiers) -> str:
-    if not (size_bytes := _bytes_per_day(tally, tiers)):
+    """Says how long a drive lasts at this pace, if that is less than a year."""
+    written_bytes = sum(tier.written_bytes for tier in tiers.members if isinstance(tier, FileTier))
+    if written_bytes < TELLING_BYTES or not tally.seconds:
+        return ""
+    daily_bytes = written_bytes / tally.seconds * _DAY_SECONDS
+    if 365 * daily_bytes < _ENDURANCE_BYTES:
         return ""
     return (
-        f"At this pace the disk takes {size_bytes / 1e12:.3g} TB of writes a day. An ordinary drive is made "
-        f"for {_ENDURANCE_BYTES / 1e12:.0f} TB, or {_ENDURANCE_BYTES / size_bytes:,.0f} such days."
+        f"At this pace the disk takes {daily_bytes / 1e12:.3g} TB of writes a day. An ordinary drive is made "
+        f"for {_ENDURANCE_BYTES / 1e12:.0f} TB, or {_ENDURANCE_BYTES / daily_bytes:,.0f} such days."
     )
 
 
 def wear_warning(tally: Tally, tiers: Tiers) -> str:
-    if 365 * _bytes_per_day(tally, tiers) < _ENDURANCE_BYTES:
+    if not (text := _disk_writes(tally, tiers)):
         return ""
-    remedy = "To spare it, raise the budget, or set spill_dir to a drive that may wear."
-    return f"{_disk_writes(tally, tiers)} {remedy}"
+    limits = "the budget" if isinstance(tiers.members[0], FileTier) else "host_limit or the budget"
+    return f"{text} To spare it, raise {limits}, or set spill_dir to a drive that may wear."

@@ -1,5 +1,7 @@
 """Builds the parts that manage memory. Each of their users takes only those that it needs."""
 
+from collections.abc import Collection
+
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base.tally import Tally
@@ -10,6 +12,7 @@ from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.replay.restorer import Restorer
 from superneurons._memory.runner import Runner
+from superneurons._memory.shortage import Shortages
 from superneurons._memory.store import Store
 from superneurons._memory.writes import Writes
 from superneurons._tiers.tiers import Tiers
@@ -22,6 +25,7 @@ class Memory:
         tiers: Tiers,
         mover: Mover | None,
         core: Core,
+        techniques: Collection[str],
         *,
         is_exact: bool,
         tolerance: float,
@@ -33,7 +37,10 @@ class Memory:
         self.pager = pager = Pager(device, store, mover, tally)
         self.encoder = encoder = Encoder(device, store, tiers, tolerance) if tolerance else None
         self.reclaimer = Reclaimer(device, tiers, store, pager, encoder)
-        self.runner = runner = Runner(device, tiers, store, pager, self.reclaimer, encoder, is_exact=is_exact)
+        self.shortages = Shortages(store, tiers, tally, techniques, has_mover=mover is not None)
+        self.runner = runner = Runner(
+            device, tiers, store, pager, self.reclaimer, encoder, self.shortages, is_exact=is_exact
+        )
         self.executor = Executor(device, store, self.reclaimer, runner, encoder)
         self.restorer = Restorer(device, store, runner, tally)
         self.writes = Writes(device, store, pager, runner)

@@ -1,9 +1,12 @@
 """Works out how much memory an op that was refused would have taken in all."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from superneurons._backends.base import Device
+from superneurons._base import torch_private as private
 from superneurons._base.storages import unobserved
 from superneurons._memory.paging import pages
 from superneurons._ops import allowlist
@@ -11,19 +14,38 @@ from superneurons._ops.costs import OpCost, guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 
 
-def need_bytes(
+class Need(NamedTuple):
+    """Describes what a refused op or allocation takes."""
+
+    more_bytes: int
+    """It takes this much beyond what is in use."""
+    operands: tuple[tuple[int, int], ...] = ()
+    """These are the identity and size of each storage that it reads, and that is in memory."""
+    backward_bytes: int = 0
+    """Its backward will take about this much in all, if it has one."""
+
+
+def need_of(
     device: Device, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
-) -> int:
-    """Returns the need beyond what is in use. The op had come to `asked_bytes` when it was stopped."""
+) -> Need:
+    """Works out the need of an op that had come to `asked_bytes` when it was stopped."""
     operands = [
         tensor for tensor in operands_of(args, kwargs) if device.is_plain(tensor) and not op.reads_only_shape
     ]
     storages = {tensor.untyped_storage() for tensor in operands}
+    here = tuple((private.identity_of(each), each.nbytes()) for each in storages if not pages.is_out(each))
     away_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
     if cost and cost.runs and cost.peak_bytes >= asked_bytes:
-        return away_bytes + cost.peak_bytes
-    result_bytes = _result_bytes(op, args, kwargs)
-    return away_bytes + max(asked_bytes, result_bytes + _workspace_bytes(op, operands, result_bytes))
+        own_bytes = cost.peak_bytes
+    else:
+        result_bytes = _result_bytes(op, args, kwargs)
+        own_bytes = max(asked_bytes, result_bytes + _workspace_bytes(op, operands, result_bytes))
+    gradient_bytes = sum(tensor.nbytes for tensor in operands if tensor.requires_grad)
+    backward_bytes = 0
+    if gradient_bytes and torch.is_grad_enabled():
+        # It makes the operands' gradients, from the operands, the result and the result's gradient.
+        backward_bytes = sum(each.nbytes() for each in storages) + 2 * own_bytes + gradient_bytes
+    return Need(away_bytes + own_bytes, here, backward_bytes)
 
 
 def _result_bytes(op: Op, args: Arguments, kwargs: Keywords) -> int:

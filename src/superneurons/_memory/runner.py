@@ -15,12 +15,12 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.in_use import NOTHING_RUNNING
-from superneurons._memory.needs import need_bytes
+from superneurons._memory.needs import Need, need_of
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry
-from superneurons._memory.shortage import explain_refusal_outside_ops, explain_shortage
+from superneurons._memory.shortage import Shortages
 from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
@@ -40,12 +40,13 @@ class Runner:
         pager: Pager,
         reclaimer: Reclaimer,
         encoder: Encoder | None,
+        shortages: Shortages,
         *,
         is_exact: bool,
     ) -> None:
         self._device, self.tiers, self._store, self._in_use = device, tiers, store, store.in_use
         self.pager, self._reclaimer, self.encoder = pager, reclaimer, encoder
-        self.is_exact = is_exact
+        self._shortages, self.is_exact = shortages, is_exact
         self.is_slicing = False
         """This says that a tensor is deferred or an op was sliced lately, so ops may have to be sliced."""
 
@@ -200,19 +201,15 @@ class Runner:
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
     ) -> Exception:
         is_avoidable = self.is_exact and op.name.startswith("convolution")
-        size_bytes = need_bytes(self._device, op, args, kwargs, cost, asked_bytes)
-        return self.explain(op.name, size_bytes, _INEXACT_REMEDY if is_avoidable else "")
+        need = need_of(self._device, op, args, kwargs, cost, asked_bytes)
+        return self._shortages.explain(op.name, need, _INEXACT_REMEDY if is_avoidable else "")
 
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
-        with self._store.lock:  # the watchdog may be trying a failed disk again
-            return explain_shortage(
-                self._device, self.tiers, doing, size_bytes, pages=self.pager.is_enabled, hint=hint
-            )
+        return self._shortages.explain(doing, Need(size_bytes), hint)
 
     def translate(self, error: BaseException) -> Exception | None:
         """Returns our error for an allocation that the limit refused outside any op that we ran."""
         if (asked_bytes := self._refused_bytes(error)) is None:
             return None
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        with self._store.lock:
-            return explain_refusal_outside_ops(self._device, self.tiers, asked_bytes, frame)
+        return self._shortages.explain_outside_ops(asked_bytes, frame)

@@ -40,7 +40,7 @@ class Observer:
         self._device = device = memory.device
         self.store = store = memory.store
         self.steps, self.pager, self.runner, self.writes = steps, memory.pager, memory.runner, memory.writes
-        self._tracker, self._lock = store.tracker, store.lock
+        self._tracker, self._lock, self._shortages = store.tracker, store.lock, memory.shortages
         self.may_recompute = may_recompute
         self._repeatability = Repeatability(memory.restorer)
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
@@ -109,6 +109,8 @@ class Observer:
         )
         if op.is_copy and self.pager.is_enabled and not private.is_tracing():
             after_copy(device, op, args, result)
+            if self.pager.is_active:
+                self._shortages.check_loading()
         if op.is_collective:  # A functional one goes on writing its results after it returns.
             for tensor in filter(device.is_plain, tensors_in([result])):
                 self.pager.fix(tensor.untyped_storage(), self.runner.allocate)

@@ -17,7 +17,6 @@ from superneurons._base.slots import core_slots
 from superneurons._memory.codecs.packing import packing_of
 from superneurons._memory.memory import Memory
 from superneurons._memory.records import Entry, Name, Saved
-from superneurons._memory.shortage import explain_thrashing
 from superneurons._plan.simulator import MAX_REPLAYS_PER_OP
 from superneurons._plan.trace import Event
 from superneurons._step import bundles
@@ -200,6 +199,7 @@ class Steps:
         self.close()
         self.rare_collections = collect_rarely()
         memory, known = self._memory, self.known
+        memory.shortages.begin_step()
         memory.reclaimer.begin_step()
         if self.encoder:
             self.encoder.begin_step()
@@ -223,6 +223,8 @@ class Steps:
 
     def _begin_backward(self, follower: Follower) -> None:
         self._checkpoints.release()
+        if self.recording:
+            self._memory.shortages.end_forward()
         if self.recording and self.known.kind_that_covers(tuple(follower.saves), follower.saved_bytes):
             self.recording = None
 
@@ -235,7 +237,7 @@ class Steps:
         )
         tally = self._tally
         if tally.replayed_ops > self.most_replayed_ops and tally.replay_seconds - seconds > _PATIENCE_SECONDS:
-            raise explain_thrashing(self._memory.device, tally.replayed_ops - ops, follower.saved_bytes)
+            raise self._memory.shortages.explain_thrashing(tally.replayed_ops - ops, follower.saved_bytes)
 
     # Ending
 

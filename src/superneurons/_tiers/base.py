@@ -2,12 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import UntypedStorage
 
-from superneurons._base.sizes import format_size
 from superneurons._plan.link import Link
 
 
@@ -51,27 +51,22 @@ class Spill(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Shortage:
-    """A tier had no room for state, which therefore stayed on the device."""
+class Limit:
+    """Describes how much a tier may hold, and how far this machine would let that be raised."""
 
+    name: str
+    """It is the argument of `budget` that sets the limit."""
     place: str
-    held_bytes: int
-    wanted_bytes: int
-    """It adds up the storages that the tier turned away, and that are still alive and waiting."""
-    limit_name: str | None
-    """It is the argument of `budget` that stood in the way, or None if the system refused the memory."""
-
-    @property
-    def needed_bytes(self) -> int:
-        return self.held_bytes + self.wanted_bytes
-
-    def explain(self) -> str:
-        needed, held = format_size(self.needed_bytes, round_up=True), format_size(self.held_bytes)
-        if self.limit_name:
-            cause = f"{self.limit_name} stopped it at {held}. Raise {self.limit_name} to {needed}"
-        else:
-            cause = f"the system gave no more than {held}. Free some memory there, or raise the budget"
-        return f"Paging wanted {needed} of {self.place}, but {cause}."
+    given_bytes: int
+    """It is the value of that argument, or its default."""
+    capacity_bytes: int
+    """The tier can hold this much now. That is less than was given if the system has no more."""
+    most_bytes: int
+    """It could hold this much if the limit were raised."""
+    peak_bytes: int
+    """It has held this much at once since it was last opened."""
+    to_give: Callable[[int], int] = int
+    """It returns the value of the argument that lets the tier hold so much."""
 
 
 class Tier(ABC):
@@ -85,10 +80,9 @@ class Tier(ABC):
     def has_room(self, size_bytes: int) -> bool:
         """Returns whether it is likely to take so much in one piece."""
 
-    @property
-    def shortage(self) -> Shortage | None:
-        """Returns what the tier has lacked room for since it was last opened."""
-        return None
+    @abstractmethod
+    def limit(self) -> Limit:
+        """Describes its limit. It asks the system what is free, which is slow."""
 
     @abstractmethod
     def store(self, storage: UntypedStorage) -> Spill | None:

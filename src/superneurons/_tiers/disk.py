@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from superneurons._base.errors import SpillError
 from superneurons._base.sizes import MIB
 from superneurons._base.storages import bytes_at
 from superneurons._plan.link import Link
-from superneurons._tiers.base import FINISHED, SharedSpeed, Speed, Tier, Transfer
+from superneurons._tiers.base import FINISHED, Limit, SharedSpeed, Speed, Tier, Transfer
 from superneurons._tiers.disk_queue import DiskQueue, DiskTransfer
 from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 from superneurons._tiers.spill_file import DirectFile, SpillFile
@@ -200,6 +201,15 @@ def _read(spill: DiskSpill, window: Window, staging: memoryview) -> None:
         raise file.explain_damage()
 
 
+class _Total:
+    """Adds up sizes. A file that counted in its tier would keep that alive."""
+
+    size_bytes = 0
+
+    def add(self, size_bytes: int) -> None:
+        self.size_bytes += size_bytes
+
+
 class FileTier(Tier):
     """This is the base of tiers that keep their spills in one file."""
 
@@ -209,6 +219,21 @@ class FileTier(Tier):
         self._ranges = Ranges()
         self._ranges.add(Slab(0, limit_bytes))
         self._file: SpillFile | None = None
+        self._written = _Total()
+
+    @property
+    def written_bytes(self) -> int:
+        return self._written.size_bytes
+
+    def limit(self) -> Limit:
+        peak_bytes, most_bytes = self._ranges.peak_taken_bytes, self.limit_bytes
+        with contextlib.suppress(OSError):
+            most_bytes = peak_bytes * bool(self._file) + shutil.disk_usage(self._folder).free // 10 * 9
+        # A default is measured earlier than this, and so may be a little more or less.
+        if most_bytes < 1.01 * self.limit_bytes:
+            most_bytes = min(most_bytes, self.limit_bytes)
+        place, capacity_bytes = f"the disk of {str(self._folder)!r}", min(self.limit_bytes, most_bytes)
+        return Limit("disk_limit", place, self.limit_bytes, capacity_bytes, most_bytes, peak_bytes)
 
     def describe(self) -> str:
         return f"disk ({str(self._folder)!r})"
@@ -217,8 +242,11 @@ class FileTier(Tier):
         return self._ranges.largest_gap_bytes() >= size_bytes
 
     def file(self) -> SpillFile:
-        self._file = self._file or SpillFile(self._folder)
+        self._file = self._file or SpillFile(self._folder, self._written.add)
         return self._file
+
+    def open(self) -> None:
+        self._ranges.reset_peak()
 
     def close(self) -> None:
         if self._ranges.is_unused():
@@ -245,6 +273,7 @@ class DiskTier(FileTier):
         return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte)
 
     def open(self) -> None:
+        super().open()
         self.writes.start()
         self.reads.start()
 

@@ -6,15 +6,15 @@ copy that kernels must address lies in one.
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Protocol
 
 from torch import UntypedStorage
 
 from superneurons._plan.link import Link
-from superneurons._tiers.base import Shortage, Tier, Transfer
+from superneurons._tiers.base import Limit, Tier, Transfer
 from superneurons._tiers.ranges import ALIGNMENT, Piece, Ranges, Slab, aligned
 
 SLAB_BYTES = 256 << 20
@@ -78,19 +78,16 @@ class SlabTier(Tier):
         self.copier = copier
         self._allocate = allocate
         self._ranges = Ranges()
-        self._turned_away: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._refused_bytes = self._requests_until_retry = 0
 
     @property
     def held_bytes(self) -> int:
         return self._ranges.size_bytes
 
-    @property
-    def shortage(self) -> Shortage | None:
-        if not (sizes := list(self._turned_away.values())):
-            return None
-        is_at_limit = min(sizes) > self._left_bytes() or not self._refused_bytes
-        return Shortage(self.place, self.held_bytes, sum(sizes), self.limit_name if is_at_limit else None)
+    def limit(self) -> Limit:
+        room_bytes = self.held_bytes if self._refused_bytes else self.limit_bytes
+        peak_bytes = self._ranges.peak_taken_bytes
+        return Limit(self.limit_name, self.place, self.limit_bytes, room_bytes, room_bytes, peak_bytes)
 
     def has_room(self, size_bytes: int) -> bool:
         return (
@@ -105,8 +102,8 @@ class SlabTier(Tier):
         return self.copier.take_stalled_seconds()
 
     def open(self) -> None:
+        self._ranges.reset_peak()
         self._refused_bytes = self._requests_until_retry = 0
-        self._turned_away.clear()
 
     def store(self, storage: UntypedStorage) -> SlabSpill | None:
         missing_bytes = storage.nbytes()
@@ -135,7 +132,7 @@ class SlabTier(Tier):
         return self._ranges.take(size_bytes)
 
     def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
-        """Stores state that no tier would take. If this fails too, `shortage` counts it.
+        """Stores state that no tier would take.
 
         Empty slabs that are too small make way for it, though giving them back waits for the device.
         """
@@ -143,15 +140,11 @@ class SlabTier(Tier):
         if unused_bytes and unused_bytes + self._left_bytes() >= size_bytes:
             self._ranges.drop_unused()
             self._requests_until_retry = 0
-            if spill := self.store_addressable(storage):
-                return spill
-        self._turned_away[storage] = size_bytes
+            return self.store_addressable(storage)
         return None
 
     def note_stored(self, storage: UntypedStorage) -> None:
-        """Notes that this tier or another has taken a storage, which then no longer counts in `shortage`."""
-        if self._turned_away:
-            self._turned_away.pop(storage, None)
+        pass
 
     def _take_some(self, size_bytes: int) -> Piece | None:
         return _take_some(self._ranges, size_bytes)
@@ -187,8 +180,19 @@ class PinnedTier(SlabTier):
     place = "pinned host memory"
     limit_name = "host_limit"
 
-    def __init__(self, copier: Copier, pinned: Allocate, ordinary: Allocate, limit_bytes: int) -> None:
-        super().__init__(copier, pinned, limit_bytes)
+    def __init__(
+        self,
+        copier: Copier,
+        pinned: Allocate,
+        ordinary: Allocate,
+        limit_bytes: int,
+        *,
+        reserve: Callable[[int], int],
+        spare_bytes: Callable[[], int],
+    ) -> None:
+        """`reserve` returns the part of a limit that others use, and `spare_bytes` what the host can add."""
+        super().__init__(copier, pinned, limit_bytes - reserve(limit_bytes))
+        self._given_bytes, self._reserve, self._spare_bytes = limit_bytes, reserve, spare_bytes
         self._allocate_ordinary = ordinary
         self._ordinary = Ranges()
         self._ahead: tuple[int, Future[Slab | None]] | None = None
@@ -196,6 +200,19 @@ class PinnedTier(SlabTier):
     @property
     def held_bytes(self) -> int:
         return self._ranges.size_bytes + self._ordinary.size_bytes + (self._ahead[0] if self._ahead else 0)
+
+    def limit(self) -> Limit:
+        limit = replace(super().limit(), given_bytes=self._given_bytes, to_give=self._limit_to_hold)
+        if self._refused_bytes:
+            return limit
+        most_bytes = self.held_bytes + self._spare_bytes()
+        return replace(limit, most_bytes=max(most_bytes - self._reserve(most_bytes), limit.capacity_bytes))
+
+    def _limit_to_hold(self, size_bytes: int) -> int:
+        limit_bytes = size_bytes
+        while limit_bytes - self._reserve(limit_bytes) < size_bytes:
+            limit_bytes = size_bytes + self._reserve(limit_bytes)
+        return limit_bytes
 
     def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
         self._add_slab_from_ahead()

@@ -43,7 +43,7 @@ class Ranges:
     """
 
     def __init__(self) -> None:
-        self.size_bytes = 0
+        self.size_bytes = self.taken_bytes = self.peak_taken_bytes = 0
         self._slabs: dict[int, Slab] = {}
         self._numbers = count()
         self._end_of: dict[int, int] = {}
@@ -73,7 +73,13 @@ class Ranges:
         slab = self._slabs[start >> _OFFSET_BITS]
         piece = Piece(slab, slab.address + (start & _OFFSET_MASK), size_bytes)
         self._taken[weakref.ref(piece, self._expired.append)] = (start, start + needed)
+        self.taken_bytes += needed
+        self.peak_taken_bytes = max(self.peak_taken_bytes, self.taken_bytes)
         return piece
+
+    def reset_peak(self) -> None:
+        self._collect()
+        self.peak_taken_bytes = self.taken_bytes
 
     def is_unused(self) -> bool:
         return all(piece() is None for piece in self._taken)
@@ -103,6 +109,7 @@ class Ranges:
     def _collect(self) -> None:
         while self._expired:
             start, end = self._taken.pop(self._expired.popleft())
+            self.taken_bytes -= end - start
             if start in self._start_of:
                 start = self._start_of[start]
                 self._remove_gap(start)

@@ -119,12 +119,16 @@ class DirectFile(ABC):
 class SpillFile(DirectFile):
     """This file has no name, so only its owner can open it, and it vanishes however the process ends."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, on_write: Callable[[int], None] = lambda size_bytes: None) -> None:
+        self.folder, self._on_write = folder, on_write
         try:
             self._adopt(tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-"))  # noqa: SIM115
         except OSError as error:
             raise explain_failure(f"Couldn't create a spill file in {str(folder)!r}", error) from None
+
+    def write(self, data: memoryview, offset: int) -> None:
+        super().write(data, offset)
+        self._on_write(len(data))
 
     def explain(self, attempt: str, cause: OSError) -> SpillError:
         return explain_failure(f"Couldn't {attempt} the spill file in {str(self.folder)!r}", cause)

@@ -10,7 +10,7 @@ from torch import UntypedStorage
 from superneurons._base.errors import SpillError
 from superneurons._base.slots import core_slots
 from superneurons._plan.link import Link
-from superneurons._tiers.base import Spill, Tier, Transfer
+from superneurons._tiers.base import Limit, Spill, Tier, Transfer
 
 
 class _Pending(NamedTuple):
@@ -25,6 +25,7 @@ class Tiers:
     def __init__(self, tiers: list[Tier], *, takes_activations: bool = True) -> None:
         self.takes_activations = takes_activations
         """It is False if the tiers are there for paging alone."""
+        self._all = tiers
         self.members = [tier for tier in tiers if tier.is_of_use]
         self.failure: tuple[int | None, str] | None = None
         """It says why a write failed. No more are tried until `recover`."""
@@ -40,10 +41,19 @@ class Tiers:
     def is_usable(self) -> bool:
         return bool(self.members) and self.failure is None
 
+    @property
+    def exist(self) -> bool:
+        """Returns whether there are any, even with a limit of zero."""
+        return bool(self._all)
+
     def could_take(self, size_bytes: int) -> bool:
         """Returns whether the tiers could take this much of activations, if they held nothing else."""
         capacity_bytes = sum(tier.limit_bytes for tier in self.members)
         return self.is_usable and self.takes_activations and size_bytes <= capacity_bytes
+
+    def limits(self) -> list[Limit]:
+        """Describes each tier's limit, also where that is zero."""
+        return [tier.limit() for tier in self._all]
 
     def link(self) -> Link | None:
         link = None

@@ -23,13 +23,23 @@ def make_tiers(settings: SpillSettings, compute: ComputeStreams) -> list[Tier]:
     if host_bytes is None:
         host_bytes = host_memory.available_bytes() // 2 // host_memory.local_ranks()
     driver, shape = _driver(compute), RingShape.within(host_bytes)
-    # The disk's ring comes out of the limit, unless that is so small as to mean "next to nothing".
-    ring_bytes = shape.size_bytes if host_bytes > 4 * shape.size_bytes else 0
     ordinary = partial(slabs.ordinary, compute)
-    host = PinnedTier(StreamCopier(compute, driver), _pinning(compute), ordinary, host_bytes - ring_bytes)
+    copier, pinned = StreamCopier(compute, driver), _pinning(compute)
+    host = PinnedTier(copier, pinned, ordinary, host_bytes, reserve=_ring_bytes, spare_bytes=_spare_bytes)
     tiers = with_peer(host, settings.peer, compute) if settings.peer and settings.peer.limit_bytes else [host]
     disk_bytes, ring = settings.disk_bytes(folder) if folder else 0, Ring(compute, driver, shape)
     return [*tiers, RingTier(folder or Path(), disk_bytes, ring, is_for_checkpoints=host_bytes > 0)]
+
+
+def _ring_bytes(host_bytes: int) -> int:
+    """Returns the disk's share of a host's limit, unless that is so small as to mean "next to nothing"."""
+    size_bytes = RingShape.within(host_bytes).size_bytes
+    return size_bytes if host_bytes > 4 * size_bytes else 0
+
+
+def _spare_bytes() -> int:
+    """Returns the most that we advise to pin. The rest is for the program's data and for the system."""
+    return host_memory.available_bytes() * 3 // 4 // host_memory.local_ranks()
 
 
 def _driver(compute: ComputeStreams) -> Driver | None:
