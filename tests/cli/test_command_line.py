@@ -68,7 +68,7 @@ def test_fit_stops_an_endless_script_and_predicts(script):
     output = script(text, "--steps=2", "--no-check", command="fit").stdout
     assert output.count("step\n") == 1
     assert re.search(r"about \d+ MiB, not checked: .* It is set by .*train.py:4", " ".join(output.split()))
-    assert len(re.findall(r"\n\d+ MiB +[\d.]+ s +(?:measured|simulated)", output)) >= 2
+    assert len(re.findall(r"\n\d+ MiB +(?:none|\d+ MiB) +[\d.]+ s +(?:measured|simulated)", output)) >= 2
 
 
 def test_a_report_is_printed_in_any_code_page(tmp_path):

@@ -24,7 +24,7 @@ def test_qlora_with_trl_in_the_budget_that_fit_finds():
     expected, plain_bytes = outcome(*program)
     advice = superneurons_command("fit", "--steps=3", *program, env=on_the_cpu()).stdout
     assert "checked by running it" in advice
-    digest, peak_bytes = outcome(*shlex.split(advice.splitlines()[-1])[1:])
+    digest, peak_bytes = outcome(*shlex.split(advice.splitlines()[-5])[1:])
     assert digest == expected
     assert peak_bytes < 0.8 * plain_bytes
 

@@ -21,10 +21,10 @@ from superneurons._base import refusals
 from superneurons._base.sizes import GIB, MIB, parse_size
 from superneurons._cli.fit import loop as fit_loop
 from superneurons._cli.fit.advice import Advice, describe
-from superneurons._cli.fit.records import Success, Timing, TooSmall
+from superneurons._cli.fit.records import Success, TierUse, Timing, TooSmall
 from superneurons._cli.fit.search import SearchResult, as_typed, first_that_runs
 from superneurons._report import tables
-from superneurons._report.findings import Floor, Forecast
+from superneurons._report.findings import Floor, Forecast, Sample
 
 TIMING = Timing(passes=6, updates=3, has_optimizer=True, passes_per_step=2, step_seconds=3.0, is_warm=True)
 SURVEY = Success(8 * GIB, 1976 * MIB, 24 * MIB, (), TIMING, size_ratio=1.0)
@@ -122,18 +122,45 @@ def test_the_table_has_each_budget_once_and_says_which_were_measured(advice):
         ["1.96 GiB", "3 s", "measured", "nothing"],
     ]
     assert "Shapes vary" not in text
-    assert advice.advised_bytes == 690 * MIB
+    assert advice.least_advised_bytes == 690 * MIB
     budgets = [cells[0] for cells in tables.forecast_cells(advice.prediction)]
     assert budgets == ["500 MiB", "700 MiB", "1000 MiB", "1.47 GiB"]
 
 
 def test_a_margin_is_left_when_shapes_vary_unless_there_is_no_room(advice):
     varied = replace(advice, survey=replace(SURVEY, size_ratio=1.5))
-    assert varied.advised_bytes == as_typed(1.5 * 690 * MIB)
-    assert "1.50 times the smallest. The command leaves a margin of 35" in " ".join(describe(varied).split())
+    assert varied.least_advised_bytes == as_typed(1.5 * 690 * MIB)
+    assert "1.50 times the smallest. The smaller command leaves a margin of 35" in " ".join(
+        describe(varied).split()
+    )
     assert "no room for a margin" in " ".join(
         describe(replace(varied, with_margin=advice.found.success)).split()
     )
+
+
+def test_each_budget_has_the_host_memory_and_disk_that_it_needs(advice):
+    def using(trial, host_mib, disk_mib):
+        tiers = TierUse("host_limit", host_mib * MIB, 600 * MIB), TierUse("disk_limit", disk_mib * MIB, GIB)
+        return replace(trial, tiers=tiers)
+
+    advice = replace(
+        advice,
+        prediction=replace(advice.prediction, without_budget=(Sample(0, 1976 * MIB, 0, 0, 0),)),
+        survey=using(SURVEY, 0, 0),
+        found=SearchResult(using(advice.found.success, 600, 700), None),
+    )
+    assert [re.split(" {2,}", line)[:3] for line in describe(advice).split("\n\n")[1].splitlines()] == [
+        ["budget", "host memory", "disk"],
+        ["690 MiB", "600 MiB", "700 MiB"],
+        ["1000 MiB", "600 MiB", "440 MiB"],
+        ["1.96 GiB", "none", "none"],
+    ]
+
+
+@pytest.mark.parametrize("free_bytes", [8 * GIB, 8 * GIB + 5 * MIB, 900 * MIB + 5, int(7.77 * GIB)])
+def test_the_largest_budget_is_no_more_than_was_free(advice, free_bytes):
+    largest_bytes = replace(advice, survey=replace(SURVEY, budget_bytes=free_bytes)).largest_bytes
+    assert free_bytes - 11 * MIB < as_typed(largest_bytes) <= free_bytes
 
 
 def test_what_is_not_known_is_said(advice):
@@ -145,8 +172,8 @@ def test_what_is_not_known_is_said(advice):
         assert words in text
 
 
-def pasted(output):
-    words = shlex.split(output.splitlines()[-1])
+def pasted(output, line=-1):
+    words = shlex.split(output.splitlines()[line])
     return words, parse_size(words[words.index("--budget") + 1], "", lambda: 0)
 
 
@@ -183,7 +210,8 @@ def test_the_command_that_it_ends_with_runs():
     assert not Path("checkpoint").exists()
     for words in ("checked by running it", "8 backward passes and 2 optimizer steps", "was 2.00 times"):
         assert words in " ".join(output.split())
-    words, budget_bytes = pasted(output)
+    words, budget_bytes = pasted(output, -5)
+    assert budget_bytes < pasted(output)[1] <= psutil.virtual_memory().total
     assert words[-5:] == ["--device", "cpu", "my train.py", "--name", "it's"]
     report = Report.load("fit.json")
     assert 160 * MIB < report.smallest_budget_bytes == min(report.predicted_step_seconds()) < budget_bytes

@@ -14,13 +14,12 @@ from superneurons._memory.paging import pages
 from superneurons._memory.records import Location
 from superneurons._memory.store import Store
 from superneurons._plan.step import MIN_PAGE_BYTES
+from superneurons._tiers.base import with_gaps
 
 _KEPT_SHARE = 1 / 3
 """With recomputation, about this share of what forward saves has to be kept somewhere."""
 _TENSORS_PER_OP = 3
 """A backward op has a saved tensor, a gradient that comes in, and one that goes out."""
-_GAP_SHARE = 0.04
-"""The gaps between copies take this share of a tier."""
 
 
 class Means(NamedTuple):
@@ -87,7 +86,7 @@ class Demand:
         more_bytes = census.filed_bytes + USUAL_COPIES * (census.weight_bytes + census.filed_bytes)
         if not means.pages:
             return replace(self, floor_bytes=self.floor_bytes + more_bytes)
-        return replace(self, movable_bytes=self.movable_bytes + _with_gaps(more_bytes), filed_bytes=0)
+        return replace(self, movable_bytes=self.movable_bytes + with_gaps(more_bytes), filed_bytes=0)
 
 
 def estimate(
@@ -120,7 +119,7 @@ def estimate(
     swap_bytes = 2 * census.largest_weight_bytes if means.pages else 0
     return Demand(
         floor_bytes=stopped_bytes + later_op_bytes + fixed_state_bytes + staying_bytes,
-        movable_bytes=_with_gaps(away_bytes + stuck_bytes + coming_bytes + swap_bytes),
+        movable_bytes=with_gaps(away_bytes + stuck_bytes + coming_bytes + swap_bytes),
         least_floor_bytes=max(stopped_bytes, 0 if means.pages else census.state_bytes),
         least_total_bytes=max(stopped_bytes + stuck_bytes + away_bytes, census.state_bytes),
         stuck_bytes=stuck_bytes,
@@ -139,10 +138,6 @@ def _later_op_bytes(census: Census, need: Need, progress: Progress, saves: Saves
         0 if progress.has_run_backward else _TENSORS_PER_OP * saved_bytes + weight_bytes,
         _TENSORS_PER_OP * census.largest_trained_bytes,
     )
-
-
-def _with_gaps(size_bytes: int) -> int:
-    return int(size_bytes * (1 + _GAP_SHARE))
 
 
 def _locate(store: Store, census: Census, means: Means) -> tuple[dict[int, int], int]:

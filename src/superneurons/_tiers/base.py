@@ -69,6 +69,11 @@ class Limit:
     """It returns the value of the argument that lets the tier hold so much."""
 
 
+def with_gaps(size_bytes: int) -> int:
+    """Returns the space that copies of this total size take on a tier, with the gaps between them."""
+    return size_bytes + size_bytes // 25
+
+
 class Tier(ABC):
     limit_bytes: int
 

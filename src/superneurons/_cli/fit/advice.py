@@ -4,18 +4,20 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from superneurons._base.sizes import format_size
+from superneurons._base.sizes import GIB, MIB, format_size
 from superneurons._base.text import printable
 from superneurons._cli.fit.records import Success, Timing
 from superneurons._cli.fit.search import SearchResult, as_typed
 from superneurons._report import tables
 from superneurons._report.findings import Forecast, Prediction
+from superneurons._tiers.base import with_gaps
 
 _STEADY_RATIO = 1.02
 _LEAST_GROWTH, _MOST_GROWTH = 0.25, 1.0
 _DISTINCT_RATIO = 1.04
 """A simulated row is left out unless its budget differs this much from those of the other rows."""
 _LINE_CHARACTERS = 100
+_TIER_TITLES = {"peer_limit": "peer", "host_limit": "host memory", "disk_limit": "disk"}
 
 
 class _BudgetRow(NamedTuple):
@@ -23,18 +25,20 @@ class _BudgetRow(NamedTuple):
     seconds: float | None
     is_measured: bool
     techniques: tuple[str, ...]
+    tier_bytes: tuple[int, ...]
+    """It needs this much of each tier."""
 
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    """Works out the budget to advise from what the trials found."""
+    """Works out the budgets to advise from what the trials found."""
 
     prediction: Prediction
     survey: Success
     found: SearchResult
     why_unchecked: str
     with_margin: Success | None = None
-    """This trial ran the advised budget, where that is above the smallest."""
+    """This trial ran the smallest budget with its margin, if it has one."""
 
     @property
     def smallest_bytes(self) -> int:
@@ -57,10 +61,19 @@ class Advice:
         return max(self.prediction.floor.op_bytes, self.smallest_bytes - resting_bytes, 1)
 
     @property
-    def advised_bytes(self) -> int:
+    def least_advised_bytes(self) -> int:
+        """Returns the smallest budget, with a margin for larger batches."""
         if self.with_margin:
             return as_typed(self.with_margin.budget_bytes)
         return as_typed(self.smallest_bytes + self.growth * self.growing_bytes)
+
+    @property
+    def largest_bytes(self) -> int:
+        """Returns the survey's budget: what the user gave, or else all that the machine affords."""
+        size_bytes = self.survey.budget_bytes
+        if as_typed(size_bytes) > size_bytes + 1:
+            size_bytes = as_typed(size_bytes - (GIB // 100 if size_bytes >= GIB else MIB))
+        return max(size_bytes, self.least_advised_bytes)
 
 
 def describe(advice: Advice) -> str:
@@ -68,16 +81,21 @@ def describe(advice: Advice) -> str:
     cells = [
         (
             format_size(row.budget_bytes, round_up=True),
+            *(format_size(size, round_up=True) if size else "none" for size in row.tier_bytes),
             "not timed" if row.seconds is None else f"{row.seconds:.3g} s",
             "" if row.seconds is None else "measured" if row.is_measured else "simulated",
             ", ".join(row.techniques) or "nothing",
         )
         for row in rows
     ]
-    table = tables.columns([("budget", "whole step", "", "by"), *cells])
+    tiers = (_TIER_TITLES[tier.limit_name] for tier in advice.survey.tiers)
+    table = tables.columns([("budget", *tiers, "whole step", "", "by"), *cells])
     caveats = _what_ran(advice.survey.timing)
     if any(row.seconds is not None and not row.is_measured for row in rows):
-        caveats += " Simulated times tend to be too low. To measure one, give its budget to fit as --budget."
+        caveats += (
+            " Simulated times tend to be too low, and sizes too high. To measure a row, give its budget to "
+            "fit as --budget."
+        )
     paragraphs = [_wrapped(_smallest(advice)), table, _wrapped(caveats)]
     if advice.growth:
         paragraphs.append(_wrapped(_margin(advice)))
@@ -112,12 +130,14 @@ def _what_ran(timing: Timing) -> str:
 
 
 def _margin(advice: Advice) -> str:
-    margin_bytes = advice.advised_bytes - advice.smallest_bytes
+    margin_bytes = advice.least_advised_bytes - advice.smallest_bytes
     margin = "There is no room for a margin, so a larger one may fail"
     if margin_bytes > 0:
         share = margin_bytes / advice.growing_bytes
         size = format_size(margin_bytes)
-        margin = f"The command leaves a margin of {size}, for steps about {share:.0%} larger than that"
+        margin = (
+            f"The smaller command leaves a margin of {size}, for steps about {share:.0%} larger than that"
+        )
     return (
         f"Shapes vary: the largest step was {advice.survey.size_ratio:.2f} times the smallest. {margin}. "
         "To be sure, fit with the longest batch first."
@@ -142,12 +162,28 @@ def _rows(advice: Advice) -> list[_BudgetRow]:
         # A simulation knows less of the loop than the trials do, so it can't find room where they found none.
         is_credible = size < fits_bytes and (bool(forecast.techniques) or bool(advice.survey.techniques))
         if is_distinct and is_credible and size >= advice.smallest_bytes:
-            rows[size] = _BudgetRow(size, _simulated_seconds(advice, forecast), False, forecast.techniques)
+            seconds, tier_bytes = _simulated_seconds(advice, forecast), _simulated_tiers(advice, forecast)
+            rows[size] = _BudgetRow(size, seconds, False, forecast.techniques, tier_bytes)
     return sorted(rows.values())
 
 
 def _measured(trial: Success) -> _BudgetRow:
-    return _BudgetRow(as_typed(trial.budget_bytes), trial.timing.step_seconds, True, trial.techniques)
+    tier_bytes = tuple(tier.used_bytes for tier in trial.tiers)
+    return _BudgetRow(
+        as_typed(trial.budget_bytes), trial.timing.step_seconds, True, trial.techniques, tier_bytes
+    )
+
+
+def _simulated_tiers(advice: Advice, forecast: Forecast) -> tuple[int, ...]:
+    """Fills the tiers in turn with what is over the budget, but none further than the smallest one did."""
+    peak_bytes = max((sample.total_bytes for sample in advice.prediction.without_budget), default=0)
+    left_bytes = with_gaps(max(peak_bytes + advice.survey.margin_bytes - forecast.budget_bytes, 0))
+    left_bytes *= bool({"offload", "page"} & set(forecast.techniques))
+    smallest, sizes = advice.found.success, []
+    for number, tier in enumerate(advice.survey.tiers):
+        sizes.append(min(left_bytes, smallest.tiers[number].used_bytes if smallest else tier.limit_bytes))
+        left_bytes -= sizes[-1]
+    return tuple(sizes)
 
 
 def _seconds_of(forecast: Forecast, timing: Timing) -> float:

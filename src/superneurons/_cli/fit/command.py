@@ -61,8 +61,7 @@ def _conclude(
         advice = _advise(arguments, launcher, survey, report._prediction)
         if advice.found.success:
             report = _with_checked_floor(report, advice)
-        command = _command_to_paste(arguments, advice.advised_bytes)
-        print(f"\n{our_name()}\n{describe(advice)}\n\n{command}", flush=True)
+        print(f"\n{our_name()}\n{describe(advice)}\n\n{_commands(arguments, advice)}", flush=True)
     finally:
         is_saved = save_all(report, paths)  # Whoever read the output may be gone.
     return int(not is_saved)
@@ -82,9 +81,9 @@ def _advise(arguments: Namespace, launcher: Launcher, survey: Success, predictio
             say(f"the script ended with status {launcher.status} when it was run again:")
             print(*(f"    {printable(line)}" for line in launcher.last_output()), sep="\n", file=sys.stderr)
         return advice
-    if advice.advised_bytes == advice.smallest_bytes:
+    if advice.least_advised_bytes == advice.smallest_bytes:
         return advice
-    return replace(advice, with_margin=first_that_runs(advice.advised_bytes).success)
+    return replace(advice, with_margin=first_that_runs(advice.least_advised_bytes).success)
 
 
 def _with_checked_floor(report: Report, advice: Advice) -> Report:
@@ -104,6 +103,25 @@ def _with_checked_floor(report: Report, advice: Advice) -> Report:
     return replace(report, notes=(*report.notes, note), _basis=checked)
 
 
+def _commands(arguments: Namespace, advice: Advice) -> str:
+    """Ends with the command for the largest budget, which is the fastest."""
+    least_bytes, largest_bytes = advice.least_advised_bytes, advice.largest_bytes
+    how = ", give your launcher this" * _has_launcher()
+    largest = _command_to_paste(arguments, largest_bytes)
+    if least_bytes >= largest_bytes:
+        return f"To train{how}:\n\n  {largest}"
+    ranks = ", with the largest budget of any rank" * is_distributed()
+    which = "the budget that you gave" if arguments.budget else "all that this machine affords"
+    return (
+        f"To train in the least memory{how}{ranks}:\n\n  {_command_to_paste(arguments, least_bytes)}\n\n"
+        f"To train fastest, in {which}{how}:\n\n  {largest}"
+    )
+
+
+def _has_launcher() -> bool:
+    return any(name in os.environ for name in _SIGNS_OF_A_LAUNCHER)
+
+
 def _command_to_paste(arguments: Namespace, budget_bytes: int) -> str:
     words = ["run", "--budget", format_size(budget_bytes, round_up=True).replace(" ", "")]
     for name in BUDGET_OPTIONS:
@@ -111,10 +129,8 @@ def _command_to_paste(arguments: Namespace, budget_bytes: int) -> str:
             words += [flag_of(name), str(value)]
     words += ["--inexact"] * arguments.inexact + ["-m"] * arguments.is_module + program_of(arguments)
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    if any(name in os.environ for name in _SIGNS_OF_A_LAUNCHER):
-        ranks = ", with the largest budget of any rank" if is_distributed() else ""
-        command = printable(join(["-m", "superneurons", *words]))
-        return f"To train, give your launcher this{ranks}:\n\n  {command}"
+    if _has_launcher():
+        return printable(join(["-m", "superneurons", *words]))
     is_module = Path(sys.argv[0]).name == "__main__.py"
     ours = [sys.orig_argv[0], "-m", "superneurons"] if is_module else ["superneurons"]
-    return f"To train:\n\n  {printable(join([*ours, *words]))}"
+    return printable(join([*ours, *words]))

@@ -37,6 +37,15 @@ class Timing:
 
 
 @dataclass(frozen=True, slots=True)
+class TierUse:
+    """Says how much of a tier a trial took, as a value for the option that limits it."""
+
+    limit_name: str
+    used_bytes: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Success:
     """Describes a trial that ran within its budget."""
 
@@ -48,6 +57,7 @@ class Success:
     timing: Timing
     size_ratio: float
     """The largest forward pass was this many times the smallest."""
+    tiers: tuple[TierUse, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from superneurons._cli.fit.records import (
     STOP_FILE,
     UNFINISHED_FILE,
     Success,
+    TierUse,
     TooSmall,
     TrialRequest,
 )
@@ -31,6 +32,7 @@ from superneurons._cli.fit.unfinished import wait_for_unfinished
 from superneurons._cli.program import flush_output, prepare_interpreter
 from superneurons._report.last_step import StepFigures
 from superneurons._run import monitor_of
+from superneurons._tiers.base import Limit, with_gaps
 
 _POLL_SECONDS = 0.2
 
@@ -129,7 +131,9 @@ class _Trial:
         if error:
             lines = str(error).splitlines()
             place = next((line for line in lines if line.startswith("It stopped")), lines[0])
-            outcome = TooSmall(error.needed_bytes, place)
+            # A budget that the first line names is a guess, and the trials will find a better one.
+            is_at_limits = place != lines[0] and "_limit" in lines[0]
+            outcome = TooSmall(error.needed_bytes, f"{lines[0]} {place}" if is_at_limits else place)
         elif self._is_survey or not (outcome := self._overshoot()):
             peak_bytes = self._monitor.tally().peak_bytes
             outcome = Success(
@@ -139,10 +143,16 @@ class _Trial:
                 tuple(name for name in ("offload", "recompute", "page") if name in self._techniques),
                 self._timer.timing(),
                 self._sizes.size_ratio(),
+                tuple(_use_of(tier.limit()) for tier in self._monitor.tiers),
             )
         if self._is_survey:
             self._run.report().save(self._folder / REPORT_FILE)
         (self._folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
+
+
+def _use_of(limit: Limit) -> TierUse:
+    used_bytes = limit.peak_bytes and limit.to_give(with_gaps(limit.peak_bytes))
+    return TierUse(limit.name, min(used_bytes, limit.given_bytes), limit.given_bytes)
 
 
 private.never_compile(_Trial._on_update)
