@@ -159,8 +159,7 @@ def test_a_refusal_to_pin_is_recorded_and_leaves_no_error_behind():
         assert monitor.device.make_mover(monitor.tiers).start_copy(tensor.untyped_storage()) is None
     finally:
         model_gpu.limit_pinning(None)
-    shortage = monitor.tiers[0].shortage
-    assert (shortage.needed_bytes, shortage.limit_name) == (SIZE_BYTES, None)
+    assert monitor.tiers[0].limit().most_bytes == 0
     assert tensor.neg()[1].item() == -1
 
 

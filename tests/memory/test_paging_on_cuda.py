@@ -178,7 +178,7 @@ def test_a_tensor_that_another_library_has_stays_and_the_report_says_so():
 
 def test_the_error_says_how_much_host_memory_paging_wanted():
     with (
-        pytest.raises(superneurons.BudgetError, match=r"Paging wanted .* Raise host_limit"),
+        pytest.raises(superneurons.BudgetError, match=r"\nRaise .*host_limit to .*$"),
         superneurons.budget(start_afresh() + SPARE_MIB * MIB, host_limit="16MiB", disk_limit=0),
         torch.device("cuda"),
     ):

@@ -39,8 +39,8 @@ class System:
         return slab
 
 
-def host_tier(limit_bytes, system):
-    return PinnedTier(NoCopies(), system, System(), limit_bytes)
+def host_tier(limit_bytes, system, reserve=lambda limit_bytes: 0):
+    return PinnedTier(NoCopies(), system, System(), limit_bytes, reserve=reserve, spare_bytes=lambda: GIB)
 
 
 def of_mib(size):
@@ -95,24 +95,19 @@ def test_the_state_of_a_large_model_pins_little_more_than_is_away():
     assert 59 * GIB < most_bytes <= system.used_bytes() < 1.08 * most_bytes
 
 
-def test_a_shortage_names_a_limit_that_would_do():
+def test_a_limit_that_is_to_hold_so_much_allows_for_what_others_take_of_it():
     storages = [of_mib(100) for _ in range(5)]
 
-    def page_all(tier):
-        return [tier.store_addressable(each) or tier.store_as_last_resort(each) for each in storages]
+    def page_all(limit_bytes):
+        tier = host_tier(limit_bytes, System(), reserve=lambda limit_bytes: limit_bytes // (10 * MIB) * MIB)
+        return tier, [tier.store_addressable(each) or tier.store_as_last_resort(each) for each in storages]
 
-    tier = host_tier(300 * MIB, System())
-    spills = page_all(tier)
+    tier, spills = page_all(400 * MIB)
+    limit = tier.limit()
     assert sum(map(bool, spills)) == 3
-    assert tier.store_as_last_resort(storages[-1]) is None  # It counts once, however often it is turned away.
-    assert tier.shortage.explain() == (
-        "Paging wanted 500 MiB of pinned host memory, but host_limit stopped it at 300 MiB. "
-        "Raise host_limit to 500 MiB."
-    )
-    assert all(page_all(host_tier(tier.shortage.needed_bytes, System())))
-    tier.note_stored(storages[3])
-    del storages[4]
-    assert tier.shortage is None
+    assert (limit.given_bytes, limit.capacity_bytes, limit.peak_bytes) == (400 * MIB, 360 * MIB, 300 * MIB)
+    assert all(page_all(limit.to_give(500 * MIB))[1])
+    assert not all(page_all(limit.to_give(500 * MIB) - MIB)[1])
 
 
 def test_when_the_system_refuses_the_tier_takes_what_it_can_and_seldom_asks_again():
@@ -121,7 +116,7 @@ def test_when_the_system_refuses_the_tier_takes_what_it_can_and_seldom_asks_agai
     spills = [tier.store_addressable(each) or tier.store_as_last_resort(each) for each in storages]
     assert sum(map(bool, spills)) == 4
     assert system.requests < 10
-    assert "the system gave no more than 128 MiB" in tier.shortage.explain()
+    assert tier.limit().capacity_bytes == tier.limit().most_bytes == 128 * MIB
 
 
 def test_empty_slabs_make_way_for_a_storage_that_is_larger_than_any():

@@ -13,6 +13,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.heap import all_tensors, instances_of
 from superneurons._base.places import moving_modules
 from superneurons._base.storages import unobserved
+from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._tiers import checkpoints
 
 
@@ -120,14 +121,17 @@ def _trained_by(optimizer: Optimizer, device: Device) -> Iterator[tuple[dict[str
         yield from ((group, each) for each in group["params"] if each.requires_grad and device.is_plain(each))
 
 
+def _has_file(storage: UntypedStorage, device: Device) -> bool:
+    return storage in checkpoints.origins or (device.runs_on_host and not storage.resizable())
+
+
 def _count_weights(census: Census, device: Device, weights: list[Any], trained: list[Tensor]) -> None:
     written = _storages(device, trained)
     for identity, storage in _storages(device, [*weights, *trained]).items():
         size_bytes = storage.nbytes()
         census.state.add(identity)
         census.largest_weight_bytes = max(census.largest_weight_bytes, size_bytes)
-        is_mapped = device.runs_on_host and not storage.resizable()
-        if identity not in written and (is_mapped or storage in checkpoints.origins):
+        if identity not in written and _has_file(storage, device):
             census.filed.add(identity)
             census.filed_bytes += size_bytes
         else:
@@ -196,7 +200,9 @@ def _count_unloaded(census: Census, device: Device, tensors: list[Tensor]) -> No
     sizes = [each.numel() * each.itemsize for each in waiting.values()]
     census.largest_weight_bytes = max([census.largest_weight_bytes, *sizes])
     # The rest most likely come from where the first ones did.
-    filed_bytes = sum(sizes) * census.filed_bytes // max(census.filed_bytes + census.weight_bytes, 1)
+    loaded = [each for each in census.storages.values() if each.nbytes() >= MIN_PAGE_BYTES]
+    with_files = sum(each.nbytes() for each in loaded if _has_file(each, device))
+    filed_bytes = sum(sizes) * with_files // max(sum(each.nbytes() for each in loaded), 1)
     census.filed_bytes += filed_bytes
     census.unloaded_bytes = sum(sizes) - filed_bytes
     census.weight_bytes += census.unloaded_bytes

@@ -16,7 +16,7 @@ from superneurons._memory.store import Store
 from superneurons._plan.step import MIN_PAGE_BYTES
 from superneurons._tiers.base import with_gaps
 
-_KEPT_SHARE = 1 / 3
+_KEPT_SHARE = 1 / 5
 """With recomputation, about this share of what forward saves has to be kept somewhere."""
 _TENSORS_PER_OP = 3
 """A backward op has a saved tensor, a gradient that comes in, and one that goes out."""
@@ -102,14 +102,17 @@ def estimate(
     later_op_bytes = max(_later_op_bytes(census, need, progress, saves) - op_bytes, 0)
 
     state_bytes = census.unloaded_bytes + census.unmade_bytes
-    activation_bytes = _further_activation_bytes(store, saves, progress, means)
-    temporary_bytes = census.temporary_bytes
+    kept_bytes = _kept_bytes(store)
+    activation_bytes = max(_most_kept_bytes(saves, progress, means) - kept_bytes, 0)
+    # An update's temporaries and a step's activations take turns, so each has the other's room.
     if progress.is_updating:
         loose = (each for identity, each in census.storages.items() if identity not in census.state)
-        made_bytes = min(sum(storage.nbytes() for storage in loose), temporary_bytes)
-        temporary_bytes -= made_bytes
+        made_bytes = min(sum(storage.nbytes() for storage in loose), census.temporary_bytes)
+        temporary_bytes = census.temporary_bytes - made_bytes
         activation_bytes = max(activation_bytes - made_bytes, 0)
-    # An update's temporaries come when the activations have gone.
+    else:
+        backward_op_bytes = max(op_bytes + later_op_bytes - _TENSORS_PER_OP * census.largest_trained_bytes, 0)
+        temporary_bytes = max(census.temporary_bytes - kept_bytes - backward_op_bytes, 0)
     passing_bytes = max(temporary_bytes, activation_bytes)
     staying_bytes = max(0 if means.pages else temporary_bytes, 0 if means.offloads else activation_bytes)
     fixed_state_bytes = 0 if means.pages else state_bytes
@@ -159,15 +162,19 @@ def _locate(store: Store, census: Census, means: Means) -> tuple[dict[int, int],
     return here, away_bytes
 
 
-def _further_activation_bytes(store: Store, saves: Saves, progress: Progress, means: Means) -> int:
-    """Returns how much more than now a step keeps at the end of its forward pass."""
+def _kept_bytes(store: Store) -> int:
+    """Returns the size of the activations that are on the device or on a tier."""
     entries = [entry for reference in list(store.table.activations) if (entry := reference())]
-    kept_bytes = sum(entry.size_bytes for entry in entries if entry.location is not Location.NOWHERE)
+    return sum(entry.size_bytes for entry in entries if entry.location is not Location.NOWHERE)
+
+
+def _most_kept_bytes(saves: Saves, progress: Progress, means: Means) -> int:
+    """Estimates the same for the end of a forward pass."""
     if progress.forward and saves.total_bytes <= progress.forward.total_bytes:
         total_bytes = progress.forward.total_bytes
     else:
         total_bytes = int(saves.total_bytes / _share_of_forward())
-    return max(int(total_bytes * (_KEPT_SHARE if means.recomputes else 1)) - kept_bytes, 0)
+    return int(total_bytes * (_KEPT_SHARE if means.recomputes else 1))
 
 
 def _share_of_forward() -> float:

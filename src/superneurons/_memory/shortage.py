@@ -28,6 +28,8 @@ from superneurons._tiers.tiers import Tiers
 _COMPILED_HINT = (
     " What a compiled region holds can't leave until it returns, so compile a large model block by block."
 )
+_USABLE_SHARE = 0.9
+"""A process that has a device to itself can get about this share of it."""
 
 
 class _Stop(NamedTuple):
@@ -84,7 +86,8 @@ class Shortages:
         moment_bytes = moment_bytes_of(optimizer, self._device)
         if moment_bytes and self._held_bytes() + moment_bytes > self._capacity_bytes():
             place = printable(describe_place(sys._getframe(1)))
-            stop = _Stop(f"It stopped{place}, before any weight was changed.", Need(0), is_updating=True)
+            sentence = f"It stopped at the optimizer's first step{place}, before any weight was changed."
+            stop = _Stop(sentence, Need(0), is_updating=True)
             if message := self._verdict(stop, optimizer):
                 error = self._error(message, self._device.used_bytes() + moment_bytes)
                 refusals.announce(error)
@@ -201,4 +204,9 @@ class Shortages:
             ways.append('allow "page", so that weights and optimizer state can leave memory')
         elif stop.has_batch and not self._means.offloads:
             ways.append('allow "offload" with a spill_dir, since only part of a step can be recomputed')
+        if remedy.unattainable_bytes:
+            could_be_freed = remedy.unattainable_bytes < _USABLE_SHARE * self._device.total_bytes()
+            ways.append(
+                "free what other programs hold" if could_be_freed else "use a device with more memory"
+            )
         return ways

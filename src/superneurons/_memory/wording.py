@@ -65,20 +65,20 @@ def sizes(census: Census) -> str:
 
 def advice(diagnosis: Diagnosis, other_ways: Sequence[str]) -> str:
     """Returns the last line of an error. Its first sentence is the remedy."""
-    _, _, machine, remedy, in_training, is_sure = diagnosis
+    _, demand, machine, remedy, in_training, is_sure = diagnosis
     if remedy.unattainable_bytes:
-        text = (
-            f"No budget will do while this process can get only {format_size(machine.attainable_bytes)}. "
-            "Free memory that other programs hold, or use a device with more."
-        )
-    elif remedy.missing_bytes:
+        text, most = ", or ".join(other_ways), format_size(machine.attainable_bytes)
+        return f"{text[0].upper()}{text[1:]}. No budget will do, since this process can get only {most}."
+    if remedy.missing_bytes:
         text = _for_a_larger_disk(remedy, machine.limits[-1], is_sure)
     else:
         text = f"Raise {_listed(remedy.raises, is_sure)}."
     ways = [*(f"raise {_listed([each], is_sure)}" for each in remedy.others), *other_ways]
     text += f" Or {', or '.join(ways)}." if ways else ""
-    if remedy.unattainable_bytes or remedy.missing_bytes:
+    if remedy.missing_bytes:
         return text
+    if not is_sure and demand.floor_bytes > machine.room_in(machine.attainable_bytes):
+        return f"{text} An op that is yet to come may be too large for this device all the same."
     if in_training and (in_training.missing_bytes or in_training.unattainable_bytes):
         return f"{text} That is for frozen weights. This machine has no room to train them all with Adam."
     if in_training:
@@ -86,7 +86,7 @@ def advice(diagnosis: Diagnosis, other_ways: Sequence[str]) -> str:
         return f"{text} That is for frozen weights. To train them all with Adam, raise {raises}."
     if not is_sure:
         utmost = _listed(utmost_of(remedy, machine))
-        return f"{text} The rest of the job is yet to be seen, so to be sure, raise {utmost}."
+        return f"{text} The rest of the job is yet to be seen, so to be safe, raise {utmost}."
     return text
 
 
