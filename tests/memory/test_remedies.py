@@ -31,7 +31,7 @@ MACHINE = Machine(6 * GIB, 8 * GIB, 6 * GIB, Margin(0, 0), [HOST, DISK], warm_up
         (7, 10, 0, "Raise the budget to 7.01 GiB and host_limit to 8.00 GiB."),
         (2, 45, 0, "Raise the budget to 7.99 GiB, host_limit to 11.99 GiB and disk_limit to 27.00 GiB."),
         (2, 57, 0, "Free 10.00 GiB more on the disk of '/d', raise the budget to 7.99 GiB and host_limit to"),
-        (9, 1, 0, "Use a smaller batch. No budget will do, since this process can get only 8.00 GiB."),
+        (9, 1, 0, "No budget will do, since this process can get only 8.00 GiB. Use a smaller batch."),
     ],
 )
 def test_the_remedy_is_one_that_the_machine_allows(floor_gib, movable_gib, filed_gib, words):

@@ -91,7 +91,7 @@ class Runner:
         except RuntimeError as error:
             if (asked_bytes := self._refused_bytes(error)) is None:
                 raise
-        raise self.explain("bringing back a saved tensor", asked_bytes)
+        raise self.explain("bringing back a tensor", asked_bytes)
 
     @contextlib.contextmanager
     def holding(self, tensors: list[Tensor]) -> Iterator[None]:

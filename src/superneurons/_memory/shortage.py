@@ -41,6 +41,7 @@ class _Stop(NamedTuple):
     has_batch: bool = False
     are_tiers_full: bool = False
     hint: str = ""
+    is_in_backward: bool = False
 
 
 class Shortages:
@@ -136,8 +137,11 @@ class Shortages:
         )
         is_updating = is_in_optimizer(frame)
         has_batch = not is_updating and (self._has_stepped or bool(running_modules()))
-        stop = _Stop(sentence, need, is_updating, has_batch, are_tiers_full, hint)
-        error = self._error(f"{sentence}\nRaise the budget.{hint}", used_bytes + need.more_bytes)
+        is_in_backward = private.running_backward_node() is not None
+        stop = _Stop(sentence, need, is_updating, has_batch, are_tiers_full, hint, is_in_backward)
+        needed = format_size(self._needed_bytes(used_bytes + need.more_bytes), round_up=True)
+        message = f"{sentence}\nRaise the budget to at least {needed}.{hint}"
+        error = self._error(message, used_bytes + need.more_bytes)
         return provisional(error, partial(self._look_into, stop))
 
     def explain_entry(self) -> BudgetError:
@@ -157,12 +161,17 @@ class Shortages:
         return self._error(self._look_into(stop), budget_bytes + saved_bytes // 4)
 
     def _error(self, message: str, use_bytes: int) -> BudgetError:
+        return BudgetError(message, self._device.budget_bytes, self._needed_bytes(use_bytes))
+
+    def _needed_bytes(self, use_bytes: int) -> int:
+        """Returns a budget that has room for so much, and is larger than the present one."""
         margin, budget_bytes = self._device.margin(), self._device.budget_bytes
-        needed_bytes = budget_for(margin, max(use_bytes, budget_bytes - margin.of(budget_bytes)))
-        return BudgetError(message, budget_bytes, needed_bytes)
+        return budget_for(margin, max(use_bytes, budget_bytes - margin.of(budget_bytes)))
 
     def _look_into(self, stop: _Stop) -> str:
         with self._store.lock:
+            if stop.is_in_backward:  # It may not have loaded anything yet.
+                self.end_forward()
             census = take_census(self._device, has_stepped=self._has_stepped)
             return self._message(stop, census, was_refused=True)
 

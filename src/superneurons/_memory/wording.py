@@ -64,11 +64,11 @@ def sizes(census: Census) -> str:
 
 
 def advice(diagnosis: Diagnosis, other_ways: Sequence[str]) -> str:
-    """Returns the last line of an error. Its first sentence is the remedy."""
+    """Returns the last line of an error."""
     _, demand, machine, remedy, in_training, is_sure = diagnosis
     if remedy.unattainable_bytes:
         text, most = ", or ".join(other_ways), format_size(machine.attainable_bytes)
-        return f"{text[0].upper()}{text[1:]}. No budget will do, since this process can get only {most}."
+        return f"No budget will do, since this process can get only {most}. {text[0].upper()}{text[1:]}."
     if remedy.missing_bytes:
         text = _for_a_larger_disk(remedy, machine.limits[-1], is_sure)
     else:
