@@ -143,9 +143,6 @@ class SlabTier(Tier):
             return self.store_addressable(storage)
         return None
 
-    def note_stored(self, storage: UntypedStorage) -> None:
-        pass
-
     def _take_some(self, size_bytes: int) -> Piece | None:
         return _take_some(self._ranges, size_bytes)
 
