@@ -18,6 +18,9 @@ _BUSY_COST = 4
 """Against a plain move. Compute has to wait for the copy that is under way."""
 _HELD_COST = 2
 """State is better left where it is, since it can't always be evicted if no hole takes it."""
+_EVICTION_COST = 4
+"""Each copy across the link adds this, and twice as much for what has only just been used."""
+_RECENT_TICKS = 64
 _MOST_TRIES = 8
 
 
@@ -50,6 +53,7 @@ class Occupants:
         stuck: list[int] = []
         while len(stuck) < _MOST_TRIES:
             costs = self._survey()
+            self._price_evictions(costs, clearing.size_bytes)
             for address in stuck:
                 costs.pop(address, None)
             if (addresses := clearing.choose(costs)) is None:
@@ -90,6 +94,15 @@ class Occupants:
             for page in (*fixed, *store.in_use.kept_in_place(store.clock), *store.in_use.known_operands()):
                 costs.pop(_address_of(page), None)
         return costs
+
+    def _price_evictions(self, costs: dict[int, float], size_bytes: int) -> None:
+        """Prices the blocks that can only be evicted, since no hole takes even the request."""
+        clock = self._store.clock
+        for address, entry in (self._pages | self._activations).items():
+            if entry.size_bytes >= size_bytes and address in costs:
+                idle = entry.next_use - clock if entry.next_use > clock else abs(clock - entry.last_used)
+                copies = 1 if entry.spill else 2
+                costs[address] = _EVICTION_COST * copies * (1 + _RECENT_TICKS / (_RECENT_TICKS + idle))
 
     def _vacate(self, address: int, move: Move, evict: Evict) -> bool:
         """Evicts only what no hole can take, so that blocks mostly live as long as the plan has them."""

@@ -155,7 +155,9 @@ class PointerMover(Mover):
     def start_copy(self, storage: UntypedStorage, first: int = 0) -> Copy | None:
         tiers, host = (*self._tiers[first:], *self._tiers[:first]), self._host
         copy = next(filter(None, (self._copy_to(tier, storage) for tier in tiers)), None)
-        return copy or (host and self._watching(host, host.store_as_last_resort(storage), storage))
+        if copy or not host:
+            return copy
+        return self._watching(host, host.store_as_last_resort(storage), storage)
 
     def _copy_to(self, tier: Tier, storage: UntypedStorage) -> Copy | None:
         if isinstance(tier, RingTier):
