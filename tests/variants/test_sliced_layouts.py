@@ -221,7 +221,8 @@ def test_dropout_keeps_its_mask_or_is_listed(exact, backend, monkeypatch):
     if not any("bernoulli" in each or "dropout" in each for each in run.report().substitutions):
         assert list(map(bits, (result, gradient, later))) == list(map(bits, expected))
     else:
-        assert not exact
+        # The model GPU draws its numbers in another way than a card does.
+        assert (exact, backend) == (False, "cuda")
     is_kept = result != 0
     assert 0.7 < is_kept.float().mean() < 0.8
     assert torch.equal(is_kept, gradient != 0)
