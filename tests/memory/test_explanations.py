@@ -21,7 +21,7 @@ SIDE = 6000  # 137 MiB of floats
 OPS = {
     "zeros": lambda: torch.zeros(3 * SIDE, SIDE),
     "a product": lambda: torch.ones(3 * SIDE, 8) @ torch.ones(8, SIDE),
-    "several results": lambda: torch.ones(SIDE, SIDE // 2).expand(3, -1, -1).max(0),
+    "several results": lambda: torch.ones(SIDE, SIDE // 2).cummax(1),
     # With class weights, the loss can't be sliced.
     "a loss's backward": lambda: F.cross_entropy(
         torch.ones(SIDE, 1, requires_grad=True) * torch.ones(SIDE),

@@ -47,7 +47,6 @@ _SHARE_BESIDE_DISK = 1 / 8
 _LEAST_SLICES = 4
 """An op whose tensors are smaller than this many slices isn't what fills the memory."""
 _INEXACT_REMEDY = "Or pass exact=False, which lets this op run slice by slice and round differently."
-_PRODUCTS = frozenset({"mm", "addmm"})
 _SURE_OPS = allowlist.SOFTMAXES | {
     *("nll_loss_forward", "nll_loss_backward", "gather", "scatter_add_", "logsumexp", "argmax", "new_zeros"),
     *("_to_copy", "clone", "slice_backward", "select_backward", "add", "add_", "sub", "mul", "div", "neg"),
@@ -108,7 +107,7 @@ class Tiling:
         """Names the ops that a prediction can count on being sliced."""
         if not self._is_wanted or not hollow.is_possible():
             return frozenset()
-        return _SURE_OPS if self._runner.is_exact else _SURE_OPS | _PRODUCTS
+        return _SURE_OPS if self._runner.is_exact else _SURE_OPS | rules.FINELY_SLICED
 
     def spare_disk(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         """Slices an op of a loss whose result would push much state to disk, or returns `NotImplemented`."""

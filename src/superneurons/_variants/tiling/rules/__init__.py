@@ -28,6 +28,8 @@ _RULES: dict[str, Rule] = {
     **resampling.RULES,
     **windows.POOLS,
 }
+FINELY_SLICED = _RULES.keys() - attention.RULES.keys() | elements.ACTIVATIONS
+"""With `exact=False`, these ops need little beside their weights. Attention needs a whole head."""
 
 
 @cache

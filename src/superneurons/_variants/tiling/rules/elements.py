@@ -28,6 +28,7 @@ _UNTAGGED = frozenset(
         "silu_backward",
     }
 )
+ACTIVATIONS = _UNTAGGED | {"relu", "relu_", "threshold_backward", "silu", "sigmoid", "leaky_relu", "pow"}
 _LISTWISE_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "_amp_foreach")
 _CHOOSING_BY_STRIDES = ("gelu", "gelu_backward")
 """A CPU gives contiguous tensors to another library, and a slice may be contiguous when the whole isn't."""
