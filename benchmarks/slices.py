@@ -1,7 +1,7 @@
 """Jobs of one sample whose largest tensors don't fit, on the CPU, with `exact=False`.
 
 Each contender has a process of its own, and they step in turn. The budget adds less than the largest tensor
-to a process that holds the weights, their gradients and the sample. It needs MONAI and diffusers.
+to a process that holds the weights, their gradients and the sample. It needs `pip install monai`.
 """
 
 import argparse
