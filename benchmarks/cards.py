@@ -62,10 +62,14 @@ def checkpointing_peak(loop: str) -> tuple[float, dict[str, str]]:
     return tuple(json.loads(path.read_text()))
 
 
+def environment_of(card: str) -> dict[str, str]:
+    names = "MODEL_GPU_TFLOPS", "MODEL_GPU_HBM_GBS", "MODEL_GPU_LINK_GBS"
+    return model_gpu.environment(computing=False) | dict(zip(names, map(str, CARDS[card]), strict=True))
+
+
 def step_in_turn(loop: str, card: str, entrants: list[Entrant]) -> dict[Entrant, dict | None]:
     """Returns each one's trial, or None if it failed."""
-    names = "MODEL_GPU_TFLOPS", "MODEL_GPU_HBM_GBS", "MODEL_GPU_LINK_GBS"
-    base = model_gpu.environment(computing=False) | dict(zip(names, map(str, CARDS[card]), strict=True))
+    base = environment_of(card)
     with ExitStack() as stack:
         processes = {}
         for each in entrants:
