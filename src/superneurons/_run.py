@@ -121,7 +121,8 @@ class Run:
         """
         if (figures := self._monitor.last_step()) is None:
             return {}
-        return {"peak_bytes": self._monitor.tally().peak_bytes, **figures._asdict()}
+        monitor = self._monitor
+        return {"peak_bytes": monitor.tally().peak_bytes, **figures._asdict(), **monitor.slowdown(1)._asdict()}
 
 
 def monitor_of(run: Run) -> Monitor:

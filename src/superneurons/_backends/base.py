@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._backends import hollow
 from superneurons._backends.evictor import Evictor
 from superneurons._backends.movers import Mover
@@ -144,8 +145,9 @@ class Device(ABC):
 
     def make_room(self, size_bytes: int) -> None:
         """Evicts until this much is free, or until nothing is left to evict."""
-        while (shortfall := self.trim_to_fit(size_bytes)) > 0 and self.evictor.evict(shortfall):
-            pass
+        with Booking("overhead"):
+            while (shortfall := self.trim_to_fit(size_bytes)) > 0 and self.evictor.evict(shortfall):
+                pass
 
     @abstractmethod
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, is_timed: bool) -> Any:

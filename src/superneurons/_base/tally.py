@@ -1,11 +1,10 @@
 """Keeps the running totals of what a run has done."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from superneurons._base.timesheet import Booking, Spent
 
 
 class Origin(NamedTuple):
@@ -40,11 +39,27 @@ class Substitution(NamedTuple):
 class Tally:
     steps: int = 0
     planned_steps: int = 0
+    settled_steps: int = 0
+    """These steps were neither recorded nor held up by the planner."""
     peak_bytes: int = 0
     overshoot_bytes: int = 0
     seconds: float = 0.0
-    waiting_seconds: float = 0.0
+    spent: Spent = field(default_factory=Spent)
+    """The timesheet has this much of those seconds."""
+    core_seconds: float = 0.0
+    """The native core's own work is priced by its counts, since timing it would slow each op down."""
+    copying_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    """A GPU's compute stream waited this long for copies."""
     replay_seconds: float = 0.0
+    """This and the next two add up earlier timings of the kernels that ran. Only a GPU has those two."""
+    kernel_seconds: float = 0.0
+    sliced_kernel_seconds: float = 0.0
+    launch_seconds: float = 0.0
+    """Plain PyTorch would have taken about this long to launch the program's kernels on a GPU."""
+    sliced_work: float = 0.0
+    """This and the next are guessed at the same speeds, so only their ratio means much."""
+    unsliced_work: float = 0.0
     replayed_ops: int = 0
     sliced_ops: int = 0
     offloaded_bytes: Counter[Origin] = field(default_factory=Counter)
@@ -63,8 +78,9 @@ class Tally:
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         self.overshoot_bytes = max(self.overshoot_bytes, peak_bytes - budget_bytes)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.waiting_seconds += time.perf_counter() - started
+    @property
+    def waiting_seconds(self) -> float:
+        return self.spent.waits + self.stalled_seconds
+
+    def waiting(self) -> Booking:
+        return Booking("waits", "wait")

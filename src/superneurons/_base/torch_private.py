@@ -325,13 +325,19 @@ def explain_invalid_storage(storage: UntypedStorage, explanation: str) -> None:
         explain(storage._cdata, explanation)
 
 
+is_profiling = _C._autograd._profiler_enabled
+begin_range = _C._autograd._record_function_with_args_enter
+"""Unlike `record_function`, it runs no op, so an allocator's callback may use it."""
+end_range = _C._autograd._record_function_with_args_exit
+
+
 def is_profiling_shapes() -> bool:
     """Says whether a profiler records each op's operands, for which it takes their addresses.
 
     No call tells. But such a profiler keeps a weak reference to each operand, and that shows in the counts
     which follow a tensor's table of methods.
     """
-    if not _C._autograd._profiler_enabled():
+    if not is_profiling():
         return False
     probe = torch.empty(0, device="cpu")
     counts = ctypes.c_uint64.from_address(probe._cdata + ctypes.sizeof(ctypes.c_void_p))

@@ -5,8 +5,10 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from operator import add, sub
 from typing import Any
 
+from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base import refusals
@@ -61,11 +63,12 @@ class Engine:
         self._saver = Saver(memory, steps, self._observer)
         self._unseen = UnseenCode(memory, self._observer)
         self._updates = Updates(memory, steps)
-        self.step_meter = StepMeter(self.tally)
+        self.step_meter = StepMeter(self.tally, is_on_gpu=not device.runs_on_host)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = self._has_warned_of_wear = False
         self._entered_at: float | None = None
+        self._spent_before = Spent()
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
@@ -84,7 +87,7 @@ class Engine:
         with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
             if (used_bytes := device.used_bytes()) > budget_bytes:
                 raise explain_entry(device, used_bytes)
-            self._entered_at = time.perf_counter()
+            self._entered_at, self._spent_before = time.perf_counter(), timesheet.read()
             self.tiers.open()
             try:
                 with self._observation:
@@ -162,11 +165,11 @@ class Engine:
         return result
 
     def _finish_backward(self) -> None:
-        with self.memory.lock:
+        with Booking("overhead"), self.memory.lock:
             self.steps.on_backward_end()
             self.tiers.reap()
             self.tiers.recover()
-            self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
+            self.tally.stalled_seconds += self.tiers.take_stalled_seconds()
         self.tiling.end_step()
         self._count_seconds()
         self.step_meter.after_backward()
@@ -184,10 +187,12 @@ class Engine:
         memory = self.memory
         with memory.lock:
             try:
-                self.steps.close()
-                self.tiers.drain()
-                protect_surviving_graphs(memory)
-                memory.pager.forget_copies()
+                with Booking("overhead"):
+                    self.steps.close()
+                    with self.tally.waiting():
+                        self.tiers.drain()
+                    protect_surviving_graphs(memory)
+                    memory.pager.forget_copies()
             finally:
                 memory.store.is_limiting = False
                 private.set_intercepting(False)
@@ -198,7 +203,7 @@ class Engine:
 
     def update_tally(self) -> None:
         self.tiers.reap()
-        self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
+        self.tally.stalled_seconds += self.tiers.take_stalled_seconds()
         if self._entered_at is not None:
             self._count_seconds()
             self.tally.add_peak(self.device.peak_bytes(), self.device.budget_bytes)
@@ -207,6 +212,8 @@ class Engine:
         if (since := self._entered_at) is not None:
             self._entered_at = now = time.perf_counter()
             self.tally.seconds += now - since
+            before, self._spent_before = self._spent_before, timesheet.read()
+            self.tally.spent = Spent._make(map(add, self.tally.spent, map(sub, self._spent_before, before)))
 
     def before_fork(self) -> None:
         """Makes deferred tensors whole, as a child can't. It couldn't use a GPU's tensors anyway."""

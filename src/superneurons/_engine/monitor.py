@@ -11,6 +11,7 @@ from superneurons._engine.engine import Engine
 from superneurons._engine.reporter import make_report
 from superneurons._report.last_step import StepFigures
 from superneurons._report.report import Report
+from superneurons._report.slowdown import Slowdown
 
 _PROBE_BYTES = 32 * MIB
 _PROBES = 8
@@ -38,6 +39,10 @@ class Monitor:
 
     def last_step(self) -> StepFigures | None:
         return self._engine.step_meter.last_step
+
+    def slowdown(self, steps: int) -> Slowdown:
+        """Estimates it over so many of the last steps."""
+        return self._engine.step_meter.slowdown(steps)
 
     def tally(self) -> Tally:
         """Returns the running totals, with the time and the peak brought up to date."""

@@ -16,6 +16,8 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
     was_short, fixed_bytes = engine.memory.reclaimer.unplanned.has_evicted, engine.memory.pager.fixed_bytes()
     ours = remarks(tally, engine.tiers, was_short=was_short, fixed_bytes=fixed_bytes)
+    # The earlier steps include loading, recording and planning.
+    slowdown = engine.step_meter.slowdown(max(tally.steps // 2, 1))._asdict() if tally.steps else {}
     return Report(
         budget_bytes=budget_bytes,
         peak_bytes=tally.peak_bytes,
@@ -36,6 +38,7 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
         seconds=tally.seconds,
         recompute_seconds=tally.replay_seconds,
         waiting_seconds=tally.waiting_seconds,
+        **slowdown,
         substitutions=_substitutions(tally),
         notes=tuple(filter(None, (*problems, *failures, *device.notes, device.out_of_reach, *ours))),
         _tiers=tuple(tier.describe() for tier in engine.tiers.members if tier in engine.tiers.used),

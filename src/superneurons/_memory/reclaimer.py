@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._backends.base import Device
 from superneurons._backends.evictor import Clearing
 from superneurons._base.slots import core_slots
@@ -60,7 +61,7 @@ class Reclaimer:
     # Bytes
 
     def reclaim(self, size_bytes: int, is_needed: bool = True) -> bool:
-        with self._store.lock:
+        with Booking("overhead", "make_room"), self._store.lock:
             if not self._store.is_limiting:
                 return False
             if not is_needed:
@@ -181,7 +182,7 @@ class Reclaimer:
     # Ranges
 
     def clear_range(self, clearing: Clearing) -> bool:
-        with self._store.lock:
+        with Booking("overhead", "make_room"), self._store.lock:
             if not self._store.is_limiting:
                 return False
             self._store.hold_all()
@@ -200,5 +201,5 @@ class Reclaimer:
 
     @contextmanager
     def inside_request(self) -> Iterator[None]:
-        with self._store.lock, self._store.in_use.inside_request():
+        with Booking("overhead"), self._store.lock, self._store.in_use.inside_request():
             yield

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._backends.base import Device, Result
 from superneurons._base import refusals
 from superneurons._base.errors import BudgetError
@@ -106,9 +107,10 @@ class Runner:
             in_use.running = outer
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
-        """Brings an op's operands into memory and runs it. With a `cost`, the op is measured."""
+        """Brings a replayed op's operands into memory and runs it. With a `cost`, the op is measured."""
         self.page_in(op, args, kwargs, cost)
-        return self.run_paged_in(op, args, kwargs, cost)
+        with Booking("replays"):
+            return self.run_paged_in(op, args, kwargs, cost)
 
     def run_paged_in(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None, is_timed: bool = False

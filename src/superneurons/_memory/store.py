@@ -18,6 +18,7 @@ from functools import partial
 
 from torch import UntypedStorage
 
+from superneurons._base.timesheet import NamedRange
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Copy, Mover, TryToAllocate
 from superneurons._backends.state_bundle import StateBundle
@@ -116,7 +117,9 @@ class Store:
         elif entry.storage is not None:
             size_bytes = entry.size_bytes = entry.storage.nbytes()  # It may have been resized unseen.
             counted, totals = {entry.version.origin: size_bytes}, self._tally.offloaded_bytes
-            if spill := self._tiers.store(entry.storage, partial(totals.subtract, counted), entry.tier):
+            with NamedRange("offload"):
+                spill = self._tiers.store(entry.storage, partial(totals.subtract, counted), entry.tier)
+            if spill:
                 entry.spill = spill
                 totals.update(counted)
         elif copy := self._copy_page(entry):
@@ -138,7 +141,8 @@ class Store:
             page.pageable_extent = extent
             if not page.version.owns_memory and not page.is_away and not mover.is_resident(storage):
                 return None
-            copy = mover.start_copy(storage, page.tier)
+            with NamedRange("page_out"):
+                copy = mover.start_copy(storage, page.tier)
         except SpillError as error:
             tiers.fail(error)
             return None
@@ -278,7 +282,8 @@ class Store:
             return False
         if entry.spill:  # A page may have died meanwhile.
             self.table.note_resident(entry)
-            transfer = self._tiers.load(entry.spill, memory)
+            with NamedRange("page_in" if entry.is_state else "fetch"):
+                transfer = self._tiers.load(entry.spill, memory)
             entry.location, entry.arrival = Location.ARRIVING, (memory, transfer)
             self._tally.page_read_bytes += entry.size_bytes * entry.is_state
         return True

@@ -103,6 +103,15 @@ class Totals:
     seconds: float
     recompute_seconds: float
     waiting_seconds: float
+    slowdown: float | None = None
+    """The later steps took about so many times plain PyTorch's time. It is one plus the next four.
+
+    All five are None before the first step, and in a report of format version 1 or 2.
+    """
+    slowdown_from_overhead: float | None = None
+    slowdown_from_replays: float | None = None
+    slowdown_from_slices: float | None = None
+    slowdown_from_waits: float | None = None
     substitutions: tuple[str, ...]
     notes: tuple[str, ...]
     _tiers: tuple[str, ...]

@@ -1,9 +1,15 @@
-"""Measures each step, as the difference between the running totals at the ends of two backward passes."""
+"""Measures steps, as the difference between the running totals at the ends of two backward passes."""
 
+from collections import deque
 from collections.abc import Callable
+from operator import sub
 from typing import NamedTuple
 
 from superneurons._base.tally import Tally
+from superneurons._base.timesheet import Spent
+from superneurons._report.slowdown import Slowdown, Timings, estimate
+
+_MOST_AVERAGED_STEPS = 32
 
 
 class StepFigures(NamedTuple):
@@ -29,23 +35,78 @@ class StepFigures(NamedTuple):
         return {technique: size_bytes for technique, size_bytes in sizes.items() if size_bytes}
 
 
-class StepMeter:
-    """Keeps the last step's figures, and passes each step's to its callbacks."""
+class _Clocks(NamedTuple):
+    """Holds the tally's totals that a slowdown is estimated from."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    seconds: float
+    overhead_seconds: float
+    replaying_seconds: float
+    slicing_seconds: float
+    waiting_seconds: float
+    copying_seconds: float
+    replay_seconds: float
+    stalled_seconds: float
+    kernel_seconds: float
+    sliced_kernel_seconds: float
+    launch_seconds: float
+    sliced_work: float
+    unsliced_work: float
+
+
+class StepMeter:
+    """Keeps the last steps' figures, and passes each step's to its callbacks."""
+
+    def __init__(self, tally: Tally, *, is_on_gpu: bool) -> None:
+        self._tally, self._is_on_gpu = tally, is_on_gpu
         self.last_step: StepFigures | None = None
         self.callbacks: list[Callable[[StepFigures], None]] = []
         self._steps, self._totals = tally.steps, self._read_totals()
+        self._clocks = deque([self._read_clocks()], maxlen=_MOST_AVERAGED_STEPS + 1)
 
     def after_backward(self) -> None:
         if self._tally.steps == self._steps:
             return
         before = self._totals
         self._steps, self._totals = self._tally.steps, self._read_totals()
-        self.last_step = StepFigures._make(now - then for now, then in zip(self._totals, before, strict=True))
+        self._clocks.append(self._read_clocks())
+        self.last_step = StepFigures._make(map(sub, self._totals, before))
         for callback in self.callbacks:
             callback(self.last_step)
+
+    def slowdown(self, steps: int) -> Slowdown:
+        """Estimates it over so many of the last steps, or over all that are remembered."""
+        clocks = self._clocks
+        return estimate(self._timings(_Clocks._make(map(sub, clocks[-1], clocks[max(-steps - 1, -len(clocks))]))))
+
+    def _timings(self, clocks: _Clocks) -> Timings:
+        # Plain PyTorch does a part of what sliced jobs do.
+        plain_share = min(clocks.unsliced_work / clocks.sliced_work, 1) if clocks.sliced_work else 1
+        slicing_seconds = (1 - plain_share) * clocks.slicing_seconds
+        host = Spent(clocks.overhead_seconds, clocks.replaying_seconds, slicing_seconds, clocks.waiting_seconds)
+        if not self._is_on_gpu:
+            return Timings(clocks.seconds, host)
+        sliced_seconds = clocks.sliced_kernel_seconds
+        device = Spent(0, clocks.replay_seconds, (1 - plain_share) * sliced_seconds, clocks.stalled_seconds)
+        kernel_seconds = clocks.kernel_seconds + plain_share * sliced_seconds
+        return Timings(clocks.seconds, host, device, max(kernel_seconds, clocks.launch_seconds))
+
+    def _read_clocks(self) -> _Clocks:
+        tally, spent = self._tally, self._tally.spent
+        return _Clocks(
+            tally.seconds,
+            spent.overhead + tally.core_seconds,
+            spent.replays,
+            spent.slices,
+            spent.waits,
+            tally.copying_seconds,
+            tally.replay_seconds,
+            tally.stalled_seconds,
+            tally.kernel_seconds,
+            tally.sliced_kernel_seconds,
+            tally.launch_seconds,
+            tally.sliced_work,
+            tally.unsliced_work,
+        )
 
     def _read_totals(self) -> StepFigures:
         tally = self._tally

@@ -14,7 +14,7 @@ from typing import Any
 from superneurons._report import page, tables, timeline
 from superneurons._report.findings import Prediction, Totals
 
-FORMAT, VERSION = "superneurons-report", 2
+FORMAT, VERSION = "superneurons-report", 3
 MAX_FILE_BYTES = 64 << 20
 
 _ABSENT_FROM_VERSION_1 = {

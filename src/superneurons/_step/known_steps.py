@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import torch
 
+from superneurons._base.timesheet import NamedRange
 from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base import host_speed
@@ -155,7 +156,7 @@ class KnownSteps:
         self._state: dict[StepKind, dict[Name, int]] = {}
         self._searched: Planned | None = None
         """The latest plan that had a full search. Its settings serve for steps and rooms like its own."""
-        self._searched_ops = 0
+        self._searched_ops = self.plans_made = 0
         self._put_off: tuple[StepKind, int, float] | None = None
 
     # Recognising
@@ -340,8 +341,10 @@ class KnownSteps:
         step = Step(traced.trace.scaled(scale))
         effort = _BRIEF_EFFORT if kind.is_due_for_recording else 1
         hint = self._hint_for(step, room_bytes)
-        plan, outcome, _, settings = make_plan(step, room_bytes, means, effort, hint)
-        plan = complete(step, plan, means.link, room_bytes)
+        with NamedRange("plan"):
+            plan, outcome, _, settings = make_plan(step, room_bytes, means, effort, hint)
+            plan = complete(step, plan, means.link, room_bytes)
+        self.plans_made += 1
         planned = Planned(
             plan,
             outcome,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._backends import hollow
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
@@ -46,7 +47,8 @@ class Observer:
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
         speeds = partial(speeds_of, device, memory.pager, memory.runner)
-        deferred = Deferred(store, memory.pager, memory.writes, partial(run_slices, memory, steps), speeds)
+        run_job = partial(steps.workload.run_sliced, partial(run_slices, memory, steps))
+        deferred = Deferred(store, memory.pager, memory.writes, run_job, speeds)
         self.tiling = Tiling(
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
         )
@@ -212,7 +214,8 @@ class Observer:
             self._note_operands(plain, module)
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
-        with self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext():
+        trusting = self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext()
+        with trusting, Booking("program"):
             result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
         if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None

@@ -27,6 +27,7 @@ from superneurons._step.known_steps import KnownSteps, Planned, StepKind
 from superneurons._step.moves import Moves
 from superneurons._step.recorder import Recording
 from superneurons._step.weights import Weights
+from superneurons._step.workload import Workload
 from superneurons._variants.early_update import EarlyUpdate
 
 MAX_OPS = 500_000
@@ -58,6 +59,7 @@ class Steps:
             may_recompute=may_recompute,
             may_page=memory.pager.is_enabled,
         )
+        self.workload = Workload(memory, self.known)
         self.early_update = EarlyUpdate(
             memory.device, memory.pager, memory.tally, self._forget_update, is_wanted=may_update_early
         )
@@ -77,7 +79,7 @@ class Steps:
         self._update_moves: Moves | None = None
         self.rare_collections = ExitStack()
         self._most_rows = MAX_OPS
-        self._waits_for_update = 0
+        self._waits_for_update = self._plans_before = 0
         self._replays_before = (0, 0.0)
 
     def collect(self) -> None:
@@ -200,6 +202,7 @@ class Steps:
         self.close()
         self.rare_collections = collect_rarely()
         memory, known = self._memory, self.known
+        self.workload.begin_step()
         memory.reclaimer.begin_step()
         if self.encoder:
             self.encoder.begin_step()
@@ -254,6 +257,9 @@ class Steps:
         if self._tally.steps == _SETTLING_SIGHTINGS:
             collect_now()
         self._tally.planned_steps += follower.planned is not None
+        self._tally.settled_steps += not recording and known.plans_made == self._plans_before
+        self._plans_before = known.plans_made
+        self.workload.end_step(follower, was_recorded=recording is not None)
         if kind := known.kind_that_covers(saves, follower.saved_bytes):
             known.add_sighting(kind)
             kind.followed = follower.planned

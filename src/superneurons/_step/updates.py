@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
+from superneurons._base.timesheet import Booking
 from superneurons._base import torch_private as private
 from superneurons._memory.memory import Memory
 from superneurons._step.labels import label_state
@@ -27,7 +28,8 @@ class Updates:
         is_short = self._memory.reclaimer.reclaims > 0 or self._memory.tally.planned_steps > 0
         early_update = self._steps.early_update
         substitute = early_update.before_step(optimizer, is_short_of_room=is_short, has_closure=has_closure)
-        self._prepare(optimizer)
+        with Booking("overhead"):
+            self._prepare(optimizer)
         return substitute
 
     def _prepare(self, optimizer: Optimizer) -> None:

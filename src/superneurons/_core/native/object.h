@@ -112,7 +112,7 @@ class Object {
   Object operator()(const auto&... arguments) const {
     return own(PyObject_CallFunctionObjArgs(ptr(), Object(arguments).ptr()..., nullptr));
   }
-  // Calls one of the package's methods or functions.
+  // Calls one of the package's methods or functions, and books the time as overhead.
   Object call(Name method, const auto&... arguments) const;
 
   // Returns what a weak reference refers to. It is None if that has died, or if this is None.
@@ -215,6 +215,7 @@ struct Package {
   Object ops = import("superneurons._ops.op");
   Object saver = import("superneurons._step.saver"), bundles = import("superneurons._step.bundles");
   Object budget_error = import("superneurons._base.errors")["BudgetError"_];
+  Object time = import("time"), timesheet = import("superneurons._base.timesheet")["timesheet"_];
   Object partial = import("functools")["partial"_];
   Object layout = import("superneurons._base.storages")["Layout"_];
   Object exposure = import("superneurons._base.storages")["Exposure"_];
@@ -283,9 +284,25 @@ class Privately {
   Object compiler_ = package->set_compiler(Py_None);
 };
 
+// Does some work, and books its time to an account of the timesheet as Python's `Booking` does.
+Object booked_to(Name account, const auto& work) {
+  const Object& timesheet = package->timesheet;
+  auto unbooked_seconds = [&] {
+    double now = package->time["perf_counter"_]().real();
+    return now - timesheet["booked"_].real();
+  };
+  double mark = unbooked_seconds();
+  Object result = work();
+  if (double seconds = unbooked_seconds() - mark; seconds > 0)
+    for (Name name : {"booked"_, account}) timesheet.set(name, timesheet[name].real() + seconds);
+  return result;
+}
+
 Object Object::call(Name method, const auto&... arguments) const {
   Privately privately;
-  return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+  return booked_to("overhead"_, [&] {
+    return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+  });
 }
 
 // Guards the few things that are used without the GIL. It spins, since nothing that can wait is done under

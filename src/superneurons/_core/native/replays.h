@@ -1,6 +1,8 @@
 // Drops entries, and rebuilds them by replaying the calls that made them.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <unordered_set>
 
 #include "segments.h"
@@ -98,6 +100,12 @@ class Rebuild {
   }
 
   Object run() {
+    RECORD_USER_SCOPE("superneurons::replay");
+    return booked_to("replays"_, [&] { return replay_all(); });
+  }
+
+ private:
+  Object replay_all() {
     Object version = target_["version"_];
     // The lock is free while kernels run, since their worker threads may need to evict.
     for (const Object& call : find_calls(version)) {
@@ -107,7 +115,6 @@ class Rebuild {
     return storage_for(version);  // Another thread may have rebuilt it first.
   }
 
- private:
   // Says how a version that the chain reads is come by.
   struct Need {
     int uses = 0;

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout, counter_of
 from superneurons._core.twin import calls, replays
@@ -24,7 +25,6 @@ from superneurons._step.saver import Saver
 NAME = "Python"
 argument, record, replay = calls.argument, calls.record, calls.replay
 drop, rebuild, sample = replays.drop, replays.rebuild, replays.sample
-pack, unpack = Saver.pack, Saver.unpack
 
 _observer: Observer | None = None
 _describe = cache(describe)
@@ -36,7 +36,7 @@ def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer, op = None if vars(_unwatched_thread) else _observer, _describe(overload)
     if op is None or not (observer or _sees_unwatched_ops):
         return private.pass_on(overload, keys, args, kwargs)
-    with private.not_intercepting(), private.no_torch_function():
+    with private.not_intercepting(), private.no_torch_function(), Booking("overhead" if observer else "program"):
         if observer and (observer.pager.must_see_uses or not _sees_unwatched_ops):
             return observer.dispatch(op, args, kwargs, sys._getframe().f_back)
         with visits.visit(op, args, kwargs):
@@ -86,6 +86,16 @@ def running_operands() -> list[Tensor]:
 
 def is_running_kernel() -> bool:
     return False
+
+
+def pack(saver: Saver, tensor: Tensor) -> Saved:
+    with Booking("overhead"):
+        return saver.pack(tensor)
+
+
+def unpack(saver: Saver, saved: Saved) -> Tensor:
+    with Booking("overhead"):
+        return saver.unpack(saved)
 
 
 def hold(store: Store, saved: Saved) -> Entry:

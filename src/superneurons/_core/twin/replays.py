@@ -5,6 +5,7 @@ from collections import Counter
 
 from torch import Tensor, UntypedStorage
 
+from superneurons._base.timesheet import Booking
 from superneurons._base.storages import host_bytes, unobserved
 from superneurons._core.twin.calls import replay
 from superneurons._memory.records import IN_PLACE, Call, Entry, Location, Version
@@ -49,7 +50,7 @@ def rebuild(restorer: Restorer, entry: Entry) -> UntypedStorage:
     with restorer.store.lock:
         work = _Rebuild(restorer, entry)
     # The lock is free while kernels run, since their worker threads may need to evict.
-    with unobserved():
+    with unobserved(), Booking("replays", "replay"):
         return work.run()
 
 

@@ -1,0 +1,206 @@
+"""Compares the slowdown that a report estimates with the one that is measured against plain PyTorch.
+
+For the model GPU's simulated figures: python -m model_gpu python benchmarks/cost.py --device cuda
+"""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from functools import partial
+from statistics import mean
+
+import torch
+import transformers
+from torch import nn
+from turns import MIB, save, take_turns, times
+
+from superneurons._cli.contest import Contender
+
+MOST_ERROR = 0.25
+PARTS = ("overhead", "replays", "slices", "waits")
+HOST_LIMIT = {"cpu": {}, "cuda": {"host_limit": "16GiB"}}
+_CELLS = "{} | {} | {:.3f} | {:.2f} | {:.2f} | {:+.0%} | {:.2f} | {:.2f} | {:.2f} | {:.2f} |"
+
+
+class Experts(nn.Module):
+    """Sends each token to two of eight experts.
+
+    With `has_capacity`, each expert picks a quarter of the tokens instead. Timed kernels compute nothing,
+    so on the model GPU no shape may depend on a value.
+    """
+
+    def __init__(self, width, *, has_capacity):
+        super().__init__()
+        self.router, self._has_capacity = nn.Linear(width, 8), has_capacity
+        layers = ((nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)) for _ in range(8))
+        self.experts = nn.ModuleList(nn.Sequential(*each) for each in layers)
+
+    def forward(self, hidden):
+        tokens = hidden.flatten(0, 1)
+        scores, output = self.router(tokens).softmax(-1), torch.zeros_like(tokens)
+        if self._has_capacity:
+            chosen = scores.T.topk(len(tokens) // 4).indices
+        else:
+            best = scores.topk(2).indices
+            chosen = [(best == number).any(-1).nonzero()[:, 0] for number in range(8)]
+        for number, (expert, rows) in enumerate(zip(self.experts, chosen, strict=True)):
+            weights = scores[:, number, None].index_select(0, rows)
+            output.index_add_(0, rows, expert(tokens.index_select(0, rows)) * weights)
+        return output.view_as(hidden)
+
+
+class Transformer(nn.Module):
+    def __init__(self, width, layers, vocabulary):
+        super().__init__()
+        config = transformers.LlamaConfig(
+            hidden_size=width,
+            intermediate_size=3 * width,
+            num_hidden_layers=layers,
+            num_attention_heads=width // 64,
+            vocab_size=vocabulary,
+            use_cache=False,
+        )
+        self.llama = transformers.LlamaForCausalLM(config)
+
+    def forward(self, tokens):
+        return self.llama(input_ids=tokens, labels=tokens).loss
+
+
+class Mixture(Transformer):
+    def __init__(self, width, layers, vocabulary):
+        super().__init__(width, layers, vocabulary)
+        for layer in self.llama.model.layers:
+            layer.mlp = Experts(width, has_capacity=self.llama.device.type == "cuda")
+
+
+class Gru(nn.Module):
+    """Reads a sequence a token at a time. Its state is mostly a table of embeddings for each layer."""
+
+    def __init__(self, width, layers, vocabulary):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(vocabulary, width) for _ in range(layers))
+        self.cell = nn.GRUCell(width, width)
+
+    def forward(self, tokens):
+        state = None
+        for inputs in sum(table(tokens.T) for table in self.tables):
+            state = self.cell(inputs, state)
+        return state.square().mean()
+
+
+JOBS = {
+    "cpu": {
+        "transformer": (Transformer, (384, 8, 2048), (4, 256)),
+        "mixture of experts": (Mixture, (256, 6, 2048), (4, 256)),
+        "GRU": (Gru, (64, 16, 16384), (32, 1000)),
+    },
+    "cuda": {
+        "transformer": (Transformer, (2048, 16, 32000), (2, 2048)),
+        "mixture of experts": (Mixture, (1024, 12, 32000), (4, 2048)),
+        "GRU": (Gru, (512, 16, 32000), (64, 1000)),
+    },
+}
+"""Each has its model, that model's width, layers and vocabulary, and the shape of its batch."""
+BUDGETS = {
+    "copies": (1, 0.4, {}),
+    "no copies": (1, 0.5, {"techniques": ["recompute"]}),
+    "paged": (0.4, 0.4, {}),
+}
+"""Each has its shares of the state and of the step's other memory, and its options."""
+
+
+class Job:
+    """Trains a model with AdamW. Its process's clock stands still while other contenders take their turns."""
+
+    def __init__(self, name, device):
+        build, sizes, shape = JOBS[device.type][name]
+        if device.type == "cuda":
+            import model_gpu
+
+            model_gpu.prepare_torch()
+            # Timed kernels compute nothing, so the test for packed sequences would read noise.
+            transformers.masking_utils.find_packed_sequence_indices = lambda *_: None
+        torch.manual_seed(0)
+        with device:
+            self.model = build(*sizes).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+            self._tokens = partial(torch.randint, sizes[-1], shape, device=device)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+        for weight in self.model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        self._optimizer.step()
+        self._clock, self._idle_seconds, self._stopped_at = time.perf_counter, 0.0, time.perf_counter()
+        time.perf_counter = lambda: (self._stopped_at or self._clock()) - self._idle_seconds
+
+    def step(self):
+        self._idle_seconds, self._stopped_at = self._idle_seconds + self._clock() - self._stopped_at, 0.0
+        loss = self.model(self._tokens())
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        loss = loss.detach().cpu()
+        self._stopped_at = self._clock()
+        return loss
+
+
+def state_bytes(name, device):
+    """Adds up the weights, their gradients and AdamW's two moments."""
+    build, sizes, _ = JOBS[device.type][name]
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in build(*sizes).parameters())
+    return 4 * count * (2 if device.type == "cuda" else 4)
+
+
+def compare(name, device, budgets, steps):
+    """Returns a row for each budget. Both figures are of the later half of the steps."""
+    build, state, rows = partial(Job, name, device), state_bytes(name, device), {}
+    with contextlib.ExitStack() as stack:
+        contenders = {each: stack.enter_context(Contender(build, device)) for each in ("plain", *budgets)}
+        plain = contenders["plain"]
+        held = plain.held_bytes()
+        plain.step()
+        # Gradients are made as activations die, so the two are never all there at once.
+        step_bytes = plain.step().peak_bytes - held + state // 4
+        for budget in budgets:
+            state_share, step_share, options = BUDGETS[budget]
+            size_bytes = contenders[budget].held_bytes() - (1 - state_share) * state + step_share * step_bytes
+            contenders[budget].enter_budget(int(size_bytes), **options, **HOST_LIMIT[device.type])
+        take_turns(contenders, steps)
+        plain_seconds = mean(times(plain, -(steps // 2)))
+        for budget in budgets:
+            report = contenders[budget].report()
+            measured = mean(times(contenders[budget], -(steps // 2))) / plain_seconds
+            rows[budget] = {
+                "budget_mib": report.budget_bytes // MIB,
+                "paged_mib_per_step": report.page_read_bytes // steps // MIB,
+                "plain_seconds": plain_seconds,
+                "measured": measured,
+                "estimated": report.slowdown,
+                "error": report.slowdown / measured - 1,
+                **{part: getattr(report, f"slowdown_from_{part}") for part in PARTS},
+            }
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS["cpu"], default=list(JOBS["cpu"]))
+    parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--steps", type=int, default=12, help="of which the later half is timed")
+    arguments, results = parser.parse_args(), {}
+    device = arguments.device
+    if is_simulated := device.type == "cuda" and "MODEL_GPU_COMPUTING" in os.environ:
+        print("Simulated, on the model GPU.")
+    print("| Job | Budget | MiB | Paged, MiB | Plain, s | Measured | Estimated | Error | Own work | Replays | Slices | Waits |")
+    for name in arguments.jobs:
+        results[name] = compare(name, device, arguments.budgets, arguments.steps)
+        for budget, row in results[name].items():
+            print(f"| {name} | {budget} |", _CELLS.format(*row.values()), flush=True)
+    save(f"cost-{device.type}", {"is_simulated": is_simulated, "jobs": results})
+    sys.exit(any(abs(row["error"]) > MOST_ERROR for rows in results.values() for row in rows.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Prices the work of a step that the host's clock doesn't see: the native core's, and a GPU's."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from superneurons._base import host_speed
+from superneurons._base.timesheet import Booking
+from superneurons._memory.memory import Memory
+from superneurons._step.follower import Follower
+from superneurons._step.known_steps import KnownSteps
+from superneurons._step.recorder import Recording
+from superneurons._variants.tiling import boxes
+from superneurons._variants.tiling.calls import SlicedCall
+from superneurons._variants.tiling.survey import Slicing
+
+_CORE_CALLS_PER_EVENT = 2
+"""The native core takes as long for an op, a save or a load as so many of the smallest calls."""
+_CORE_CALLS_PER_BUNDLED_SAVE = 4
+"""This includes the folded ops that go with the save, which aren't counted."""
+_PLAIN_CALLS_PER_OP = 20
+"""Plain PyTorch takes at least about as long to launch an op of a model."""
+_LATE_STEPS = 2
+"""A GPU's timings may arrive so many steps after they were taken."""
+
+
+class _Kernels(NamedTuple):
+    ops: int
+    whole_seconds: float
+    sliced_seconds: float
+
+
+class Workload:
+    """Adds to the tally once for each step and each sliced job, so that no op pays for it."""
+
+    def __init__(self, memory: Memory, known: KnownSteps) -> None:
+        self._device, self._store, self._tally, self._known = memory.device, memory.store, memory.tally, known
+        self._kernels: weakref.WeakKeyDictionary[Recording, _Kernels] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakSet[SlicedCall] = weakref.WeakSet()
+        self._last_recorded_step = self._clock_at_end = self._ops_between_steps = 0
+
+    def begin_step(self) -> None:
+        self._ops_between_steps = self._store.clock - self._clock_at_end
+
+    def end_step(self, follower: Follower, *, was_recorded: bool) -> None:
+        tally, clock = self._tally, self._store.clock
+        calls = _CORE_CALLS_PER_EVENT * (clock - self._clock_at_end)
+        calls += _CORE_CALLS_PER_BUNDLED_SAVE * follower.bundled_saves
+        tally.core_seconds += calls * host_speed.seconds_per_call()
+        self._clock_at_end = clock
+        if was_recorded:
+            self._last_recorded_step = tally.steps
+        if tally.steps <= self._last_recorded_step + _LATE_STEPS:
+            self._kernels.clear()
+        if self._device.runs_on_host or not (kind := follower.kind or self._known.largest()):
+            return
+        self._add(kind.recording, follower.saved_bytes / max(kind.saved_bytes, 1), is_repeated=kind.has_bundles)
+        if (update := self._known.update) and update.rows:
+            # With accumulation, most steps have no update.
+            self._add(update, min(self._ops_between_steps / len(update.rows), 1), is_repeated=True)
+
+    def _add(self, recording: Recording, scale: float, *, is_repeated: bool) -> None:
+        """Adds a recording's ops, on tensors of another size or else repeated so many times."""
+        if recording not in self._kernels:
+            timed = [(row.name.endswith(" in slices"), row.cost.seconds) for row in recording.rows if row.cost]
+            self._kernels[recording] = _Kernels(
+                len(timed),
+                sum(seconds for is_sliced, seconds in timed if not is_sliced),
+                sum(seconds for is_sliced, seconds in timed if is_sliced),
+            )
+        kernels, tally = self._kernels[recording], self._tally
+        tally.kernel_seconds += scale * kernels.whole_seconds
+        tally.sliced_kernel_seconds += scale * kernels.sliced_seconds
+        calls = _PLAIN_CALLS_PER_OP * kernels.ops * (scale if is_repeated else 1)
+        tally.launch_seconds += calls * host_speed.seconds_per_call()
+
+    def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, slicing: Slicing, *rest: Any) -> None:
+        """Runs a sliced job, and notes how much of its work plain PyTorch would have done too."""
+        new = {each for each in recipe.ancestry() if each not in self._made}
+        with Booking("slices", "slices"):
+            run(recipe, slicing, *rest)
+        self._made.update(new)
+        once_seconds = sum(map(self._guess_seconds, new))
+        self._tally.unsliced_work += once_seconds
+        self._tally.sliced_work += max(slicing.seconds, once_seconds)
+
+    def _guess_seconds(self, recipe: SlicedCall) -> float:
+        """Prices a call that runs whole, at the speeds at which its slices were priced."""
+        size_bytes = sum(boxes.bytes_of(each.layout) for each in (*recipe.operands, *recipe.results) if each)
+        arithmetic_seconds = recipe.flops * math.prod(recipe.extent) / self._device.guess_flops_per_second
+        return arithmetic_seconds + size_bytes / self._device.guess_bytes_per_second
