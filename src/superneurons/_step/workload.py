@@ -15,10 +15,8 @@ from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.survey import Slicing
 
-_CORE_CALLS_PER_EVENT = 2
-"""The native core takes as long for an op, a save or a load as so many of the smallest calls."""
-_CORE_CALLS_PER_BUNDLED_SAVE = 4
-"""This includes the folded ops that go with the save, which aren't counted."""
+_UNTIMED_CALLS_PER_EVENT = 1
+"""Reaching the core for an op, a save or a load takes about as long as so many of the smallest calls."""
 _PLAIN_CALLS_PER_OP = 20
 """Plain PyTorch takes at least about as long to launch an op of a model."""
 _LATE_STEPS = 2
@@ -45,8 +43,8 @@ class Workload:
 
     def end_step(self, follower: Follower, *, was_recorded: bool) -> None:
         tally, clock = self._tally, self._store.clock
-        calls = _CORE_CALLS_PER_EVENT * (clock - self._clock_at_end)
-        calls += _CORE_CALLS_PER_BUNDLED_SAVE * follower.bundled_saves
+        # The clock leaves out folded ops, and their saves and loads.
+        calls = _UNTIMED_CALLS_PER_EVENT * (clock - self._clock_at_end + 3 * follower.bundled_saves)
         tally.core_seconds += calls * host_speed.seconds_per_call()
         self._clock_at_end = clock
         if was_recorded:

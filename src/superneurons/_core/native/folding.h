@@ -76,6 +76,7 @@ class Folding {
 
   // Makes up to two bundles: one that the segment can rebuild, and one of the rest, its sources among them.
   void close_segment(const Store& store, const Object& saver) {
+    Booking booking;
     std::unique_ptr<Segment> segment = std::exchange(segment_, std::make_unique<Segment>());
     Members kept = loose_.take_idle(2 * wanted_bytes_), made = segment->claim(kept);
     std::erase_if(kept, [](const auto& member) { return member.use_count() == 1; });
@@ -87,6 +88,7 @@ class Folding {
       // They stay where they are, and an op of the program's will report the shortage.
       if (!error.matches(package->budget_error.python())) throw;
     }
+    booking.close("overhead"_);
   }
 
   void bundle(const Store& store, const Object& saver, const Members& members,

@@ -25,28 +25,9 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
 
   void call_pack_hook(const at::Tensor& tensor) override {
     py::gil_scoped_acquire gil;
-    auto observer = std::get<std::shared_ptr<const Observer>>(std::move(held_));
-    const Object &saver = observer->saver, &steps = observer->steps, follower = steps["follower"_];
-    const Store* store = &observer->store;
-    bool is_plain = store->is_plain(tensor);
-    bool is_weight = (tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none();
-    bool is_in_step = is_plain && follower && !was_abandoned(follower) && store->is_on_main();
-    Object capsule;
-    if (int64_t streak_saves = is_in_step ? steps["streak_saves"_].integer() : 0) {
-      if (follower["folding"_].is_none()) follower.set("folding"_, capsule_for(std::make_unique<Folding>()));
-      Folding::in(capsule = follower["folding"_])->count_save(*store, tensor, is_weight, streak_saves);
-    }
-    version_ = tensor._version();
-    if (is_weight) return void(held_ = tensor);
-    std::shared_ptr<Member> member;
-    if (!capsule.is_none() && Folding::is_on && is_small(tensor.nbytes()))
-      member = Folding::in(capsule)->add_save(*store, saver, follower, tensor.storage());
-    else if (is_in_step && store->python["expects_to_fit"_])
-      member = Unheld::add(saver, follower, tensor);
-    if (!member) return void(held_ = share(new Packed{saver, pack(*store, saver, wrap(tensor))}));
-    auto& save =
-        held_.emplace<OfMember>(View::of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), member);
-    if (!tensor.requires_grad()) save.leaf = tensor.getIntrusivePtr();
+    SampledBooking booking;
+    save(tensor);
+    booking.close();
   }
 
   at::Tensor call_unpack_hook() override {
@@ -58,8 +39,11 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
       return check_version(*weight, weight->_version()), *weight;
     Folding::is_on.store(false, std::memory_order_relaxed);
     py::gil_scoped_acquire gil;
+    SampledBooking booking;
     const Packed& packed = *std::get<std::shared_ptr<Packed>>(held_);
-    return tensor_of(unpack(*store_for(packed.saver["store"_]), packed.saver, packed.saved));
+    at::Tensor tensor = tensor_of(unpack(*store_for(packed.saver["store"_]), packed.saver, packed.saved));
+    booking.close();
+    return tensor;
   }
 
   // Compiled autograd and a node's `_raw_saved` attributes ask for what Python's hooks would hold.
@@ -86,6 +70,31 @@ class Hooks final : public torch::autograd::SavedVariableHooks {
     // Autograd saves a leaf itself, so assigning to its `.data` changes what backward reads.
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> leaf;
   };
+
+  void save(const at::Tensor& tensor) {
+    auto observer = std::get<std::shared_ptr<const Observer>>(std::move(held_));
+    const Object &saver = observer->saver, &steps = observer->steps, follower = steps["follower"_];
+    const Store* store = &observer->store;
+    bool is_plain = store->is_plain(tensor);
+    bool is_weight = (tensor.is_leaf() && tensor.requires_grad()) || !parameter_of(tensor).is_none();
+    bool is_in_step = is_plain && follower && !was_abandoned(follower) && store->is_on_main();
+    Object capsule;
+    if (int64_t streak_saves = is_in_step ? steps["streak_saves"_].integer() : 0) {
+      if (follower["folding"_].is_none()) follower.set("folding"_, capsule_for(std::make_unique<Folding>()));
+      Folding::in(capsule = follower["folding"_])->count_save(*store, tensor, is_weight, streak_saves);
+    }
+    version_ = tensor._version();
+    if (is_weight) return void(held_ = tensor);
+    std::shared_ptr<Member> member;
+    if (!capsule.is_none() && Folding::is_on && is_small(tensor.nbytes()))
+      member = Folding::in(capsule)->add_save(*store, saver, follower, tensor.storage());
+    else if (is_in_step && store->python["expects_to_fit"_])
+      member = Unheld::add(saver, follower, tensor);
+    if (!member) return void(held_ = share(new Packed{saver, pack(*store, saver, wrap(tensor))}));
+    auto& save =
+        held_.emplace<OfMember>(View::of(tensor), tensor.unsafeGetTensorImpl()->version_counter(), member);
+    if (!tensor.requires_grad()) save.leaf = tensor.getIntrusivePtr();
+  }
 
   void check_version(const at::Tensor& tensor, uint32_t version) const {
     if (version == version_) return;

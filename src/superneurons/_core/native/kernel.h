@@ -83,8 +83,14 @@ inline size_t signature(size_t seed, const c10::IValue& item) {
 // Takes one op through the core. It holds the GIL, except while the kernel runs.
 class Observation {
  public:
-  Observation(const Observer& observer, const Op& op, Arguments arguments, Stack& stack, size_t stack_bottom)
-      : observer_(&observer), op_(op), arguments_(arguments), stack_(stack), stack_bottom_(stack_bottom) {}
+  Observation(const Observer& observer, const Op& op, Arguments arguments, Stack& stack, size_t stack_bottom,
+              const SampledBooking& booking)
+      : booking_(booking),
+        observer_(&observer),
+        op_(op),
+        arguments_(arguments),
+        stack_(stack),
+        stack_bottom_(stack_bottom) {}
 
   void run(const auto& kernel) {
     int rewritten = Segment::kNoSlot;
@@ -109,12 +115,14 @@ class Observation {
     bool is_in_forward = c10::GradMode::is_enabled();
     if ((recording_ || (observer_->is_paging.is_set() && is_in_forward)) && steps_["follower"_])
       note_weights();
-    py::gil_scoped_release without_gil;
-    if (!is_folded_) return attempt(kernel);
-    auto started = std::chrono::steady_clock::now();
-    std::exception_ptr failure = attempt(kernel);
-    seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-    return failure;
+    return booking_.without([&] {
+      py::gil_scoped_release without_gil;
+      if (!is_folded_) return attempt(kernel);
+      auto started = std::chrono::steady_clock::now();
+      std::exception_ptr failure = attempt(kernel);
+      seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+      return failure;
+    });
   }
 
   void finish() {
@@ -335,6 +343,7 @@ class Observation {
     version.set("call"_, call_);
   }
 
+  const SampledBooking& booking_;
   const Observer* observer_;
   const Op& op_;
   Arguments arguments_;
@@ -371,9 +380,12 @@ inline void on_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   }
   py::gil_scoped_acquire gil;
   try {
-    Observation observation(*observer, *op, arguments, *stack, stack_bottom);
-    if (!is_passed) return observation.run(kernel);
-    failure ? observation.recover(failure) : observation.list_for_paging();
+    SampledBooking booking;
+    if (Observation observation(*observer, *op, arguments, *stack, stack_bottom, booking); !is_passed)
+      observation.run(kernel);
+    else
+      failure ? observation.recover(failure) : observation.list_for_paging();
+    booking.close();
   } catch (const py::error_already_set& error) {
     // Ctrl-C may have struck in the middle of writing the op down.
     if (error.matches(PyExc_KeyboardInterrupt)) observer->steps.call("abandon"_);

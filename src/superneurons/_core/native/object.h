@@ -11,6 +11,8 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
+#include <random>
 #include <thread>
 
 namespace superneurons {
@@ -284,25 +286,67 @@ class Privately {
   Object compiler_ = package->set_compiler(Py_None);
 };
 
-// Does some work, and books its time to an account of the timesheet as Python's `Booking` does.
-Object booked_to(Name account, const auto& work) {
-  const Object& timesheet = package->timesheet;
-  auto unbooked_seconds = [&] {
+// Books the time from its making to an account of the timesheet, as Python's `Booking` does.
+class Booking {
+ public:
+  // Reading the clock may raise, so this isn't left to a destructor. It returns the seconds.
+  double close(Name account) const {
+    double seconds = std::max(unbooked_seconds() - mark_, 0.0);
+    add("booked"_, seconds), add(account, seconds);
+    return seconds;
+  }
+
+  static void add(Name account, double seconds) {
+    package->timesheet.set(account, package->timesheet[account].real() + seconds);
+  }
+
+ private:
+  static double unbooked_seconds() {
     double now = package->time["perf_counter"_]().real();
-    return now - timesheet["booked"_].real();
-  };
-  double mark = unbooked_seconds();
-  Object result = work();
-  if (double seconds = unbooked_seconds() - mark; seconds > 0)
-    for (Name name : {"booked"_, account}) timesheet.set(name, timesheet[name].real() + seconds);
-  return result;
-}
+    return now - package->timesheet["booked"_].real();
+  }
+
+  double mark_ = unbooked_seconds();
+};
+
+// Times a few of the core's ops, saves and loads, each of which stands for those that weren't timed.
+class SampledBooking {
+ public:
+  SampledBooking() {
+    if (--countdown_ > 0) [[likely]]
+      return;
+    // A fixed interval could fall on the same few ops of every step.
+    countdown_ = 1 + random_() % (2 * kOneIn - 1);
+    booking_.emplace();
+  }
+
+  // Leaves out the time of the program's kernel.
+  auto without(const auto& kernel) const {
+    std::optional<Booking> inner = booking_ ? std::optional(Booking()) : std::nullopt;
+    auto result = kernel();
+    if (inner) inner->close("program"_);
+    return result;
+  }
+
+  void close() const {
+    if (booking_) Booking::add("overhead"_, (kOneIn - 1) * std::min(booking_->close("overhead"_), kPauseSeconds));
+  }
+
+ private:
+  static constexpr int kOneIn = 32;
+  // A sample that takes longer was paused, which says nothing of the others.
+  static constexpr double kPauseSeconds = 250e-6;
+  static inline int countdown_ = kOneIn;
+  static inline std::minstd_rand random_;
+  std::optional<Booking> booking_;
+};
 
 Object Object::call(Name method, const auto&... arguments) const {
   Privately privately;
-  return booked_to("overhead"_, [&] {
-    return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
-  });
+  Booking booking;
+  Object result = own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+  booking.close("overhead"_);
+  return result;
 }
 
 // Guards the few things that are used without the GIL. It spins, since nothing that can wait is done under

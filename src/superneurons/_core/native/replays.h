@@ -101,20 +101,19 @@ class Rebuild {
 
   Object run() {
     RECORD_USER_SCOPE("superneurons::replay");
-    return booked_to("replays"_, [&] { return replay_all(); });
-  }
-
- private:
-  Object replay_all() {
+    Booking booking;
     Object version = target_["version"_];
     // The lock is free while kernels run, since their worker threads may need to evict.
     for (const Object& call : find_calls(version)) {
       replay_and_accept(call);
       for (const Object& input : call["inputs"_].items()) finish_use(needs_[input.ptr()]);
     }
-    return storage_for(version);  // Another thread may have rebuilt it first.
+    Object storage = storage_for(version);  // Another thread may have rebuilt it first.
+    booking.close("replays"_);
+    return storage;
   }
 
+ private:
   // Says how a version that the chain reads is come by.
   struct Need {
     int uses = 0;
