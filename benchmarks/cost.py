@@ -8,11 +8,12 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import mean
+from typing import NamedTuple
 
 import torch
-import transformers
 from torch import nn
 from turns import MIB, save, take_turns, times
 
@@ -54,6 +55,10 @@ class Experts(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, width, layers, vocabulary):
         super().__init__()
+        import transformers.masking_utils
+
+        # Timed kernels compute nothing, so on the model GPU the test for packed sequences would read noise.
+        transformers.masking_utils.find_packed_sequence_indices = lambda *_: None
         config = transformers.LlamaConfig(
             hidden_size=width,
             intermediate_size=3 * width,
@@ -90,38 +95,40 @@ class Gru(nn.Module):
         return state.square().mean()
 
 
+class Setting(NamedTuple):
+    build: Callable[[int, int, int], nn.Module]
+    width: int
+    layers: int
+    vocabulary: int
+    batch: tuple[int, int]
+    room_mib: tuple[int, int, int]
+    """Each budget is this far above what the process holds between steps. Below zero, state is paged."""
+
+
+BUDGETS = {"tight": {}, "no copies": {"techniques": ["recompute"]}, "paged": {}}
 JOBS = {
     "cpu": {
-        "transformer": (Transformer, (384, 8, 2048), (4, 256)),
-        "mixture of experts": (Mixture, (256, 6, 2048), (4, 256)),
-        "GRU": (Gru, (64, 16, 16384), (32, 1000)),
+        "transformer": Setting(Transformer, 256, 8, 2048, (2, 256), (80, 90, 10)),
+        "mixture of experts": Setting(Mixture, 256, 3, 2048, (4, 256), (100, 110, 10)),
+        "GRU": Setting(Gru, 64, 8, 16384, (32, 500), (75, 85, 10)),
     },
     "cuda": {
-        "transformer": (Transformer, (2048, 16, 32000), (2, 2048)),
-        "mixture of experts": (Mixture, (1024, 12, 32000), (4, 2048)),
-        "GRU": (Gru, (512, 16, 32000), (64, 1000)),
+        "transformer": Setting(Transformer, 2048, 12, 32000, (2, 2048), (2400, 2800, -1000)),
+        "mixture of experts": Setting(Mixture, 1024, 8, 32000, (4, 2048), (3600, 4000, 1500)),
+        "GRU": Setting(Gru, 512, 8, 8192, (128, 250), (260, 290, 0)),
     },
 }
-"""Each has its model, that model's width, layers and vocabulary, and the shape of its batch."""
-BUDGETS = {
-    "copies": (1, 0.4, {}),
-    "no copies": (1, 0.5, {"techniques": ["recompute"]}),
-    "paged": (0.4, 0.4, {}),
-}
-"""Each has its shares of the state and of the step's other memory, and its options."""
 
 
 class Job:
     """Trains a model with AdamW. Its process's clock stands still while other contenders take their turns."""
 
     def __init__(self, name, device):
-        build, sizes, shape = JOBS[device.type][name]
+        build, *sizes, shape, _ = JOBS[device.type][name]
         if device.type == "cuda":
             import model_gpu
 
             model_gpu.prepare_torch()
-            # Timed kernels compute nothing, so the test for packed sequences would read noise.
-            transformers.masking_utils.find_packed_sequence_indices = lambda *_: None
         torch.manual_seed(0)
         with device:
             self.model = build(*sizes).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
@@ -130,6 +137,8 @@ class Job:
         for weight in self.model.parameters():
             weight.grad = torch.zeros_like(weight)
         self._optimizer.step()
+        self._optimizer.zero_grad()
+        torch.cuda.empty_cache()
         self._clock, self._idle_seconds, self._stopped_at = time.perf_counter, 0.0, time.perf_counter()
         time.perf_counter = lambda: (self._stopped_at or self._clock()) - self._idle_seconds
 
@@ -144,30 +153,17 @@ class Job:
         return loss
 
 
-def state_bytes(name, device):
-    """Adds up the weights, their gradients and AdamW's two moments."""
-    build, sizes, _ = JOBS[device.type][name]
-    with torch.device("meta"):
-        count = sum(weight.numel() for weight in build(*sizes).parameters())
-    return 4 * count * (2 if device.type == "cuda" else 4)
-
-
 def compare(name, device, budgets, steps):
     """Returns a row for each budget. Both figures are of the later half of the steps."""
-    build, state, rows = partial(Job, name, device), state_bytes(name, device), {}
+    build, rows = partial(Job, name, device), {}
     with contextlib.ExitStack() as stack:
         contenders = {each: stack.enter_context(Contender(build, device)) for each in ("plain", *budgets)}
-        plain = contenders["plain"]
-        held = plain.held_bytes()
-        plain.step()
-        # Gradients are made as activations die, so the two are never all there at once.
-        step_bytes = plain.step().peak_bytes - held + state // 4
+        room_mib = dict(zip(BUDGETS, JOBS[device.type][name].room_mib, strict=True))
         for budget in budgets:
-            state_share, step_share, options = BUDGETS[budget]
-            size_bytes = contenders[budget].held_bytes() - (1 - state_share) * state + step_share * step_bytes
-            contenders[budget].enter_budget(int(size_bytes), **options, **HOST_LIMIT[device.type])
+            size_bytes = contenders[budget].held_bytes() + room_mib[budget] * MIB
+            contenders[budget].enter_budget(size_bytes, **BUDGETS[budget], **HOST_LIMIT[device.type])
         take_turns(contenders, steps)
-        plain_seconds = mean(times(plain, -(steps // 2)))
+        plain_seconds = mean(times(contenders["plain"], -(steps // 2)))
         for budget in budgets:
             report = contenders[budget].report()
             measured = mean(times(contenders[budget], -(steps // 2))) / plain_seconds
@@ -193,7 +189,9 @@ def main():
     device = arguments.device
     if is_simulated := device.type == "cuda" and "MODEL_GPU_COMPUTING" in os.environ:
         print("Simulated, on the model GPU.")
-    print("| Job | Budget | MiB | Paged, MiB | Plain, s | Measured | Estimated | Error | Own work | Replays | Slices | Waits |")
+    print(
+        "| Job | Budget | MiB | Paged, MiB | Plain, s | Measured | Estimated | Error | Own work | Replays | Slices | Waits |"
+    )
     for name in arguments.jobs:
         results[name] = compare(name, device, arguments.budgets, arguments.steps)
         for budget, row in results[name].items():

@@ -122,7 +122,11 @@ class Run:
         if (figures := self._monitor.last_step()) is None:
             return {}
         monitor = self._monitor
-        return {"peak_bytes": monitor.tally().peak_bytes, **figures._asdict(), **monitor.slowdown(1)._asdict()}
+        return {
+            "peak_bytes": monitor.tally().peak_bytes,
+            **figures._asdict(),
+            **monitor.slowdown(1)._asdict(),
+        }
 
 
 def monitor_of(run: Run) -> Monitor:

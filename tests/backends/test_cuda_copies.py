@@ -261,7 +261,8 @@ with superneurons.budget(start_afresh() + 160 * MIB, techniques=["offload"]) as 
     for _ in range(12):
         chain(first, 32).sum().backward()
     torch.cuda.synchronize()
-print(run.report().waiting_seconds / (model_gpu.now() - started))
+report = run.report()
+print(report.waiting_seconds / (model_gpu.now() - started), report.slowdown_from_waits / report.slowdown)
 """
 
 
@@ -269,4 +270,5 @@ print(run.report().waiting_seconds / (model_gpu.now() - started))
 def test_a_step_that_is_bound_by_the_link_reports_its_waiting():
     """The clock is the model's, on which these copies take minutes."""
     environment = model_gpu.environment(computing=False) | {"MODEL_GPU_LINK_GBS": "0.01"}
-    assert 0.9 < float(python("-c", SLOW_LINK, env=environment, cwd=ROOT / "tests").stdout) < 1.1
+    shares = python("-c", SLOW_LINK, env=environment, cwd=ROOT / "tests").stdout.split()
+    assert list(map(float, shares)) == pytest.approx([1, 1], abs=0.1)

@@ -78,7 +78,7 @@ def test_the_figures_of_the_last_steps_add_up_to_the_report():
             steps.append(run.last_step())
     report = run.report()
     assert report.offloaded_bytes + report.recomputed_bytes > 0
-    assert len(steps[0]) == 9
+    assert len(steps[0]) == 14
     for name in ("offloaded_bytes", "recomputed_bytes", "page_written_bytes", "page_read_bytes"):
         assert sum(step[name] for step in steps) == getattr(report, name)
     for name in ("seconds", "recompute_seconds", "waiting_seconds"):

@@ -11,6 +11,7 @@ import superneurons
 from superneurons._base.tally import Tally
 from superneurons._cli.progress import Progress
 from superneurons._report.last_step import StepFigures
+from superneurons._report.slowdown import Slowdown
 from superneurons._run import monitor_of
 
 MIB = 1 << 20
@@ -30,37 +31,41 @@ def test_a_run_that_evicts_speaks_twice(capsys):
     start, settled = said(capsys)
     assert start.startswith("superneurons: running train\\x1b.py on cpu, in a budget of ")
     assert "the plan has settled. Peak " in settled
+    assert "times plain PyTorch's time" in settled
+    assert int(settled.split()[2]) >= 5, "the first three steps are recorded or make a plan"
 
 
 @pytest.mark.parametrize(
     ("steps", "is_planned", "expected"),
     [
         ([FITS] * 2, False, []),
-        ([FITS] * 30, False, ["after 3 steps, steps fit"]),
-        ([MOVES] * 30, True, ["after 3 steps, the plan has settled"]),
+        ([FITS] * 30, False, ["after 5 steps, steps fit"]),
+        ([MOVES] * 30, True, ["after 5 steps, the plan has settled"]),
         ([MOVES] * 30, False, ["after 16 steps, no plan has settled"]),
         (
             [FITS] * 8 + [MOVES] * 8,
             True,
-            ["after 3 steps, steps fit", "after 10 steps, the plan has settled"],
+            ["after 5 steps, steps fit", "after 10 steps, the plan has settled"],
         ),
     ],
 )
 def test_it_speaks_when_steps_have_settled(steps, is_planned, expected, capsys):
     tally, callbacks = Tally(), []
     monitor = Mock(budget_bytes=1 << 30, tally=lambda: tally, after_each_step=callbacks.append)
+    monitor.slowdown.return_value = Slowdown(2, 0.25, 0, 0, 0.75)
     Progress(monitor).begin("train.py")
     (on_step,) = callbacks
     for figures in steps:
         tally.steps += 1
         tally.planned_steps += is_planned and figures is MOVES
+        tally.settled_steps += tally.steps > 3
         on_step(figures)
     lines = said(capsys)[1:]
     assert [line.removeprefix("superneurons: ").partition(".")[0] for line in lines] == expected
     if MOVES in steps:
         assert lines[-1].endswith(
             "of 1.00 GiB. A step offloads 3 MiB, recomputes 2 MiB and pages 1 MiB. "
-            "It takes 2 s, 25% of it replaying or waiting for copies."
+            "It takes 2 s, about 2.00 times plain PyTorch's time (added: 0.25 for our own work, 0.75 for waits)."
         )
 
 

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._backends import hollow
 from superneurons._backends.evictor import Evictor
 from superneurons._backends.movers import Mover
@@ -17,6 +16,7 @@ from superneurons._backends.reserves import Margin
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
 from superneurons._base.slots import core_slots
+from superneurons._base.timesheet import Booking
 from superneurons._ops.costs import CostTable, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._tiers.base import Tier
@@ -132,6 +132,10 @@ class Device(ABC):
     def peak_bytes(self) -> int:
         """Returns the peak since `limit` was last entered, as the user's own tools show it."""
 
+    def allocator_seconds(self) -> float:
+        """Returns how long our allocator has taken so far to get fresh pages and to rearrange its own."""
+        return 0.0
+
     def room_bytes(self) -> int:
         """Returns how much may be in use before eviction starts."""
         return self.budget_bytes - self.margin_bytes(self.budget_bytes)
@@ -190,6 +194,10 @@ class Device(ABC):
     @abstractmethod
     def take_refusal(self, error: RuntimeError) -> int | None:
         """Returns how much the failed op is known to have wanted, if the limit caused this error."""
+
+    def timing_stream(self, report: Callable[[float], None]) -> AbstractContextManager[None]:
+        """Reports how long the work that is queued meanwhile takes, once it is done. A CPU has no queue."""
+        return nullcontext()
 
     def give_way_to_libraries(self) -> bool:
         """Gives some memory back to the system, and returns whether doing so again could free more."""

@@ -47,19 +47,19 @@ class Tally:
     spent: Spent = field(default_factory=Spent)
     """The timesheet has this much of those seconds."""
     core_seconds: float = 0.0
-    """The native core's own work is priced by its counts, since timing it would slow each op down."""
-    copying_seconds: float = 0.0
+    """The part of the core's work that isn't timed is priced by its counts."""
     stalled_seconds: float = 0.0
     """A GPU's compute stream waited this long for copies."""
     replay_seconds: float = 0.0
-    """This and the next two add up earlier timings of the kernels that ran. Only a GPU has those two."""
+    """This adds up earlier timings of the ops that were replayed."""
     kernel_seconds: float = 0.0
-    sliced_kernel_seconds: float = 0.0
+    """This does so for the program's ops that ran whole on a GPU."""
     launch_seconds: float = 0.0
-    """Plain PyTorch would have taken about this long to launch the program's kernels on a GPU."""
-    sliced_work: float = 0.0
-    """This and the next are guessed at the same speeds, so only their ratio means much."""
-    unsliced_work: float = 0.0
+    """Plain PyTorch would have taken about this long to launch those."""
+    sliced_seconds: float = 0.0
+    """Sliced jobs took this long on a GPU's compute stream."""
+    unsliced_seconds: float = 0.0
+    """Their ops would have taken about this long if each had run once and whole."""
     replayed_ops: int = 0
     sliced_ops: int = 0
     offloaded_bytes: Counter[Origin] = field(default_factory=Counter)
@@ -77,6 +77,9 @@ class Tally:
     def add_peak(self, peak_bytes: int, budget_bytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         self.overshoot_bytes = max(self.overshoot_bytes, peak_bytes - budget_bytes)
+
+    def add_sliced_seconds(self, seconds: float) -> None:
+        self.sliced_seconds += seconds
 
     @property
     def waiting_seconds(self) -> float:

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from superneurons._base import torch_private as private
 
-Account = Literal["overhead", "replays", "slices", "waits", "program"]
-"""The last is for a kernel of the program's that our code runs. It only keeps that time from the others."""
+Account = Literal["overhead", "replays", "slices", "waits", "excluded"]
+"""The last only keeps time from the others, as when our code runs a kernel of the program's."""
 
 
 class Spent(NamedTuple):
@@ -25,10 +25,10 @@ class Spent(NamedTuple):
 class Timesheet:
     """Holds seconds by account, and their sum. The native core books to it too."""
 
-    __slots__ = ("booked", "overhead", "program", "replays", "slices", "waits")
+    __slots__ = ("booked", "excluded", "overhead", "replays", "slices", "waits")
 
     def __init__(self) -> None:
-        self.booked = self.overhead = self.program = self.replays = self.slices = self.waits = 0.0
+        self.booked = self.excluded = self.overhead = self.replays = self.slices = self.waits = 0.0
 
     def read(self) -> Spent:
         return Spent(self.overhead, self.replays, self.slices, self.waits)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterator
 from operator import add, sub
 from typing import Any
 
-from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
+from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._core.selection import load_core
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
 from superneurons._hooks import disk_state, interception, saving
@@ -63,7 +63,7 @@ class Engine:
         self._saver = Saver(memory, steps, self._observer)
         self._unseen = UnseenCode(memory, self._observer)
         self._updates = Updates(memory, steps)
-        self.step_meter = StepMeter(self.tally, is_on_gpu=not device.runs_on_host)
+        self.step_meter = StepMeter(self.tally, tiers.link, is_on_gpu=not device.runs_on_host)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = self._has_warned_of_wear = False
@@ -87,7 +87,7 @@ class Engine:
         with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
             if (used_bytes := device.used_bytes()) > budget_bytes:
                 raise explain_entry(device, used_bytes)
-            self._entered_at, self._spent_before = time.perf_counter(), timesheet.read()
+            self._entered_at, self._spent_before = time.perf_counter(), self._read_spent()
             self.tiers.open()
             try:
                 with self._observation:
@@ -212,8 +212,12 @@ class Engine:
         if (since := self._entered_at) is not None:
             self._entered_at = now = time.perf_counter()
             self.tally.seconds += now - since
-            before, self._spent_before = self._spent_before, timesheet.read()
+            before, self._spent_before = self._spent_before, self._read_spent()
             self.tally.spent = Spent._make(map(add, self.tally.spent, map(sub, self._spent_before, before)))
+
+    def _read_spent(self) -> Spent:
+        spent = timesheet.read()
+        return spent._replace(overhead=spent.overhead + self.device.allocator_seconds())
 
     def before_fork(self) -> None:
         """Makes deferred tensors whole, as a child can't. It couldn't use a GPU's tensors anyway."""

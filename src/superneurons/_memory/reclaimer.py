@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._backends.base import Device
 from superneurons._backends.evictor import Clearing
 from superneurons._base.slots import core_slots
+from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.occupants import Occupants
 from superneurons._memory.paging.pager import Pager

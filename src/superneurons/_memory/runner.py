@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._backends.base import Device, Result
 from superneurons._base import refusals
 from superneurons._base.errors import BudgetError
 from superneurons._base.slots import core_slots
+from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.in_use import NOTHING_RUNNING
 from superneurons._memory.needs import need_bytes

@@ -18,7 +18,6 @@ from functools import partial
 
 from torch import UntypedStorage
 
-from superneurons._base.timesheet import NamedRange
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Copy, Mover, TryToAllocate
 from superneurons._backends.state_bundle import StateBundle
@@ -27,6 +26,7 @@ from superneurons._base.errors import SpillError
 from superneurons._base.slots import core_slots
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Tally
+from superneurons._base.timesheet import NamedRange
 from superneurons._memory.codecs.base import Allocate, Codec
 from superneurons._memory.core import Core
 from superneurons._memory.in_use import InUse, Region

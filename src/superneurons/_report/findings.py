@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from superneurons._report.slowdown import Slowdown
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -118,3 +120,8 @@ class Totals:
     _rows: tuple[Row, ...]
     _unbudgeted_peak_bytes: int
     """This peak is simulated. It is 0 before the first step."""
+
+    @property
+    def _cost(self) -> Slowdown | None:
+        figures = [getattr(self, name) for name in Slowdown._fields]
+        return None if None in figures else Slowdown._make(figures)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from superneurons._base.tally import Tally
 from superneurons._base.timesheet import Spent
+from superneurons._plan.link import Link
 from superneurons._report.slowdown import Slowdown, Timings, estimate
 
 _MOST_AVERAGED_STEPS = 32
@@ -36,28 +37,27 @@ class StepFigures(NamedTuple):
 
 
 class _Clocks(NamedTuple):
-    """Holds the tally's totals that a slowdown is estimated from."""
+    """Holds the tally's totals that a slowdown is estimated from. The four after `seconds` are the host's."""
 
     seconds: float
     overhead_seconds: float
     replaying_seconds: float
     slicing_seconds: float
     waiting_seconds: float
-    copying_seconds: float
+    copied_bytes: float
     replay_seconds: float
     stalled_seconds: float
     kernel_seconds: float
-    sliced_kernel_seconds: float
     launch_seconds: float
-    sliced_work: float
-    unsliced_work: float
+    sliced_seconds: float
+    unsliced_seconds: float
 
 
 class StepMeter:
     """Keeps the last steps' figures, and passes each step's to its callbacks."""
 
-    def __init__(self, tally: Tally, *, is_on_gpu: bool) -> None:
-        self._tally, self._is_on_gpu = tally, is_on_gpu
+    def __init__(self, tally: Tally, link: Callable[[], Link | None], *, is_on_gpu: bool) -> None:
+        self._tally, self._link, self._is_on_gpu = tally, link, is_on_gpu
         self.last_step: StepFigures | None = None
         self.callbacks: list[Callable[[StepFigures], None]] = []
         self._steps, self._totals = tally.steps, self._read_totals()
@@ -76,19 +76,24 @@ class StepMeter:
     def slowdown(self, steps: int) -> Slowdown:
         """Estimates it over so many of the last steps, or over all that are remembered."""
         clocks = self._clocks
-        return estimate(self._timings(_Clocks._make(map(sub, clocks[-1], clocks[max(-steps - 1, -len(clocks))]))))
+        return estimate(
+            self._timings(_Clocks._make(map(sub, clocks[-1], clocks[max(-steps - 1, -len(clocks))])))
+        )
 
     def _timings(self, clocks: _Clocks) -> Timings:
         # Plain PyTorch does a part of what sliced jobs do.
-        plain_share = min(clocks.unsliced_work / clocks.sliced_work, 1) if clocks.sliced_work else 1
-        slicing_seconds = (1 - plain_share) * clocks.slicing_seconds
-        host = Spent(clocks.overhead_seconds, clocks.replaying_seconds, slicing_seconds, clocks.waiting_seconds)
+        whole_seconds = min(clocks.unsliced_seconds, max(clocks.slicing_seconds, clocks.sliced_seconds))
+        slicing_seconds = max(clocks.slicing_seconds - whole_seconds, 0)
+        host = Spent(
+            clocks.overhead_seconds, clocks.replaying_seconds, slicing_seconds, clocks.waiting_seconds
+        )
         if not self._is_on_gpu:
-            return Timings(clocks.seconds, host)
-        sliced_seconds = clocks.sliced_kernel_seconds
-        device = Spent(0, clocks.replay_seconds, (1 - plain_share) * sliced_seconds, clocks.stalled_seconds)
-        kernel_seconds = clocks.kernel_seconds + plain_share * sliced_seconds
-        return Timings(clocks.seconds, host, device, max(kernel_seconds, clocks.launch_seconds))
+            seconds_per_byte = link.compute_seconds_per_byte if (link := self._link()) else 0
+            return Timings(clocks.seconds, host, copying_seconds=clocks.copied_bytes * seconds_per_byte)
+        sliced_seconds = max(clocks.sliced_seconds - whole_seconds, 0)
+        device = Spent(0, clocks.replay_seconds, sliced_seconds, clocks.stalled_seconds)
+        least_seconds = max(clocks.kernel_seconds + whole_seconds, clocks.launch_seconds)
+        return Timings(clocks.seconds, host, device, least_seconds)
 
     def _read_clocks(self) -> _Clocks:
         tally, spent = self._tally, self._tally.spent
@@ -98,14 +103,13 @@ class StepMeter:
             spent.replays,
             spent.slices,
             spent.waits,
-            tally.copying_seconds,
+            2 * tally.offloaded_bytes.total() + tally.page_written_bytes + tally.page_read_bytes,
             tally.replay_seconds,
             tally.stalled_seconds,
             tally.kernel_seconds,
-            tally.sliced_kernel_seconds,
             tally.launch_seconds,
-            tally.sliced_work,
-            tally.unsliced_work,
+            tally.sliced_seconds,
+            tally.unsliced_seconds,
         )
 
     def _read_totals(self) -> StepFigures:

@@ -54,6 +54,14 @@ def _ticks(size_bytes: int) -> range:
     return range(0, size_bytes + unit + 1, unit)
 
 
+def _times(totals: Totals) -> dict[str, float]:
+    """Divides up the time of the later steps or, if there is no estimate, that of the whole run."""
+    if cost := totals._cost:
+        return {"what plain PyTorch does too": 1, **cost.parts()}
+    lost = {"replaying": totals.recompute_seconds, "waiting for copies": totals.waiting_seconds}
+    return {"computing, and the rest of the loop": max(totals.seconds - sum(lost.values()), 0), **lost}
+
+
 def render(totals: Totals, prediction: Prediction | None, *, is_page: bool = True) -> str:
     """Returns a whole page, or else one element whose styles apply to nothing outside it."""
     import jinja2
@@ -70,8 +78,7 @@ def render(totals: Totals, prediction: Prediction | None, *, is_page: bool = Tru
     shows_budget = totals.budget_bytes <= peak_bytes * 3 // 2
     ticks = _ticks(max(peak_bytes, totals.budget_bytes) if shows_budget else peak_bytes)
     top_bytes = ticks[-1]
-    lost = {"replaying": totals.recompute_seconds, "waiting for copies": totals.waiting_seconds}
-    times = {"computing, and the rest of the loop": max(totals.seconds - sum(lost.values()), 0), **lost}
+    times = _times(totals)
 
     environment = jinja2.Environment(
         autoescape=True,
@@ -97,5 +104,5 @@ def render(totals: Totals, prediction: Prediction | None, *, is_page: bool = Tru
         floor=prediction and tables.describe_floor(prediction),
         forecasts=prediction and tables.forecast_cells(prediction),
         times=times,
-        all_seconds=sum(times.values()) or 1,
+        whole_time=sum(times.values()) or 1,
     )

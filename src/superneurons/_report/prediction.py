@@ -102,21 +102,47 @@ def _live_bytes(step: Step, indices: Sequence[int]) -> list[int]:
 
 def _samples(step: Step, spans: list[Span], held_bytes: int) -> tuple[Sample, ...]:
     """Samples the memory of a simulated step by kind, keeping the highest point of each interval."""
-    made = [index for index, lifetime in enumerate(step.lifetimes) if lifetime.born != BEFORE_STEP]
-    saved = _live_bytes(step, [index for index in made if step.trace.values[index].saved])
-    gradients = _live_bytes(step, _gradients(step))
-    spans = [span for span in spans if span.kind in ("op", "replay")]
-    stride = len(spans) // _SAMPLES + 1
+    gradients = _gradients(step)
+    older = {index for index, lifetime in enumerate(step.lifetimes) if lifetime.born == BEFORE_STEP}
+    made = set(range(len(step.sizes))) - older - set(gradients)
+    new_bytes = _live_bytes(step, gradients)
+    temporary_bytes = _live_bytes(step, [index for index in made if not step.trace.values[index].saved])
+    computing = [span for span in spans if span.kind in ("op", "replay")]
+    gone_bytes, gone_new_bytes = _gone_bytes(step, spans, older), _gone_bytes(step, spans, set(gradients))
+    stride = len(computing) // _SAMPLES + 1
     samples = []
-    for start in range(0, len(spans), stride):
-        span = max(spans[start : start + stride], key=lambda span: span.used_bytes)
-        used, at = span.used_bytes, span.position
-        resting = max(held_bytes + min(used, 0), 0)
-        used = max(used, 0)
-        gradient = min(gradients[at], used)
-        working = min(max(step.profile[at] - saved[at] - gradients[at], 0), used - gradient)
-        samples.append(Sample(span.start_seconds, resting, gradient, used - gradient - working, working))
+    for start in range(0, len(computing), stride):
+        number = max(range(start, len(computing))[:stride], key=lambda each: computing[each].used_bytes)
+        span = computing[number]
+        # The simulator counts from what was in use before the step, so paging can take it below zero.
+        total, at = max(held_bytes + span.used_bytes, 0), span.position
+        resting = min(max(held_bytes - gone_bytes[number], 0), total)
+        gradient = min(max(new_bytes[at] - gone_new_bytes[number], 0), total - resting)
+        working = min(temporary_bytes[at] + step.trace.ops[at].workspace_bytes, total - resting - gradient)
+        samples.append(
+            Sample(span.start_seconds, resting, gradient, total - resting - gradient - working, working)
+        )
     return tuple(samples)
+
+
+def _gone_bytes(step: Step, spans: list[Span], indices: set[int]) -> list[int]:
+    """Returns, for each op or replay, how much of these values is on a tier or, if it is old, has died."""
+    gone: dict[int, int] = {}
+    totals, total_bytes, position = [], 0, 0
+    for span in spans:
+        for earlier in range(position, span.position):
+            for index in indices.intersection(step.dying.get(earlier, ())):
+                total_bytes += step.sizes[index] * (step.lifetimes[index].born == BEFORE_STEP)
+                total_bytes -= gone.pop(index, 0)
+        position = span.position
+        if span.kind in ("op", "replay"):
+            totals.append(total_bytes)
+        elif span.kind == "read":
+            total_bytes -= gone.pop(span.subject, 0)
+        elif span.kind == "free" and span.subject in indices:
+            gone[span.subject] = step.sizes[span.subject]
+            total_bytes += gone[span.subject]
+    return totals
 
 
 def _gradients(step: Step) -> list[int]:

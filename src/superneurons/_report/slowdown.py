@@ -4,6 +4,11 @@ from typing import NamedTuple
 
 from superneurons._base.timesheet import Spent
 
+_LEAST_PLAIN_SHARE = 0.001
+_COLD_CACHES = 0.6
+"""Our code displaces the program's from the processor's caches. If it ran nearly all the time, the program's
+would take longer by this share."""
+
 
 class Timings(NamedTuple):
     """Holds the seconds that an estimate is made from."""
@@ -15,6 +20,8 @@ class Timings(NamedTuple):
     """A GPU's compute stream spent this on the budget. It passes alongside the host's time."""
     least_plain_seconds: float = 0.0
     """The program's own kernels, or their launches, keep a GPU busy for this long."""
+    copying_seconds: float = 0.0
+    """Copies on other threads would take this from a CPU's kernels, if those ran all the time."""
 
 
 class Slowdown(NamedTuple):
@@ -35,18 +42,21 @@ class Slowdown(NamedTuple):
         return f"about {self.slowdown:.2f} times plain PyTorch's time{f' (added: {parts})' if parts else ''}"
 
 
-_LEAST_PLAIN_SHARE = 0.001
-
-
 def estimate(timings: Timings) -> Slowdown:
     """Takes plain PyTorch's time to be what is left without the budget's.
 
     A GPU hides the host's work while it has kernels queued. So its own delays count first, and the host's
     only for as much as the steps took beyond those and the program's kernels.
     """
-    seconds, host, device, least_plain_seconds = timings
+    seconds, host, device, least_plain_seconds, copying_seconds = timings
     if seconds <= 0:
         return Slowdown()
+    # What is left was slowed down too, since it shared the processor with our code and our copies.
+    left_seconds, drag = (
+        max(seconds - sum(host), 0),
+        (_COLD_CACHES * host.overhead + copying_seconds) / seconds,
+    )
+    host = host._replace(overhead=host.overhead + left_seconds * drag / (1 + drag))
     room_seconds = max(seconds - max(least_plain_seconds, _LEAST_PLAIN_SHARE * seconds), 0)
     on_device = _fitted(list(device), room_seconds)
     beyond = [max(ours - its, 0) for ours, its in zip(host, device, strict=True)]

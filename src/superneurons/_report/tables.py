@@ -22,6 +22,9 @@ def summary(totals: Totals) -> dict[str, str]:
         "device": f"{totals.device}, {totals.allocator}",
         "steps": f"{totals.steps} in {totals.seconds:.1f} s, {totals.planned_steps} of them planned",
     }
+    # Without an estimate, as in an older report, the shares of the time are all that there is to tell.
+    if cost := totals._cost:
+        lines["cost"] = f"the last {'steps' if totals.steps > 3 else 'step'} took {cost}"
     plain_lines = len(lines)
     if totals.offloaded_bytes:
         lines["offloaded"] = f"{format_size(totals.offloaded_bytes)} to {' and '.join(totals._tiers)}"
@@ -29,13 +32,12 @@ def summary(totals: Totals) -> dict[str, str]:
         lines["paged"] = (
             f"{format_size(totals.page_written_bytes)} written, {format_size(totals.page_read_bytes)} read"
         )
-    if len(lines) > plain_lines:
+    if len(lines) > plain_lines and not cost:
         lines["waiting"] = f"for copies took {share(totals.waiting_seconds)} of the time"
     if totals.recomputed_ops:
-        lines["recomputed"] = (
-            f"{format_size(totals.recomputed_bytes)} by replaying {totals.recomputed_ops} ops, "
-            f"which took {share(totals.recompute_seconds)} of the time"
-        )
+        took = "" if cost else f", which took {share(totals.recompute_seconds)} of the time"
+        size = format_size(totals.recomputed_bytes)
+        lines["recomputed"] = f"{size} by replaying {totals.recomputed_ops} ops{took}"
     if totals.packed_bytes:
         lines["packed"] = f"{format_size(totals.packed_bytes)} of masks and indices"
     if totals.encoded_bytes:

@@ -8,13 +8,13 @@ from itertools import accumulate
 
 import torch
 
-from superneurons._base.timesheet import NamedRange
 from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base import host_speed
 from superneurons._base.log import PLANS, logger
 from superneurons._base.sizes import format_size
 from superneurons._base.slots import core_slots
+from superneurons._base.timesheet import NamedRange
 from superneurons._memory.core import Core
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Location, Name

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._backends import hollow
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
@@ -18,6 +17,7 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
+from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight, is_quantized_weight
@@ -215,7 +215,7 @@ class Observer:
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
         trusting = self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext()
-        with trusting, Booking("program"):
+        with trusting, Booking("excluded"):
             result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
         if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None

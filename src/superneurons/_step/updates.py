@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
-from superneurons._base.timesheet import Booking
 from superneurons._base import torch_private as private
+from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
 from superneurons._step.labels import label_state
 from superneurons._step.steps import Steps

@@ -1,11 +1,13 @@
-"""Prices the work of a step that the host's clock doesn't see: the native core's, and a GPU's."""
+"""Prices what the host's clock can't tell of a step: the core's work, a GPU's, and sliced ops run whole."""
 
 import math
 import weakref
 from collections.abc import Callable
+from statistics import median
 from typing import Any, NamedTuple
 
 from superneurons._base import host_speed
+from superneurons._base.sizes import MIB
 from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
 from superneurons._step.follower import Follower
@@ -13,11 +15,10 @@ from superneurons._step.known_steps import KnownSteps
 from superneurons._step.recorder import Recording
 from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.calls import SlicedCall
-from superneurons._variants.tiling.survey import Slicing
 
 _UNTIMED_CALLS_PER_EVENT = 1
 """Reaching the core for an op, a save or a load takes about as long as so many of the smallest calls."""
-_PLAIN_CALLS_PER_OP = 20
+_PLAIN_CALLS_PER_OP = 12
 """Plain PyTorch takes at least about as long to launch an op of a model."""
 _LATE_STEPS = 2
 """A GPU's timings may arrive so many steps after they were taken."""
@@ -25,8 +26,9 @@ _LATE_STEPS = 2
 
 class _Kernels(NamedTuple):
     ops: int
-    whole_seconds: float
-    sliced_seconds: float
+    seconds: float
+    pace: float
+    """A typical large op takes so many times as long as the device's guessed speed would have it."""
 
 
 class Workload:
@@ -53,38 +55,42 @@ class Workload:
             self._kernels.clear()
         if self._device.runs_on_host or not (kind := follower.kind or self._known.largest()):
             return
-        self._add(kind.recording, follower.saved_bytes / max(kind.saved_bytes, 1), is_repeated=kind.has_bundles)
+        self._add(
+            kind.recording, follower.saved_bytes / max(kind.saved_bytes, 1), is_repeated=kind.has_bundles
+        )
         if (update := self._known.update) and update.rows:
             # With accumulation, most steps have no update.
             self._add(update, min(self._ops_between_steps / len(update.rows), 1), is_repeated=True)
 
     def _add(self, recording: Recording, scale: float, *, is_repeated: bool) -> None:
         """Adds a recording's ops, on tensors of another size or else repeated so many times."""
-        if recording not in self._kernels:
-            timed = [(row.name.endswith(" in slices"), row.cost.seconds) for row in recording.rows if row.cost]
-            self._kernels[recording] = _Kernels(
-                len(timed),
-                sum(seconds for is_sliced, seconds in timed if not is_sliced),
-                sum(seconds for is_sliced, seconds in timed if is_sliced),
-            )
-        kernels, tally = self._kernels[recording], self._tally
-        tally.kernel_seconds += scale * kernels.whole_seconds
-        tally.sliced_kernel_seconds += scale * kernels.sliced_seconds
+        kernels = self._kernels_of(recording)
+        self._tally.kernel_seconds += scale * kernels.seconds
         calls = _PLAIN_CALLS_PER_OP * kernels.ops * (scale if is_repeated else 1)
-        tally.launch_seconds += calls * host_speed.seconds_per_call()
+        self._tally.launch_seconds += calls * host_speed.seconds_per_call()
 
-    def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, slicing: Slicing, *rest: Any) -> None:
-        """Runs a sliced job, and notes how much of its work plain PyTorch would have done too."""
+    def _kernels_of(self, recording: Recording) -> _Kernels:
+        if recording not in self._kernels:
+            timed = [
+                (row.cost.seconds, sum(recording.sizes[index] for index in (*row.reads, *row.makes)))
+                for row in recording.rows
+                if row.cost and not row.name.endswith(" in slices")
+            ]
+            paces = [seconds / size_bytes for seconds, size_bytes in timed if size_bytes >= MIB]
+            pace = median(paces) * self._device.guess_bytes_per_second if paces else 1
+            self._kernels[recording] = _Kernels(len(timed), sum(seconds for seconds, _ in timed), pace)
+        return self._kernels[recording]
+
+    def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, *arguments: Any) -> None:
+        """Runs a sliced job, and prices the ops in it that run for the first time as if they ran whole."""
         new = {each for each in recipe.ancestry() if each not in self._made}
-        with Booking("slices", "slices"):
-            run(recipe, slicing, *rest)
+        with Booking("slices", "slices"), self._device.timing_stream(self._tally.add_sliced_seconds):
+            run(recipe, *arguments)
         self._made.update(new)
-        once_seconds = sum(map(self._guess_seconds, new))
-        self._tally.unsliced_work += once_seconds
-        self._tally.sliced_work += max(slicing.seconds, once_seconds)
+        pace = self._kernels_of(kind.recording).pace if (kind := self._known.largest()) else 1
+        self._tally.unsliced_seconds += pace * sum(map(self._guess_seconds, new))
 
     def _guess_seconds(self, recipe: SlicedCall) -> float:
-        """Prices a call that runs whole, at the speeds at which its slices were priced."""
         size_bytes = sum(boxes.bytes_of(each.layout) for each in (*recipe.operands, *recipe.results) if each)
         arithmetic_seconds = recipe.flops * math.prod(recipe.extent) / self._device.guess_flops_per_second
         return arithmetic_seconds + size_bytes / self._device.guess_bytes_per_second

@@ -21,6 +21,7 @@ from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.pause import Pause
 from superneurons._base.sizes import MIB
+from superneurons._base.timesheet import Booking
 from superneurons._ops.costs import OpCost
 from superneurons._tiers.base import Tier
 from superneurons._tiers.disk import DiskTier
@@ -38,6 +39,7 @@ class CpuPoolCounts(NamedTuple):
     faulted_bytes: int
     resident_bytes: int
     peak_resident_bytes: int
+    building_nanoseconds: int
 
 
 def pool_counts() -> CpuPoolCounts:
@@ -140,7 +142,14 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def room_bytes(self) -> int:
         return self.budget_bytes - self._margin_bytes
 
-    trim_to_fit, allocate = Device.trim_to_fit, Device.allocate
+    trim_to_fit = Device.trim_to_fit
+
+    def allocate(self, size_bytes: int) -> torch.UntypedStorage:
+        with Booking("excluded"):  # The pool times this itself.
+            return Device.allocate(self, size_bytes)
+
+    def allocator_seconds(self) -> float:
+        return pool_counts().building_nanoseconds / 1e9
 
     def peak_bytes(self) -> int:
         return max(super().peak_bytes(), pool_counts().peak_resident_bytes)

@@ -297,6 +297,12 @@ class CudaDevice(Device):
             )
         return result
 
+    @contextmanager
+    def timing_stream(self, report: Callable[[float], None]) -> Iterator[None]:
+        start = record(stream := self.streams.current(), timed=True)
+        yield
+        self._stopwatch.add(start, record(stream, timed=True), report)
+
     def _start_meter(self) -> Meter:
         """Starts one that gives an upper bound. The exact rise would mean resetting the user's peak."""
         before = self._stats()

@@ -84,7 +84,7 @@ inline size_t signature(size_t seed, const c10::IValue& item) {
 class Observation {
  public:
   Observation(const Observer& observer, const Op& op, Arguments arguments, Stack& stack, size_t stack_bottom,
-              const SampledBooking& booking)
+              SampledBooking& booking)
       : booking_(booking),
         observer_(&observer),
         op_(op),
@@ -343,7 +343,7 @@ class Observation {
     version.set("call"_, call_);
   }
 
-  const SampledBooking& booking_;
+  SampledBooking& booking_;
   const Observer* observer_;
   const Op& op_;
   Arguments arguments_;

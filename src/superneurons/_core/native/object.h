@@ -317,19 +317,22 @@ class SampledBooking {
       return;
     // A fixed interval could fall on the same few ops of every step.
     countdown_ = 1 + random_() % (2 * kOneIn - 1);
+    reading_seconds_ = Booking().close("excluded"_);
     booking_.emplace();
   }
 
   // Leaves out the time of the program's kernel.
-  auto without(const auto& kernel) const {
+  auto without(const auto& kernel) {
     std::optional<Booking> inner = booking_ ? std::optional(Booking()) : std::nullopt;
     auto result = kernel();
-    if (inner) inner->close("program"_);
+    if (inner) inner->close("excluded"_), reading_seconds_ *= 2;
     return result;
   }
 
   void close() const {
-    if (booking_) Booking::add("overhead"_, (kOneIn - 1) * std::min(booking_->close("overhead"_), kPauseSeconds));
+    if (!booking_) return;
+    double seconds = booking_->close("overhead"_) - reading_seconds_;
+    Booking::add("overhead"_, (kOneIn - 1) * std::clamp(seconds, 0.0, kPauseSeconds));
   }
 
  private:
@@ -339,6 +342,8 @@ class SampledBooking {
   static inline int countdown_ = kOneIn;
   static inline std::minstd_rand random_;
   std::optional<Booking> booking_;
+  // Reading the clock takes this much of a sample, and nothing of the others.
+  double reading_seconds_ = 0;
 };
 
 Object Object::call(Name method, const auto&... arguments) const {

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout, counter_of
+from superneurons._base.timesheet import Booking
 from superneurons._core.twin import calls, replays
 from superneurons._memory.paging import visits
 from superneurons._memory.records import Entry, Saved
@@ -36,7 +36,7 @@ def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer, op = None if vars(_unwatched_thread) else _observer, _describe(overload)
     if op is None or not (observer or _sees_unwatched_ops):
         return private.pass_on(overload, keys, args, kwargs)
-    with private.not_intercepting(), private.no_torch_function(), Booking("overhead" if observer else "program"):
+    with private.not_intercepting(), private.no_torch_function(), Booking("overhead"):
         if observer and (observer.pager.must_see_uses or not _sees_unwatched_ops):
             return observer.dispatch(op, args, kwargs, sys._getframe().f_back)
         with visits.visit(op, args, kwargs):

@@ -5,8 +5,8 @@ from collections import Counter
 
 from torch import Tensor, UntypedStorage
 
-from superneurons._base.timesheet import Booking
 from superneurons._base.storages import host_bytes, unobserved
+from superneurons._base.timesheet import Booking
 from superneurons._core.twin.calls import replay
 from superneurons._memory.records import IN_PLACE, Call, Entry, Location, Version
 from superneurons._memory.replay.recipes import find_recipe

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHUNK ((size_t)2 << 20)
@@ -215,7 +216,14 @@ void *blocks_reuse(size_t size) {
     return make_live(block);
 }
 
+static int64_t now_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
 void *blocks_build(size_t size, int64_t allowed_growth) {
+    int64_t started = now_nanoseconds();
     char *address = reserve(size);
     if (!address) return NULL;
     size_t body = body_of(size), tail = size - body;
@@ -231,6 +239,7 @@ void *blocks_build(size_t size, int64_t allowed_growth) {
     blocks_release((int64_t)(body - filled + fresh_tail) - allowed_growth);
     populate(address + filled, body - filled);
     populate(address + body, fresh_tail);
+    block_counts.building_nanoseconds += now_nanoseconds() - started;
     return make_live(block);
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     int64_t cached_bytes;
     int64_t stitched_bytes; /* moved from one block to another, in total */
     int64_t faulted_bytes;  /* taken from the kernel, in total */
+    int64_t building_nanoseconds; /* spent on making blocks that weren't cached, in total */
 } BlockCounts;
 
 extern BlockCounts block_counts;

@@ -50,9 +50,10 @@ static PyObject *leave_next_untouched(PyObject *module, PyObject *unused) {
 
 static PyObject *counts(PyObject *module, PyObject *unused) {
     PoolCounts now = pool_counts();
-    return Py_BuildValue("LLLLLL", (long long)now.blocks.live_bytes, (long long)now.blocks.cached_bytes,
+    return Py_BuildValue("LLLLLLL", (long long)now.blocks.live_bytes, (long long)now.blocks.cached_bytes,
                          (long long)now.blocks.stitched_bytes, (long long)now.blocks.faulted_bytes,
-                         (long long)now.resident_bytes, (long long)now.peak_resident_bytes);
+                         (long long)now.resident_bytes, (long long)now.peak_resident_bytes,
+                         (long long)now.blocks.building_nanoseconds);
 }
 
 static PyObject *take_refusal(PyObject *module, PyObject *unused) {
