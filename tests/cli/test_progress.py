@@ -65,7 +65,8 @@ def test_it_speaks_when_steps_have_settled(steps, is_planned, expected, capsys):
     if MOVES in steps:
         assert lines[-1].endswith(
             "of 1.00 GiB. A step offloads 3 MiB, recomputes 2 MiB and pages 1 MiB. "
-            "It takes 2 s, about 2.00 times plain PyTorch's time (added: 0.25 for our own work, 0.75 for waits)."
+            "It takes 2 s, about 2.00 times plain PyTorch's time "
+            "(added: 0.25 for our own work, 0.75 for waits)."
         )
 
 

@@ -1,4 +1,4 @@
-"""The estimate of a step's time over plain PyTorch's. Here the clock jumps by years, which drown real time."""
+"""The estimate of a step's time over plain PyTorch's. The clock jumps by years, to drown real time."""
 
 import time
 from unittest import mock
