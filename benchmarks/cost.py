@@ -109,8 +109,8 @@ BUDGETS = {"tight": {}, "no copies": {"techniques": ["recompute"]}, "paged": {}}
 JOBS = {
     "cpu": {
         "transformer": Setting(Transformer, 256, 8, 2048, (2, 256), (60, 70, 0)),
-        "mixture of experts": Setting(Mixture, 256, 3, 2048, (4, 256), (100, 110, 10)),
-        "GRU": Setting(Gru, 64, 8, 16384, (32, 500), (75, 85, 10)),
+        "mixture of experts": Setting(Mixture, 256, 3, 2048, (4, 256), (75, 85, 10)),
+        "GRU": Setting(Gru, 64, 8, 16384, (64, 400), (65, 75, 10)),
     },
     "cuda": {
         "transformer": Setting(Transformer, 2048, 12, 32000, (2, 2048), (2400, 2800, -1000)),
@@ -185,7 +185,7 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--jobs", nargs="+", choices=JOBS["cpu"], default=list(JOBS["cpu"]))
     parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=list(BUDGETS))
-    parser.add_argument("--steps", type=int, default=12, help="of which the later half is timed")
+    parser.add_argument("--steps", type=int, default=10, help="of which the later half is timed")
     arguments, results = parser.parse_args(), {}
     device = arguments.device
     if is_simulated := device.type == "cuda" and "MODEL_GPU_COMPUTING" in os.environ:

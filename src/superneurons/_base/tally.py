@@ -48,6 +48,7 @@ class Tally:
     """The timesheet has this much of those seconds."""
     core_seconds: float = 0.0
     """The part of the core's work that isn't timed is priced by its counts."""
+    allocator_seconds: float = 0.0
     stalled_seconds: float = 0.0
     """A GPU's compute stream waited this long for copies."""
     replay_seconds: float = 0.0

@@ -68,7 +68,7 @@ class Engine:
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = self._has_warned_of_wear = False
         self._entered_at: float | None = None
-        self._spent_before = Spent()
+        self._spent_before, self._allocator_before = Spent(), 0.0
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
@@ -87,7 +87,8 @@ class Engine:
         with self._leaving_tensors_whole(), device.limit(budget_bytes, reclaimer, is_paging=pager.is_enabled):
             if (used_bytes := device.used_bytes()) > budget_bytes:
                 raise explain_entry(device, used_bytes)
-            self._entered_at, self._spent_before = time.perf_counter(), self._read_spent()
+            self._entered_at = time.perf_counter()
+            self._spent_before, self._allocator_before = timesheet.read(), device.allocator_seconds()
             self.tiers.open()
             try:
                 with self._observation:
@@ -212,12 +213,10 @@ class Engine:
         if (since := self._entered_at) is not None:
             self._entered_at = now = time.perf_counter()
             self.tally.seconds += now - since
-            before, self._spent_before = self._spent_before, self._read_spent()
+            before, self._spent_before = self._spent_before, timesheet.read()
             self.tally.spent = Spent._make(map(add, self.tally.spent, map(sub, self._spent_before, before)))
-
-    def _read_spent(self) -> Spent:
-        spent = timesheet.read()
-        return spent._replace(overhead=spent.overhead + self.device.allocator_seconds())
+            earlier, self._allocator_before = self._allocator_before, self.device.allocator_seconds()
+            self.tally.allocator_seconds += self._allocator_before - earlier
 
     def before_fork(self) -> None:
         """Makes deferred tensors whole, as a child can't. It couldn't use a GPU's tensors anyway."""

@@ -44,6 +44,7 @@ class _Clocks(NamedTuple):
     replaying_seconds: float
     slicing_seconds: float
     waiting_seconds: float
+    allocator_seconds: float
     copied_bytes: float
     replay_seconds: float
     stalled_seconds: float
@@ -89,7 +90,8 @@ class StepMeter:
         )
         if not self._is_on_gpu:
             seconds_per_byte = link.compute_seconds_per_byte if (link := self._link()) else 0
-            return Timings(clocks.seconds, host, copying_seconds=clocks.copied_bytes * seconds_per_byte)
+            copying_seconds = clocks.copied_bytes * seconds_per_byte
+            return Timings(clocks.seconds, host, Spent(), 0, copying_seconds, clocks.allocator_seconds)
         sliced_seconds = max(clocks.sliced_seconds - whole_seconds, 0)
         device = Spent(0, clocks.replay_seconds, sliced_seconds, clocks.stalled_seconds)
         least_seconds = max(clocks.kernel_seconds + whole_seconds, clocks.launch_seconds)
@@ -103,6 +105,7 @@ class StepMeter:
             spent.replays,
             spent.slices,
             spent.waits,
+            tally.allocator_seconds,
             2 * tally.offloaded_bytes.total() + tally.page_written_bytes + tally.page_read_bytes,
             tally.replay_seconds,
             tally.stalled_seconds,

@@ -5,9 +5,6 @@ from typing import NamedTuple
 from superneurons._base.timesheet import Spent
 
 _LEAST_PLAIN_SHARE = 0.001
-_COLD_CACHES = 0.6
-"""Our code displaces the program's from the processor's caches. If it ran nearly all the time, the program's
-would take longer by this share."""
 
 
 class Timings(NamedTuple):
@@ -22,6 +19,8 @@ class Timings(NamedTuple):
     """The program's own kernels, or their launches, keep a GPU busy for this long."""
     copying_seconds: float = 0.0
     """Copies on other threads would take this from a CPU's kernels, if those ran all the time."""
+    allocator_seconds: float = 0.0
+    """A CPU's pool took this to get fresh pages. It is overhead, beside the host's."""
 
 
 class Slowdown(NamedTuple):
@@ -48,15 +47,14 @@ def estimate(timings: Timings) -> Slowdown:
     A GPU hides the host's work while it has kernels queued. So its own delays count first, and the host's
     only for as much as the steps took beyond those and the program's kernels.
     """
-    seconds, host, device, least_plain_seconds, copying_seconds = timings
+    seconds, host, device, least_plain_seconds, copying_seconds, allocator_seconds = timings
     if seconds <= 0:
         return Slowdown()
-    # What is left was slowed down too, since it shared the processor with our code and our copies.
-    left_seconds, drag = (
-        max(seconds - sum(host), 0),
-        (_COLD_CACHES * host.overhead + copying_seconds) / seconds,
-    )
-    host = host._replace(overhead=host.overhead + left_seconds * drag / (1 + drag))
+    # What is left was slowed down too. Our code displaces the program's from the processor's caches, which
+    # slows that by about our share of the time, and our copies compete with its kernels.
+    left_seconds = max(seconds - sum(host) - allocator_seconds, 0)
+    drag = (host.overhead + copying_seconds) / seconds
+    host = host._replace(overhead=host.overhead + allocator_seconds + left_seconds * drag / (1 + drag))
     room_seconds = max(seconds - max(least_plain_seconds, _LEAST_PLAIN_SHARE * seconds), 0)
     on_device = _fitted(list(device), room_seconds)
     beyond = [max(ours - its, 0) for ours, its in zip(host, device, strict=True)]
