@@ -84,6 +84,7 @@ def test_nested_bookings_count_each_moment_once_even_after_an_error(clock):
         pytest.param(Timings(3, Spent(), copying_seconds=1.5), (1.5, 0.5, 0, 0, 0), id="copies take cores"),
         pytest.param(Timings(6, Spent(3)), (3, 2, 0, 0, 0), id="our code cools the caches"),
         pytest.param(Timings(6, Spent(), allocator_seconds=3), (2, 1, 0, 0, 0), id="fresh pages"),
+        pytest.param(Timings(6, Spent(), core_seconds=600), (3, 2, 0, 0, 0), id="a slow sample"),
         pytest.param(
             Timings(10, Spent(6, 1), Spent(0, 2), 8), (1.25, 0, 0.25, 0, 0), id="a GPU hides the host"
         ),

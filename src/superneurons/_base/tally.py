@@ -47,7 +47,7 @@ class Tally:
     spent: Spent = field(default_factory=Spent)
     """The timesheet has this much of those seconds."""
     core_seconds: float = 0.0
-    """The part of the core's work that isn't timed is priced by its counts."""
+    """The part of the core's work that isn't timed is worked out from samples and counts."""
     allocator_seconds: float = 0.0
     stalled_seconds: float = 0.0
     """A GPU's compute stream waited this long for copies."""

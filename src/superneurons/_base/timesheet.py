@@ -25,13 +25,19 @@ class Spent(NamedTuple):
 class Timesheet:
     """Holds seconds by account, and their sum. The native core books to it too."""
 
-    __slots__ = ("booked", "excluded", "overhead", "replays", "slices", "waits")
+    __slots__ = ("booked", "excluded", "overhead", "replays", "slices", "unsampled", "waits")
 
     def __init__(self) -> None:
         self.booked = self.excluded = self.overhead = self.replays = self.slices = self.waits = 0.0
+        self.unsampled = 0.0
+        """The core times only a sample of its work, and puts the rest at this much."""
 
     def read(self) -> Spent:
         return Spent(self.overhead, self.replays, self.slices, self.waits)
+
+    def take_unsampled(self) -> float:
+        seconds, self.unsampled = self.unsampled, 0.0
+        return seconds
 
 
 timesheet = Timesheet()

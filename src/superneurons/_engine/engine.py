@@ -89,6 +89,7 @@ class Engine:
                 raise explain_entry(device, used_bytes)
             self._entered_at = time.perf_counter()
             self._spent_before, self._allocator_before = timesheet.read(), device.allocator_seconds()
+            timesheet.take_unsampled()  # That was another run's.
             self.tiers.open()
             try:
                 with self._observation:

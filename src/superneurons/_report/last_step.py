@@ -44,6 +44,7 @@ class _Clocks(NamedTuple):
     replaying_seconds: float
     slicing_seconds: float
     waiting_seconds: float
+    core_seconds: float
     allocator_seconds: float
     copied_bytes: float
     replay_seconds: float
@@ -88,23 +89,27 @@ class StepMeter:
         host = Spent(
             clocks.overhead_seconds, clocks.replaying_seconds, slicing_seconds, clocks.waiting_seconds
         )
+        timings = Timings(clocks.seconds, host, core_seconds=clocks.core_seconds)
         if not self._is_on_gpu:
             seconds_per_byte = link.compute_seconds_per_byte if (link := self._link()) else 0
             copying_seconds = clocks.copied_bytes * seconds_per_byte
-            return Timings(clocks.seconds, host, Spent(), 0, copying_seconds, clocks.allocator_seconds)
+            return timings._replace(
+                copying_seconds=copying_seconds, allocator_seconds=clocks.allocator_seconds
+            )
         sliced_seconds = max(clocks.sliced_seconds - whole_seconds, 0)
         device = Spent(0, clocks.replay_seconds, sliced_seconds, clocks.stalled_seconds)
         least_seconds = max(clocks.kernel_seconds + whole_seconds, clocks.launch_seconds)
-        return Timings(clocks.seconds, host, device, least_seconds)
+        return timings._replace(device=device, least_plain_seconds=least_seconds)
 
     def _read_clocks(self) -> _Clocks:
         tally, spent = self._tally, self._tally.spent
         return _Clocks(
             tally.seconds,
-            spent.overhead + tally.core_seconds,
+            spent.overhead,
             spent.replays,
             spent.slices,
             spent.waits,
+            tally.core_seconds,
             tally.allocator_seconds,
             2 * tally.offloaded_bytes.total() + tally.page_written_bytes + tally.page_read_bytes,
             tally.replay_seconds,

@@ -21,6 +21,8 @@ class Timings(NamedTuple):
     """Copies on other threads would take this from a CPU's kernels, if those ran all the time."""
     allocator_seconds: float = 0.0
     """A CPU's pool took this to get fresh pages. It is overhead, beside the host's."""
+    core_seconds: float = 0.0
+    """So is this work of the core's, which wasn't timed."""
 
 
 class Slowdown(NamedTuple):
@@ -47,21 +49,30 @@ def estimate(timings: Timings) -> Slowdown:
     A GPU hides the host's work while it has kernels queued. So its own delays count first, and the host's
     only for as much as the steps took beyond those and the program's kernels.
     """
-    seconds, host, device, least_plain_seconds, copying_seconds, allocator_seconds = timings
+    seconds, device = timings.seconds, timings.device
     if seconds <= 0:
         return Slowdown()
-    # What is left was slowed down too. Our code displaces the program's from the processor's caches, which
-    # slows that by about our share of the time, and our copies compete with its kernels.
-    left_seconds = max(seconds - sum(host) - allocator_seconds, 0)
-    drag = (host.overhead + copying_seconds) / seconds
-    host = host._replace(overhead=host.overhead + allocator_seconds + left_seconds * drag / (1 + drag))
-    room_seconds = max(seconds - max(least_plain_seconds, _LEAST_PLAIN_SHARE * seconds), 0)
+    host = timings.host._replace(overhead=_all_overhead(timings))
+    room_seconds = max(seconds - max(timings.least_plain_seconds, _LEAST_PLAIN_SHARE * seconds), 0)
     on_device = _fitted(list(device), room_seconds)
     beyond = [max(ours - its, 0) for ours, its in zip(host, device, strict=True)]
     on_host = _fitted(beyond, max(room_seconds - sum(on_device), 0))
     plain_seconds = seconds - sum(on_device) - sum(on_host)
     parts = [(first + second) / plain_seconds for first, second in zip(on_device, on_host, strict=True)]
     return Slowdown(1 + sum(parts), *parts)
+
+
+def _all_overhead(timings: Timings) -> float:
+    """Adds to the overhead that was booked what lies hidden in the rest of the time."""
+    unbooked_seconds = max(timings.seconds - sum(timings.host), 0)
+    # In a short step, one slow sample or another thread's allocations could seem to take all of it.
+    core_seconds = min(timings.core_seconds, unbooked_seconds / 2)
+    left_seconds = unbooked_seconds - core_seconds
+    left_seconds -= min(timings.allocator_seconds, left_seconds / 2)
+    # Our code displaces the program's from the processor's caches, which slows that by about our share of
+    # the time. Our copies compete with its kernels too.
+    drag = (timings.host.overhead + core_seconds + timings.copying_seconds) / timings.seconds
+    return timings.host.overhead + unbooked_seconds - left_seconds / (1 + drag)
 
 
 def _fitted(parts: list[float], most_seconds: float) -> list[float]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from superneurons._base import host_speed
 from superneurons._base.sizes import MIB
-from superneurons._base.timesheet import Booking
+from superneurons._base.timesheet import Booking, timesheet
 from superneurons._memory.memory import Memory
 from superneurons._step.follower import Follower
 from superneurons._step.known_steps import KnownSteps
@@ -47,7 +47,7 @@ class Workload:
         tally, clock = self._tally, self._store.clock
         # The clock leaves out folded ops, and their saves and loads.
         calls = _UNTIMED_CALLS_PER_EVENT * (clock - self._clock_at_end + 3 * follower.bundled_saves)
-        tally.core_seconds += calls * host_speed.seconds_per_call()
+        tally.core_seconds += calls * host_speed.seconds_per_call() + timesheet.take_unsampled()
         self._clock_at_end = clock
         if was_recorded:
             self._last_recorded_step = tally.steps

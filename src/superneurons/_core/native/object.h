@@ -332,7 +332,7 @@ class SampledBooking {
   void close() const {
     if (!booking_) return;
     double seconds = booking_->close("overhead"_) - reading_seconds_;
-    Booking::add("overhead"_, (kOneIn - 1) * std::clamp(seconds, 0.0, kPauseSeconds));
+    Booking::add("unsampled"_, (kOneIn - 1) * std::clamp(seconds, 0.0, kPauseSeconds));
   }
 
  private:
