@@ -98,6 +98,10 @@ def unpack(saver: Saver, saved: Saved) -> Tensor:
         return saver.unpack(saved)
 
 
+private.never_compile(pack)
+private.never_compile(unpack)
+
+
 def hold(store: Store, saved: Saved) -> Entry:
     tensor = saved.tensor
     entry = store.table.activation_of(store.tracker.track(tensor), tensor.untyped_storage())
