@@ -1,11 +1,10 @@
 """Keeps the running totals of what a run has done."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from superneurons._base.timesheet import Booking, Spent
 
 
 class Origin(NamedTuple):
@@ -40,11 +39,28 @@ class Substitution(NamedTuple):
 class Tally:
     steps: int = 0
     planned_steps: int = 0
+    settled_steps: int = 0
+    """These steps were neither recorded nor held up by the planner."""
     peak_bytes: int = 0
     overshoot_bytes: int = 0
     seconds: float = 0.0
-    waiting_seconds: float = 0.0
+    spent: Spent = field(default_factory=Spent)
+    """The timesheet has this much of those seconds."""
+    core_seconds: float = 0.0
+    """The part of the core's work that isn't timed is worked out from samples and counts."""
+    allocator_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    """A GPU's compute stream waited this long for copies."""
     replay_seconds: float = 0.0
+    """This adds up earlier timings of the ops that were replayed."""
+    kernel_seconds: float = 0.0
+    """This does so for the program's ops that ran whole on a GPU."""
+    launch_seconds: float = 0.0
+    """Plain PyTorch would have taken about this long to launch those."""
+    sliced_seconds: float = 0.0
+    """Sliced jobs took this long on a GPU's compute stream."""
+    unsliced_seconds: float = 0.0
+    """Their ops would have taken about this long if each had run once and whole."""
     replayed_ops: int = 0
     sliced_ops: int = 0
     offloaded_bytes: Counter[Origin] = field(default_factory=Counter)
@@ -63,8 +79,12 @@ class Tally:
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         self.overshoot_bytes = max(self.overshoot_bytes, peak_bytes - budget_bytes)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.waiting_seconds += time.perf_counter() - started
+    def add_sliced_seconds(self, seconds: float) -> None:
+        self.sliced_seconds += seconds
+
+    @property
+    def waiting_seconds(self) -> float:
+        return self.spent.waits + self.stalled_seconds
+
+    def waiting(self) -> Booking:
+        return Booking("waits", "wait")

@@ -5,6 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from operator import add, sub
 from typing import Any
 
 from superneurons._backends.base import Device
@@ -12,6 +13,7 @@ from superneurons._backends.movers import Mover
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError, finish, spill_error
+from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._core.selection import load_core
 from superneurons._engine.remarks import TELLING_BYTES, wear_warning
 from superneurons._hooks import disk_state, interception, saving
@@ -62,11 +64,12 @@ class Engine:
         self._saver = Saver(memory, steps, self._observer)
         self._unseen = UnseenCode(memory, self._observer)
         self._updates = Updates(memory, steps)
-        self.step_meter = StepMeter(self.tally)
+        self.step_meter = StepMeter(self.tally, tiers.link, is_on_gpu=not device.runs_on_host)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
         self._is_forked_copy = self._has_warned_of_wear = False
         self._entered_at: float | None = None
+        self._spent_before, self._allocator_before = Spent(), 0.0
 
     @contextlib.contextmanager
     def active(self, budget_bytes: int) -> Iterator[None]:
@@ -86,6 +89,8 @@ class Engine:
             if device.used_bytes() > budget_bytes:
                 raise self.memory.shortages.explain_entry()
             self._entered_at = time.perf_counter()
+            self._spent_before, self._allocator_before = timesheet.read(), device.allocator_seconds()
+            timesheet.take_unsampled()  # That was another run's.
             self.tiers.open()
             try:
                 with self._observation:
@@ -164,11 +169,11 @@ class Engine:
         return result
 
     def _finish_backward(self) -> None:
-        with self.memory.lock:
+        with Booking("overhead"), self.memory.lock:
             self.steps.on_backward_end()
             self.tiers.reap()
             self.tiers.recover()
-            self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
+            self.tally.stalled_seconds += self.tiers.take_stalled_seconds()
         self.tiling.end_step()
         self._count_seconds()
         self.step_meter.after_backward()
@@ -186,10 +191,12 @@ class Engine:
         memory = self.memory
         with memory.lock:
             try:
-                self.steps.close()
-                self.tiers.drain()
-                protect_surviving_graphs(memory)
-                memory.pager.forget_copies()
+                with Booking("overhead"):
+                    self.steps.close()
+                    with self.tally.waiting():
+                        self.tiers.drain()
+                    protect_surviving_graphs(memory)
+                    memory.pager.forget_copies()
             finally:
                 memory.store.is_limiting = False
                 private.set_intercepting(False)
@@ -200,7 +207,7 @@ class Engine:
 
     def update_tally(self) -> None:
         self.tiers.reap()
-        self.tally.waiting_seconds += self.tiers.take_stalled_seconds()
+        self.tally.stalled_seconds += self.tiers.take_stalled_seconds()
         if self._entered_at is not None:
             self._count_seconds()
             self.tally.add_peak(self.device.peak_bytes(), self.device.budget_bytes)
@@ -209,6 +216,10 @@ class Engine:
         if (since := self._entered_at) is not None:
             self._entered_at = now = time.perf_counter()
             self.tally.seconds += now - since
+            before, self._spent_before = self._spent_before, timesheet.read()
+            self.tally.spent = Spent._make(map(add, self.tally.spent, map(sub, self._spent_before, before)))
+            earlier, self._allocator_before = self._allocator_before, self.device.allocator_seconds()
+            self.tally.allocator_seconds += self._allocator_before - earlier
 
     def before_fork(self) -> None:
         """Makes deferred tensors whole, as a child can't. It couldn't use a GPU's tensors anyway."""

@@ -10,6 +10,7 @@ from torch import UntypedStorage
 from superneurons._backends.base import Device
 from superneurons._backends.evictor import Clearing
 from superneurons._base.slots import core_slots
+from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.occupants import Occupants
 from superneurons._memory.paging.pager import Pager
@@ -60,7 +61,7 @@ class Reclaimer:
     # Bytes
 
     def reclaim(self, size_bytes: int, is_needed: bool = True) -> bool:
-        with self._store.lock:
+        with Booking("overhead", "make_room"), self._store.lock:
             if not self._store.is_limiting:
                 return False
             if not is_needed:
@@ -195,7 +196,7 @@ class Reclaimer:
     # Ranges
 
     def clear_range(self, clearing: Clearing) -> bool:
-        with self._store.lock:
+        with Booking("overhead", "make_room"), self._store.lock:
             if not self._store.is_limiting:
                 return False
             self._store.hold_all()
@@ -214,5 +215,5 @@ class Reclaimer:
 
     @contextmanager
     def inside_request(self) -> Iterator[None]:
-        with self._store.lock, self._store.in_use.inside_request():
+        with Booking("overhead"), self._store.lock, self._store.in_use.inside_request():
             yield

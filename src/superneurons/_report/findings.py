@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from superneurons._report.slowdown import Slowdown
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -103,9 +105,23 @@ class Totals:
     seconds: float
     recompute_seconds: float
     waiting_seconds: float
+    slowdown: float | None = None
+    """The later steps took about so many times plain PyTorch's time. It is one plus the next four.
+
+    All five are None before the first step, and in a report of format version 1 or 2.
+    """
+    slowdown_from_overhead: float | None = None
+    slowdown_from_replays: float | None = None
+    slowdown_from_slices: float | None = None
+    slowdown_from_waits: float | None = None
     substitutions: tuple[str, ...]
     notes: tuple[str, ...]
     _tiers: tuple[str, ...]
     _rows: tuple[Row, ...]
     _unbudgeted_peak_bytes: int
     """This peak is simulated. It is 0 before the first step."""
+
+    @property
+    def _cost(self) -> Slowdown | None:
+        figures = [getattr(self, name) for name in Slowdown._fields]
+        return None if None in figures else Slowdown._make(figures)

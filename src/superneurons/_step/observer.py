@@ -17,6 +17,7 @@ from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
 from superneurons._base.storages import Exposure
 from superneurons._base.tally import Origin, Place
+from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import is_frozen_weight, is_quantized_weight
@@ -47,13 +48,9 @@ class Observer:
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
         speeds = partial(speeds_of, device, memory.pager, memory.runner)
-        deferred = Deferred(
-            store,
-            memory.pager,
-            memory.writes,
-            partial(run_slices, memory, steps, Overlap(device, memory.tiers, memory.store, memory.reclaimer)),
-            speeds,
-        )
+        overlap = Overlap(device, memory.tiers, store, memory.reclaimer)
+        run_job = partial(steps.workload.run_sliced, partial(run_slices, memory, steps, overlap))
+        deferred = Deferred(store, memory.pager, memory.writes, run_job, speeds)
         self.tiling = Tiling(
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute
         )
@@ -221,7 +218,8 @@ class Observer:
             self._note_operands(plain, module)
 
         self.runner.page_in(op, args, kwargs, cost, steps.on_use)
-        with self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext():
+        trusting = self._trusting(op, plain) if pager.is_active and not op.is_aten else nullcontext()
+        with trusting, Booking("excluded"):
             result = self.runner.run_paged_in(op, args, kwargs, measured, is_timed=True)
         if call and op.is_attention and not self._repeatability.holds_for(call, args, result):
             call = None

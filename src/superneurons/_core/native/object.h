@@ -11,6 +11,8 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
+#include <random>
 #include <thread>
 
 namespace superneurons {
@@ -112,7 +114,7 @@ class Object {
   Object operator()(const auto&... arguments) const {
     return own(PyObject_CallFunctionObjArgs(ptr(), Object(arguments).ptr()..., nullptr));
   }
-  // Calls one of the package's methods or functions.
+  // Calls one of the package's methods or functions, and books the time as overhead.
   Object call(Name method, const auto&... arguments) const;
 
   // Returns what a weak reference refers to. It is None if that has died, or if this is None.
@@ -215,6 +217,7 @@ struct Package {
   Object ops = import("superneurons._ops.op");
   Object saver = import("superneurons._step.saver"), bundles = import("superneurons._step.bundles");
   Object budget_error = import("superneurons._base.errors")["BudgetError"_];
+  Object time = import("time"), timesheet = import("superneurons._base.timesheet")["timesheet"_];
   Object partial = import("functools")["partial"_];
   Object layout = import("superneurons._base.storages")["Layout"_];
   Object exposure = import("superneurons._base.storages")["Exposure"_];
@@ -283,9 +286,72 @@ class Privately {
   Object compiler_ = package->set_compiler(Py_None);
 };
 
+// Books the time from its making to an account of the timesheet, as Python's `Booking` does.
+class Booking {
+ public:
+  // Reading the clock may raise, so this isn't left to a destructor. It returns the seconds.
+  double close(Name account) const {
+    double seconds = std::max(unbooked_seconds() - mark_, 0.0);
+    add("booked"_, seconds), add(account, seconds);
+    return seconds;
+  }
+
+  static void add(Name account, double seconds) {
+    package->timesheet.set(account, package->timesheet[account].real() + seconds);
+  }
+
+ private:
+  static double unbooked_seconds() {
+    double now = package->time["perf_counter"_]().real();
+    return now - package->timesheet["booked"_].real();
+  }
+
+  double mark_ = unbooked_seconds();
+};
+
+// Times a few of the core's ops, saves and loads, each of which stands for those that weren't timed.
+class SampledBooking {
+ public:
+  SampledBooking() {
+    if (--countdown_ > 0) [[likely]]
+      return;
+    // A fixed interval could fall on the same few ops of every step.
+    countdown_ = 1 + random_() % (2 * kOneIn - 1);
+    reading_seconds_ = Booking().close("excluded"_);
+    booking_.emplace();
+  }
+
+  // Leaves out the time of the program's kernel.
+  auto without(const auto& kernel) {
+    std::optional<Booking> inner = booking_ ? std::optional(Booking()) : std::nullopt;
+    auto result = kernel();
+    if (inner) inner->close("excluded"_), reading_seconds_ *= 2;
+    return result;
+  }
+
+  void close() const {
+    if (!booking_) return;
+    double seconds = booking_->close("overhead"_) - reading_seconds_;
+    Booking::add("unsampled"_, (kOneIn - 1) * std::clamp(seconds, 0.0, kPauseSeconds));
+  }
+
+ private:
+  static constexpr int kOneIn = 32;
+  // A sample that takes longer was paused, which says nothing of the others.
+  static constexpr double kPauseSeconds = 250e-6;
+  static inline int countdown_ = kOneIn;
+  static inline std::minstd_rand random_;
+  std::optional<Booking> booking_;
+  // Reading the clock takes this much of a sample, and nothing of the others.
+  double reading_seconds_ = 0;
+};
+
 Object Object::call(Name method, const auto&... arguments) const {
   Privately privately;
-  return own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+  Booking booking;
+  Object result = own(PyObject_CallMethodObjArgs(ptr(), method->text(), Object(arguments).ptr()..., nullptr));
+  booking.close("overhead"_);
+  return result;
 }
 
 // Guards the few things that are used without the GIL. It spins, since nothing that can wait is done under

@@ -1,6 +1,8 @@
 // Drops entries, and rebuilds them by replaying the calls that made them.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <unordered_set>
 
 #include "segments.h"
@@ -98,13 +100,17 @@ class Rebuild {
   }
 
   Object run() {
+    RECORD_USER_SCOPE("superneurons::replay");
+    Booking booking;
     Object version = target_["version"_];
     // The lock is free while kernels run, since their worker threads may need to evict.
     for (const Object& call : find_calls(version)) {
       replay_and_accept(call);
       for (const Object& input : call["inputs"_].items()) finish_use(needs_[input.ptr()]);
     }
-    return storage_for(version);  // Another thread may have rebuilt it first.
+    Object storage = storage_for(version);  // Another thread may have rebuilt it first.
+    booking.close("replays"_);
+    return storage;
   }
 
  private:

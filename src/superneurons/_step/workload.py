@@ -1,0 +1,96 @@
+"""Prices what the host's clock can't tell of a step: the core's work, a GPU's, and sliced ops run whole."""
+
+import math
+import weakref
+from collections.abc import Callable
+from statistics import median
+from typing import Any, NamedTuple
+
+from superneurons._base import host_speed
+from superneurons._base.sizes import MIB
+from superneurons._base.timesheet import Booking, timesheet
+from superneurons._memory.memory import Memory
+from superneurons._step.follower import Follower
+from superneurons._step.known_steps import KnownSteps
+from superneurons._step.recorder import Recording
+from superneurons._variants.tiling import boxes
+from superneurons._variants.tiling.calls import SlicedCall
+
+_UNTIMED_CALLS_PER_EVENT = 1
+"""Reaching the core for an op, a save or a load takes about as long as so many of the smallest calls."""
+_PLAIN_CALLS_PER_OP = 12
+"""Plain PyTorch takes at least about as long to launch an op of a model."""
+_LATE_STEPS = 2
+"""A GPU's timings may arrive so many steps after they were taken."""
+
+
+class _Kernels(NamedTuple):
+    ops: int
+    seconds: float
+    pace: float
+    """A typical large op takes so many times as long as the device's guessed speed would have it."""
+
+
+class Workload:
+    """Adds to the tally once for each step and each sliced job, so that no op pays for it."""
+
+    def __init__(self, memory: Memory, known: KnownSteps) -> None:
+        self._device, self._store, self._tally, self._known = memory.device, memory.store, memory.tally, known
+        self._kernels: weakref.WeakKeyDictionary[Recording, _Kernels] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakSet[SlicedCall] = weakref.WeakSet()
+        self._last_recorded_step = self._clock_at_end = self._ops_between_steps = 0
+
+    def begin_step(self) -> None:
+        self._ops_between_steps = self._store.clock - self._clock_at_end
+
+    def end_step(self, follower: Follower, *, was_recorded: bool) -> None:
+        tally, clock = self._tally, self._store.clock
+        # The clock leaves out folded ops, and their saves and loads.
+        calls = _UNTIMED_CALLS_PER_EVENT * (clock - self._clock_at_end + 3 * follower.bundled_saves)
+        tally.core_seconds += calls * host_speed.seconds_per_call() + timesheet.take_unsampled()
+        self._clock_at_end = clock
+        if was_recorded:
+            self._last_recorded_step = tally.steps
+        if tally.steps <= self._last_recorded_step + _LATE_STEPS:
+            self._kernels.clear()
+        if self._device.runs_on_host or not (kind := follower.kind or self._known.largest()):
+            return
+        self._add(
+            kind.recording, follower.saved_bytes / max(kind.saved_bytes, 1), is_repeated=kind.has_bundles
+        )
+        if (update := self._known.update) and update.rows:
+            # With accumulation, most steps have no update.
+            self._add(update, min(self._ops_between_steps / len(update.rows), 1), is_repeated=True)
+
+    def _add(self, recording: Recording, scale: float, *, is_repeated: bool) -> None:
+        """Adds a recording's ops, on tensors of another size or else repeated so many times."""
+        kernels = self._kernels_of(recording)
+        self._tally.kernel_seconds += scale * kernels.seconds
+        calls = _PLAIN_CALLS_PER_OP * kernels.ops * (scale if is_repeated else 1)
+        self._tally.launch_seconds += calls * host_speed.seconds_per_call()
+
+    def _kernels_of(self, recording: Recording) -> _Kernels:
+        if recording not in self._kernels:
+            timed = [
+                (row.cost.seconds, sum(recording.sizes[index] for index in (*row.reads, *row.makes)))
+                for row in recording.rows
+                if row.cost and not row.name.endswith(" in slices")
+            ]
+            paces = [seconds / size_bytes for seconds, size_bytes in timed if size_bytes >= MIB]
+            pace = median(paces) * self._device.guess_bytes_per_second if paces else 1
+            self._kernels[recording] = _Kernels(len(timed), sum(seconds for seconds, _ in timed), pace)
+        return self._kernels[recording]
+
+    def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, *arguments: Any) -> None:
+        """Runs a sliced job, and prices the ops in it that run for the first time as if they ran whole."""
+        new = {each for each in recipe.ancestry() if each not in self._made}
+        with Booking("slices", "slices"), self._device.timing_stream(self._tally.add_sliced_seconds):
+            run(recipe, *arguments)
+        self._made.update(new)
+        pace = self._kernels_of(kind.recording).pace if (kind := self._known.largest()) else 1
+        self._tally.unsliced_seconds += pace * sum(map(self._guess_seconds, new))
+
+    def _guess_seconds(self, recipe: SlicedCall) -> float:
+        size_bytes = sum(boxes.bytes_of(each.layout) for each in (*recipe.operands, *recipe.results) if each)
+        arithmetic_seconds = recipe.flops * math.prod(recipe.extent) / self._device.guess_flops_per_second
+        return arithmetic_seconds + size_bytes / self._device.guess_bytes_per_second
