@@ -148,14 +148,21 @@ def test_state_that_fits_nowhere_is_warned_of_in_forward_and_refused_before_the_
 
 
 @needs_cuda
-@pytest.mark.parametrize(("host_mib", "is_noted"), [(256, False), (16, True)])
-def test_wear_is_noted_only_if_a_gpus_state_goes_to_disk(host_mib, is_noted, monkeypatch):
-    monkeypatch.setattr("superneurons._engine.remarks.TELLING_BYTES", 1)
+@pytest.mark.filterwarnings("ignore:At this pace")
+@pytest.mark.parametrize(
+    ("host_mib", "is_changed", "is_noted"), [(256, True, False), (16, False, False), (16, True, True)]
+)
+def test_wear_is_noted_only_if_steps_write_a_gpus_state_to_disk(host_mib, is_changed, is_noted, monkeypatch):
+    monkeypatch.setattr("superneurons._engine.remarks._TELLING_BYTES", 40 * MIB)
     monkeypatch.setattr("superneurons._engine.remarks._ENDURANCE_BYTES", 1e9)
     with superneurons.budget(start_afresh() + 24 * MIB, host_limit=host_mib * MIB) as run:
-        weights = [block(4) for _ in range(12)]
-    del weights
-    assert run.report().page_written_bytes
+        weights = [block(4) for _ in range(24)]
+        for _ in range(3):
+            torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+            for weight in weights:
+                weight.neg_() if is_changed else weight.sum()
+        del weights, weight
+    assert run.report().page_written_bytes > 56 * MIB
     assert any("writes a day" in note for note in run.report().notes) == is_noted
     monkeypatch.setattr("superneurons._engine.remarks._ENDURANCE_BYTES", 1e20)
     assert not any("writes a day" in note for note in run.report().notes)

@@ -179,8 +179,7 @@ def test_a_run_whose_steps_all_differ_says_why_it_has_no_plan():
 
 @needs_paging
 def test_paged_state_is_named_and_its_wear_is_warned_of_once(monkeypatch):
-    monkeypatch.setattr("superneurons._engine.engine.TELLING_BYTES", 1)
-    monkeypatch.setattr("superneurons._engine.remarks.TELLING_BYTES", 1)
+    monkeypatch.setattr("superneurons._engine.remarks._TELLING_BYTES", 1)
     monkeypatch.setattr("superneurons._engine.remarks._ENDURANCE_BYTES", 1e9)
     run = squeezed_run("pool", ALL)
 

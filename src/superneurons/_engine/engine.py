@@ -3,7 +3,6 @@
 import contextlib
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from operator import add, sub
 from typing import Any
@@ -15,7 +14,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError, finish, spill_error
 from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._core.selection import load_core
-from superneurons._engine.remarks import TELLING_BYTES, wear_warning
+from superneurons._engine.remarks import Wear
 from superneurons._hooks import disk_state, interception, saving
 from superneurons._memory.memory import Memory
 from superneurons._memory.surviving_graphs import protect_surviving_graphs
@@ -67,7 +66,8 @@ class Engine:
         self.step_meter = StepMeter(self.tally, tiers.link, is_on_gpu=not device.runs_on_host)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()
-        self._is_forked_copy = self._has_warned_of_wear = False
+        self.wear = Wear(self.tally, tiers)
+        self._is_forked_copy = False
         self._entered_at: float | None = None
         self._spent_before, self._allocator_before = Spent(), 0.0
 
@@ -177,15 +177,8 @@ class Engine:
         self.tiling.end_step()
         self._count_seconds()
         self.step_meter.after_backward()
-        self._warn_of_wear()
+        self.wear.after_backward()
         checkpoints.check_mapped()
-
-    def _warn_of_wear(self) -> None:
-        if not self._has_warned_of_wear and self.tally.page_written_bytes >= TELLING_BYTES:
-            self.update_tally()
-            if text := wear_warning(self.tally, self.tiers):
-                self._has_warned_of_wear = True
-                warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def _wind_down(self) -> None:
         memory = self.memory

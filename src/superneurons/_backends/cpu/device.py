@@ -51,7 +51,8 @@ class CpuDevice(Device):
         super().__init__(torch.device("cpu"))
         if why_no_pool:
             self.note(
-                f"The native pool is off: {why_no_pool}. Steps are slower, and workspaces are estimated."
+                f"The native pool is off: {why_no_pool}. Steps are slower, workspaces are estimated, and "
+                "weights and optimizer state can't leave memory."
             )
         self._earlier_peak_bytes = self._sampled_peak_bytes = self._entry_bytes = 0
 
