@@ -257,6 +257,15 @@ def test_fused_attention_goes_by_groups_of_heads(backend, monkeypatch):
     check(attend, torch.randn(2, 40, 8, 16), backend, monkeypatch, exact=False, stays_sliced=False)
 
 
+@on_each_device
+def test_fused_attention_gets_whole_rows_however_a_chain_makes_them(backend, monkeypatch):
+    def attend(tensor):
+        joined, mask = torch.cat([tensor.mT, -tensor.mT], 1), tensor[:1, :, :1] * tensor[:1, :, :1].mT
+        return functional.scaled_dot_product_attention(joined, joined, joined, mask.detach()).contiguous()
+
+    check(attend, torch.randn(2, 1, 16, 21), backend, monkeypatch, exact=False, stays_sliced=False)
+
+
 @needs_paging
 def test_rows_keep_their_alignment_for_a_kernel_that_depends_on_it(monkeypatch):
     starts, run_padded, runs_alike = set(), arrangements._run_padded, proofs._runs_alike

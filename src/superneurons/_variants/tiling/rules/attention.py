@@ -1,12 +1,17 @@
 """Slices fused attention by samples, and by the groups of heads that share their keys and values."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from superneurons._base.storages import Layout
 from superneurons._ops import allowlist
+from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.calls import (
     Parts,
+    Pieces,
     Reach,
     RoundingRisk,
     SlicedCall,
@@ -18,6 +23,30 @@ from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, resul
 _NAMES = (*allowlist.FUSED_ATTENTION, "_scaled_dot_product_flash_attention_for_cpu")
 _MASKS = ("attn_bias", "attn_mask")
 _BY_HEAD = ("query", "key", "value", "out", "grad_out", "grad_out_", "logsumexp", *_MASKS)
+_ALIGNED_ITEMS = 16
+"""A GPU needs the rows of a mask to start at multiples of up to this."""
+
+
+def _with_rows_of(layout: Layout, piece: Tensor) -> Tensor:
+    """Returns a piece whose rows are as dense and as aligned as the whole's, which kernels take on trust.
+
+    What a chain makes may lie in any way, and what is read from a tier has lost its padding.
+    """
+    if piece.dim() < 2 or layout.strides[-1] != 1:
+        return piece
+    unit = math.gcd(_ALIGNED_ITEMS, *layout.strides[:-1])
+    if piece.stride(-1) == 1 and not any(stride % unit for stride in piece.stride()[:-1]):
+        return piece
+    *rows, length = boxes.distinct(layout._replace(shape=tuple(piece.shape))).shape
+    order = [*boxes.order_of(rows, layout.strides[:-1]), len(rows)]
+    padded = boxes.dense(piece.dtype, (*rows, -(-length // unit) * unit), order)
+    copy = torch.empty_strided((*rows, length), padded.strides, dtype=piece.dtype, device=piece.device)
+    return copy.copy_(boxes.crop(piece, boxes.box_of(copy.shape))).expand(piece.shape)
+
+
+def _as_in_the_whole(recipe: SlicedCall, box: boxes.Box, pieces: Pieces) -> Parts:
+    pairs = zip(recipe.operands, pieces, strict=True)
+    return recipe.run([_with_rows_of(operand.layout, piece) for operand, piece in pairs])
 
 
 def _attention(call: NamedCall) -> SlicedCall | None:
@@ -64,6 +93,7 @@ def _attention(call: NamedCall) -> SlicedCall | None:
         heads.pop()
     recipe = call.recipe((samples, groups), RoundingRisk.CERTAIN, operand_of)
     recipe.kernel, recipe.describe, recipe.may_defer = attend, describe, False
+    recipe.arrange = _as_in_the_whole
     recipe.flops = (10 if is_backward else 4) * query[0].numel() // groups * key.shape[2]
     recipe.finish = lambda *results: [*results, *others]
     return recipe
