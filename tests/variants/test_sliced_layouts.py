@@ -267,6 +267,13 @@ def test_fused_attention_gets_whole_rows_however_a_chain_makes_them(backend, mon
 
 
 @needs_paging
+@pytest.mark.parametrize("scales", [(2.04, 1.1), (1.05, 1.1)])
+def test_a_scale_that_only_some_kernels_ignore_picks_the_same_inputs(scales, monkeypatch):
+    resize = partial(functional.interpolate, scale_factor=scales)
+    check(resize, torch.randn(2, 2, 9, 13), "pool", monkeypatch, exact=False, stays_sliced=False)
+
+
+@needs_paging
 def test_rows_keep_their_alignment_for_a_kernel_that_depends_on_it(monkeypatch):
     starts, run_padded, runs_alike = set(), arrangements._run_padded, proofs._runs_alike
 

@@ -1,5 +1,6 @@
 """Slices upsampling, and padding that repeats or reflects. Each works on one dimension after another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,21 @@ _BY_CHANNEL = (
 _LARGEST_FLOAT32_INDEX = 1 << 24
 
 
+def _scales(call: NamedCall) -> list[float | None]:
+    return [call.named.get(each) for each in call.op.positions if each.startswith("scales")]
+
+
+def _is_like_one_dim(call: NamedCall, sizes: Sequence[int]) -> bool:
+    """Says whether an upsampling's kernel surely does to each dimension what the one for 1D does."""
+    if "linear" in call.op.name and not call.tensors[0].is_floating_point():
+        return False  # Bytes are mixed in fixed point.
+    # Some kernels ignore the scale of a dimension whose size stays or doubles, and others don't.
+    return not any(
+        scale and made in (size, 2 * size) and scale != made // size
+        for size, made, scale in zip(sizes, call.named["output_size"], _scales(call), strict=True)
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class _Taps:
     """Has, for each output along one dimension, the inputs that it lies between, and how far it is along."""
@@ -56,11 +72,10 @@ class _Taps:
         if "padding" in named:
             settings = [named["padding"][::-1][2 * at : 2 * at + 2][::-1]]
         else:
-            scales = [named.get(each) for each in call.op.positions if each.startswith("scales")]
             settings = [
                 named["output_size"][at : at + 1],
                 *[named.get("align_corners")] * ("linear" in name),
-                scales[at],
+                _scales(call)[at],
             ]
         dtype = (
             torch.float64 if call.tensors[0].itemsize > 4 or size > _LARGEST_FLOAT32_INDEX else torch.float32
@@ -103,6 +118,8 @@ def _resample(call: NamedCall) -> SlicedCall | None:
     count = _FAMILIES[call.op.name.removesuffix("_backward")][1]
     sizes = named["input_size"] if "input_size" in named else named["self"].shape
     first, dtype = len(sizes) - count, tensor.dtype
+    if "padding" not in named and not _is_like_one_dim(call, sizes[first:]):
+        return None
     taps = dict(enumerate((_Taps.of(call, at, size) for at, size in enumerate(sizes[first:])), first))
     mixes = is_backward or taps[first].share is not None
     wide = torch.promote_types(dtype, torch.float32) if mixes else dtype
