@@ -274,6 +274,12 @@ def test_a_scale_that_only_some_kernels_ignore_picks_the_same_inputs(scales, mon
 
 
 @needs_paging
+def test_adaptive_pooling_of_a_volume_is_contiguous(monkeypatch):
+    pool, leaf = torch.nn.AdaptiveAvgPool3d(3), LAYOUTS["channels last"]((2, 4, 5, 6, 7))
+    check(pool, leaf, "pool", monkeypatch, exact=False, stays_sliced=False)
+
+
+@needs_paging
 def test_rows_keep_their_alignment_for_a_kernel_that_depends_on_it(monkeypatch):
     starts, run_padded, runs_alike = set(), arrangements._run_padded, proofs._runs_alike
 

@@ -189,7 +189,9 @@ def _by_channel(call: NamedCall) -> SlicedCall | None:
         return kernel(piece, settings[0], shape, *settings[2:]) if is_backward else kernel(piece, *settings)
 
     axes, shape = all_but(tensor.dim(), range(first, tensor.dim())), (*tensor.shape[:first], *sizes)
-    results = [result_like(image_like(tensor), shape, axes)]
+    # The kernels for volumes never keep the channels last.
+    sample = contiguous_like(tensor) if "3d" in call.op.name else image_like(tensor)
+    results = [result_like(sample, shape, axes)]
     return call.own_recipe(resample, tensor.shape[:first], SlicedOperand.of(tensor, axes), results=results)
 
 
