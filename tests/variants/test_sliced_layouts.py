@@ -280,6 +280,18 @@ def test_adaptive_pooling_of_a_volume_is_contiguous(monkeypatch):
 
 
 @needs_paging
+def test_a_mean_loss_does_not_overflow_half_precision():
+    def loss(tensor):
+        return functional.mse_loss(tensor, torch.zeros_like(tensor)).float() * -1024
+
+    leaf = torch.randn(60, 100).half() * 20
+    expected = outcome(loss, leaf)
+    with slicing(run := squeezed_run("pool", ALL, 1 << 30, exact=False), 1 << 10, SLICE_BYTES), run:
+        actual = outcome(loss, leaf)
+    torch.testing.assert_close(actual, expected, rtol=4e-3, atol=1e-3)
+
+
+@needs_paging
 def test_rows_keep_their_alignment_for_a_kernel_that_depends_on_it(monkeypatch):
     starts, run_padded, runs_alike = set(), arrangements._run_padded, proofs._runs_alike
 

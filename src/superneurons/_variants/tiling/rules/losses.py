@@ -1,15 +1,17 @@
 """Slices the losses that are single ops."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from superneurons._variants.tiling.boxes import Box
 from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, SlicedOperand
 from superneurons._variants.tiling.rules import elements
 from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, contiguous_like, result_like, tiny
 
-_NONE, _MEAN, _SUM = range(3)
+_NONE, _MEAN = range(2)
 _BY_ELEMENT = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 
 
@@ -80,16 +82,22 @@ def _nll_loss_backward(call: NamedCall) -> SlicedCall | None:
 
 
 def _by_element(call: NamedCall) -> SlicedCall | None:
-    """Slices a loss of each element, or its backward. A mean is taken as a sum, and then divided."""
+    """Slices a loss of each element, or its backward. Each slice has its share of a mean."""
     if (reduction := call.named.get("reduction", _MEAN)) == _NONE:
         return elements.element_wise(call)
     shape, (sample,), kernel = torch.broadcast_tensors(*call.tensors)[0].shape, call.probe(), call.op.kernel
     assert sample is not None
-    recipe = call.recipe(
-        shape, RoundingRisk.CERTAIN, lambda _, each: elements.broadcast(shape, each), reduction=_SUM
-    )
+    recipe = call.recipe(shape, RoundingRisk.CERTAIN, lambda _, each: elements.broadcast(shape, each))
+
+    def take_share(box: Box, *args: Any, **kwargs: Any) -> Any:
+        # A sum would overflow half precision, and so would a scaled gradient that isn't divided yet.
+        share = math.prod(map(len, box)) / shape.numel()
+        if sample.dim():
+            return kernel(*args, **kwargs).mul_(share)
+        return kernel(*args, **kwargs).to(torch.promote_types(sample.dtype, torch.float32)) * share
+
     if reduction == _MEAN:
-        recipe.kernel = lambda *args, **kwargs: kernel(*args, **kwargs).div_(shape.numel())
+        recipe.kernel, recipe.takes_box = take_share, True
     recipe.results = [result_like(sample, shape if sample.dim() else ())]
     return recipe
 
