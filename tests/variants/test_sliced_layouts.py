@@ -13,6 +13,7 @@ from torch.nn import functional
 from superneurons._backends import hollow
 from superneurons._base.storages import Layout
 from superneurons._variants.tiling import arrangements, boxes, proofs
+from superneurons._variants.tiling.rules import windows
 
 on_each_device = pytest.mark.parametrize("backend", [pytest.param("pool", marks=needs_paging), CUDA])
 SHAPE, SLICE_BYTES = (3, 8, 22, 27), 1 << 12
@@ -289,6 +290,21 @@ def test_a_mean_loss_does_not_overflow_half_precision():
     with slicing(run := squeezed_run("pool", ALL, 1 << 30, exact=False), 1 << 10, SLICE_BYTES), run:
         actual = outcome(loss, leaf)
     torch.testing.assert_close(actual, expected, rtol=4e-3, atol=1e-3)
+
+
+@needs_paging
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="It needs oneDNN.")
+def test_tiles_of_one_volume_are_never_unfolded(monkeypatch):
+    never_unfolded, forms = windows._never_unfolded, set()
+
+    def noting(*args):
+        forms.add((window := never_unfolded(*args)).is_mkldnn)
+        return window
+
+    monkeypatch.setattr(windows, "_never_unfolded", noting)
+    function = with_weights(lambda: torch.nn.Conv3d(2, 3, 3, padding=1))
+    check(function, torch.randn(1, 2, 9, 10, 11), "pool", monkeypatch, exact=False, stays_sliced=False)
+    assert forms == {True}
 
 
 @needs_paging

@@ -26,6 +26,9 @@ from superneurons._variants.tiling.rules.arguments import (
     tiny,
 )
 
+_UNFOLDED_ROWS = 20480
+"""PyTorch unfolds a single volume that has up to so many rows in all its channels."""
+
 
 def _ceil(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -141,18 +144,32 @@ def _sample_of_convolution(image: Tensor, weight: Tensor, settings: list[Any]) -
     return torch.empty([2] * image.dim(), dtype=image.dtype, device=image.device, memory_format=memory_format)
 
 
+def _never_unfolded(window: Tensor, weight: Tensor, is_transposed: bool) -> Tensor:
+    """Returns a window in a form that a CPU convolves with oneDNN, as it does a large volume.
+
+    It would unfold a small one instead, which takes its size again for each place in the kernel.
+    """
+    is_small_volume = window.dim() == 5 and len(window) == 1 and window[..., 0].numel() <= _UNFOLDED_ROWS
+    if is_transposed or not is_small_volume or not window.is_cpu or weight[0, 0].numel() == 1:
+        return window
+    has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return window.to_mkldnn() if has_library and window.dtype is torch.float32 else window
+
+
 def _convolution(call: NamedCall) -> SlicedCall | None:
     image, weight, bias, *settings = call.named.values()
     if image.dim() != weight.dim():
         return None
     tiles, kernel = _Tiles.of(call, image, weight.shape[2:]), call.op.kernel
-    channels = weight.shape[1] * call.named["groups"] if call.named["transposed"] else len(weight)
+    is_transposed = call.named["transposed"]
+    channels = weight.shape[1] * call.named["groups"] if is_transposed else len(weight)
     shape = boxes.shape_of(
         tiles.follow(_Slide.outputs_of, boxes.box_of((len(image), channels, *image.shape[2:])))
     )
 
     def convolve(box: Box, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return boxes.crop(kernel(window, weight, bias, *settings), box, tiles.made_for(box))
+        made = kernel(_never_unfolded(window, weight, is_transposed), weight, bias, *settings)
+        return boxes.crop(made.to_dense(), box, tiles.made_for(box))
 
     return call.own_recipe(
         convolve,
@@ -172,11 +189,11 @@ def _convolution_backward(call: NamedCall) -> SlicedCall | None:
     if image.dim() != weight.dim():
         return None
     tiles, kernel = _Tiles.of(call, image, weight.shape[2:]), call.op.kernel
-    sample = _sample_of_convolution(image, weight, settings)
+    sample, is_transposed = _sample_of_convolution(image, weight, settings), call.named["transposed"]
 
     def to_input(box: Box, gradient: Tensor, weight: Tensor) -> Tensor:
         window = tiles.follow(_Slide.window_around, box)
-        blank = gradient.new_empty(1).expand(boxes.shape_of(window))
+        blank = _never_unfolded(gradient.new_empty(1).expand(boxes.shape_of(window)), weight, is_transposed)
         return boxes.crop(
             kernel(gradient, blank, weight, None, *settings, [True, False, False])[0], box, window
         )
@@ -185,6 +202,7 @@ def _convolution_backward(call: NamedCall) -> SlicedCall | None:
         if (made := tiles.made_for(box)) != box:
             gradient, tile = gradient.new_zeros(boxes.shape_of(made)), gradient
             boxes.crop(gradient, box, made).copy_(tile)
+        window = _never_unfolded(window, weight, is_transposed)
         return kernel(gradient, window, weight, bias_shape, *settings, [False, True, wanted[2]])[1:]
 
     shared = {"takes_box": True, "uncut": (1,)}
