@@ -93,6 +93,12 @@ EXACT_ALONG = {
     "stack": lambda tensor, dim: torch.stack([tensor, -tensor], dim),
     "strided slice": lambda tensor, dim: -tensor[(slice(None),) * dim + (slice(1, None, 2),)],
     "pad": lambda tensor, dim: functional.pad(tensor, [0, 0] * (3 - dim) + [2, -1], value=3),
+    "repeat": lambda tensor, dim: (
+        tensor
+        + tensor.detach()
+        .narrow(dim, 0, 1)
+        .repeat([size if at == dim else 1 for at, size in enumerate(tensor.shape)])
+    ),
     "flip": lambda tensor, dim: tensor.flip(dim),
     "transposed": lambda tensor, dim: tensor.transpose(dim, -1) + 1,
     "broadcast": lambda tensor, dim: tensor * tensor.detach().narrow(dim, 1, 1),
@@ -305,6 +311,14 @@ def test_tiles_of_one_volume_are_never_unfolded(monkeypatch):
     function = with_weights(lambda: torch.nn.Conv3d(2, 3, 3, padding=1))
     check(function, torch.randn(1, 2, 9, 10, 11), "pool", monkeypatch, exact=False, stays_sliced=False)
     assert forms == {True}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["logsigmoid", "hardsigmoid", "prelu", "glu"])
+def test_activations_that_pytorch_does_not_tag_stay_sliced(name, backend, monkeypatch):
+    extra = {"prelu": [torch.rand(4, device=device_of(backend))], "glu": [1]}.get(name, [])
+    leaf = LAYOUTS["channels last"]((2, 4, 22, 27))
+    check(lambda tensor: getattr(functional, name)(tensor, *extra), leaf, backend, monkeypatch, exact=False)
 
 
 @needs_paging

@@ -26,6 +26,9 @@ _UNTAGGED = frozenset(
         "gelu",
         "gelu_backward",
         "silu_backward",
+        "hardsigmoid_backward",
+        "_prelu_kernel",
+        "_prelu_kernel_backward",
     }
 )
 ACTIVATIONS = _UNTAGGED | {"relu", "relu_", "threshold_backward", "silu", "sigmoid", "leaky_relu", "pow"}
@@ -84,6 +87,17 @@ def element_wise(call: NamedCall) -> SlicedCall | None:
         recipe.arrange = arrangements.contiguous
     if not call.written:
         recipe.results = [None if each is None else result_like(each, shape) for each in call.probe()]
+    return recipe
+
+
+def _log_sigmoid(call: NamedCall) -> SlicedCall | None:
+    """Slices it or its backward. Only a CPU keeps a number for each element in the buffer between them."""
+    tensor, buffer = call.named["self"], call.named.get("buffer")
+    if buffer is not None:
+        call.tensors = [each for each in call.tensors if each is not buffer or each.numel()]
+        return element_wise(call)
+    if (recipe := element_wise(call)) and (sample := call.probe()[1]) is not None and not sample.numel():
+        recipe.results[1], recipe.finish = None, lambda result, _: [result, tensor.new_empty(0)]
     return recipe
 
 
@@ -154,4 +168,5 @@ def _filled(call: NamedCall) -> SlicedCall | None:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("zeros", "new_zeros", "zeros_like", "ones_like", "full_like", "empty_like"), _filled),
     **dict.fromkeys(("native_dropout", "bernoulli_"), _random),
+    **dict.fromkeys(("log_sigmoid_forward", "log_sigmoid_backward"), _log_sigmoid),
 }

@@ -11,7 +11,13 @@ from superneurons._base.storages import Layout
 from superneurons._ops import allowlist
 from superneurons._variants.tiling import arrangements, boxes
 from superneurons._variants.tiling.calls import Axes, RoundingRisk, SlicedCall, SlicedOperand
-from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, all_but, result_like
+from superneurons._variants.tiling.rules.arguments import (
+    NamedCall,
+    Rule,
+    all_but,
+    contiguous_like,
+    result_like,
+)
 
 _LONG_ROW_ITEMS = 1 << 18
 _NORMS = ("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward")
@@ -65,6 +71,17 @@ def _indexed(call: NamedCall) -> SlicedCall | None:
     recipe = _across(call, shape, _dims(call), RoundingRisk.NONE)
     if recipe and not call.written and (sample := call.probe(0)[0]) is not None:
         recipe.results = [result_like(sample, shape)]
+    return recipe
+
+
+def _gated(call: NamedCall) -> SlicedCall | None:
+    """Slices a GLU, which halves one dimension, or its backward."""
+    tensor, is_backward = call.named["self"], "grad_output" in call.named
+    dim = range(tensor.dim())[call.named.get("dim", -1)]
+    shape = [size // 2 if at == dim and not is_backward else size for at, size in enumerate(tensor.shape)]
+    sample = contiguous_like(tensor) if is_backward else call.probe(kept=[dim - tensor.dim()])[0]
+    if (recipe := _across(call, tensor.shape, [dim], RoundingRisk.CERTAIN)) and sample is not None:
+        recipe.results = [result_like(sample, shape, all_but(len(shape), [dim]))]
     return recipe
 
 
@@ -154,6 +171,7 @@ def _sum(call: NamedCall, dims: list[int]) -> SlicedCall | None:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(allowlist.SOFTMAXES, _softmax),
     **dict.fromkeys(("gather", "scatter", "scatter_", "scatter_add", "scatter_add_"), _indexed),
+    **dict.fromkeys(("glu", "glu_backward"), _gated),
     **dict.fromkeys(_NORMS, _norm),
     **dict.fromkeys(("sum", "mean", "logsumexp", "linalg_vector_norm"), _rounding_reduction),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), partial(_reduction, RoundingRisk.CERTAIN)),

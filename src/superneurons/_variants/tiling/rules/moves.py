@@ -110,6 +110,18 @@ def _padded(call: NamedCall) -> SlicedCall | None:
     )
 
 
+def _repeated(call: NamedCall) -> SlicedCall | None:
+    """Slices a repetition along dimensions of size one, as of a video's first frame."""
+    tensor, counts = call.named.values()
+    sizes = [1] * (len(counts) - tensor.dim()) + list(tensor.shape)
+    shape = [size * count for size, count in zip(sizes, counts, strict=True)]
+    if min(counts, default=0) < 1 or any(
+        size not in (1, made) for size, made in zip(sizes, shape, strict=True)
+    ):
+        return None
+    return _placed(call, contiguous_like(tensor), shape, [(tensor.expand(shape), boxes.box_of(shape))], None)
+
+
 def _embedding(call: NamedCall) -> SlicedCall | None:
     weight, indices = call.named["weight"], call.named["indices"]
     recipe = call.recipe(
@@ -160,4 +172,5 @@ RULES: dict[str, Rule] = {
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,
     "flip": _flipped,
+    "repeat": _repeated,
 }
