@@ -321,6 +321,14 @@ def test_activations_that_pytorch_does_not_tag_stay_sliced(name, backend, monkey
     check(lambda tensor: getattr(functional, name)(tensor, *extra), leaf, backend, monkeypatch, exact=False)
 
 
+@on_each_device
+def test_the_backward_of_a_write_to_a_whole_view_stays_sliced(backend, monkeypatch):
+    def rectify(tensor):
+        return functional.leaky_relu_((tensor + 1).flatten(0, 1))
+
+    check(rectify, torch.randn(SHAPE), backend, monkeypatch, exact=True)
+
+
 @needs_paging
 def test_rows_keep_their_alignment_for_a_kernel_that_depends_on_it(monkeypatch):
     starts, run_padded, runs_alike = set(), arrangements._run_padded, proofs._runs_alike

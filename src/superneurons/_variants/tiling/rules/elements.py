@@ -7,7 +7,7 @@ from superneurons._base import torch_private as private
 from superneurons._base.storages import Layout
 from superneurons._ops.op import Op
 from superneurons._variants.tiling import arrangements, boxes
-from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, SlicedOperand
+from superneurons._variants.tiling.calls import RoundingRisk, SlicedCall, SlicedOperand, SlicedResult
 from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, contiguous_like, result_like
 
 _FUSED_GRAIN_ITEMS = 64
@@ -155,13 +155,29 @@ def _filled(call: NamedCall) -> SlicedCall | None:
         return None  # The program asks for these to write to them.
     assert sample is not None
     number = sample.new_zeros(()) if call.op.is_blank else sample.as_strided((), ())
+    return _everywhere(call, number, result_like(sample, shape))
+
+
+def _everywhere(call: NamedCall, number: Tensor, result: SlicedResult) -> SlicedCall:
     return call.own_recipe(
         lambda box, number: number.expand(boxes.shape_of(box)),
-        shape,
+        result.layout.shape,
         SlicedOperand.whole(number),
         risk=RoundingRisk.NONE,
         takes_box=True,
-        results=[result_like(sample, shape)],
+        results=[result],
+    )
+
+
+def _gradient_of_base(call: NamedCall) -> SlicedCall | None:
+    """Slices the buffer that backward makes after a write to a view, such as an instance norm gives."""
+    if private.running_backward_node() != "torch::autograd::CopySlices":
+        return None
+    like, shape, strides = call.named["self"], tuple(call.named["size"]), tuple(call.named["stride"])
+    layout = Layout(call.named.get("dtype") or like.dtype, shape, strides, 0, False, False)
+    result = SlicedResult(layout, like.device, tuple(range(len(shape))))
+    return (
+        _everywhere(call, like.new_zeros((), dtype=layout.dtype), result) if boxes.is_dense(layout) else None
     )
 
 
@@ -169,4 +185,5 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("zeros", "new_zeros", "zeros_like", "ones_like", "full_like", "empty_like"), _filled),
     **dict.fromkeys(("native_dropout", "bernoulli_"), _random),
     **dict.fromkeys(("log_sigmoid_forward", "log_sigmoid_backward"), _log_sigmoid),
+    "new_empty_strided": _gradient_of_base,
 }
