@@ -13,6 +13,7 @@ from torch.nn import functional
 from superneurons._backends import hollow
 from superneurons._base.storages import Layout
 from superneurons._variants.tiling import arrangements, boxes, proofs
+from superneurons._variants.tiling.rules import windows
 
 on_each_device = pytest.mark.parametrize("backend", [pytest.param("pool", marks=needs_paging), CUDA])
 SHAPE, SLICE_BYTES = (3, 8, 22, 27), 1 << 12
@@ -92,6 +93,12 @@ EXACT_ALONG = {
     "stack": lambda tensor, dim: torch.stack([tensor, -tensor], dim),
     "strided slice": lambda tensor, dim: -tensor[(slice(None),) * dim + (slice(1, None, 2),)],
     "pad": lambda tensor, dim: functional.pad(tensor, [0, 0] * (3 - dim) + [2, -1], value=3),
+    "repeat": lambda tensor, dim: (
+        tensor
+        + tensor.detach()
+        .narrow(dim, 0, 1)
+        .repeat([size if at == dim else 1 for at, size in enumerate(tensor.shape)])
+    ),
     "flip": lambda tensor, dim: tensor.flip(dim),
     "transposed": lambda tensor, dim: tensor.transpose(dim, -1) + 1,
     "broadcast": lambda tensor, dim: tensor * tensor.detach().narrow(dim, 1, 1),
@@ -255,6 +262,71 @@ def test_fused_attention_goes_by_groups_of_heads(backend, monkeypatch):
         return functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     check(attend, torch.randn(2, 40, 8, 16), backend, monkeypatch, exact=False, stays_sliced=False)
+
+
+@on_each_device
+def test_fused_attention_gets_whole_rows_however_a_chain_makes_them(backend, monkeypatch):
+    def attend(tensor):
+        joined, mask = torch.cat([tensor.mT, -tensor.mT], 1), tensor[:1, :, :1] * tensor[:1, :, :1].mT
+        return functional.scaled_dot_product_attention(joined, joined, joined, mask.detach()).contiguous()
+
+    check(attend, torch.randn(2, 1, 16, 21), backend, monkeypatch, exact=False, stays_sliced=False)
+
+
+@needs_paging
+@pytest.mark.parametrize("scales", [(2.04, 1.1), (1.05, 1.1)])
+def test_a_scale_that_only_some_kernels_ignore_picks_the_same_inputs(scales, monkeypatch):
+    resize = partial(functional.interpolate, scale_factor=scales)
+    check(resize, torch.randn(2, 2, 9, 13), "pool", monkeypatch, exact=False, stays_sliced=False)
+
+
+@needs_paging
+def test_adaptive_pooling_of_a_volume_is_contiguous(monkeypatch):
+    pool, leaf = torch.nn.AdaptiveAvgPool3d(3), LAYOUTS["channels last"]((2, 4, 5, 6, 7))
+    check(pool, leaf, "pool", monkeypatch, exact=False, stays_sliced=False)
+
+
+@needs_paging
+def test_a_mean_loss_does_not_overflow_half_precision():
+    def loss(tensor):
+        return functional.mse_loss(tensor, torch.zeros_like(tensor)).float() * -1024
+
+    leaf = torch.randn(60, 100).half() * 20
+    expected = outcome(loss, leaf)
+    with slicing(run := squeezed_run("pool", ALL, 1 << 30, exact=False), 1 << 10, SLICE_BYTES), run:
+        actual = outcome(loss, leaf)
+    torch.testing.assert_close(actual, expected, rtol=4e-3, atol=1e-3)
+
+
+@needs_paging
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="It needs oneDNN.")
+def test_tiles_of_one_volume_are_never_unfolded(monkeypatch):
+    never_unfolded, forms = windows._never_unfolded, set()
+
+    def noting(*args):
+        forms.add((window := never_unfolded(*args)).is_mkldnn)
+        return window
+
+    monkeypatch.setattr(windows, "_never_unfolded", noting)
+    function = with_weights(lambda: torch.nn.Conv3d(2, 3, 3, padding=1))
+    check(function, torch.randn(1, 2, 9, 10, 11), "pool", monkeypatch, exact=False, stays_sliced=False)
+    assert forms == {True}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["logsigmoid", "hardsigmoid", "prelu", "glu"])
+def test_activations_that_pytorch_does_not_tag_stay_sliced(name, backend, monkeypatch):
+    extra = {"prelu": [torch.rand(4, device=device_of(backend))], "glu": [1]}.get(name, [])
+    leaf = LAYOUTS["channels last"]((2, 4, 22, 27))
+    check(lambda tensor: getattr(functional, name)(tensor, *extra), leaf, backend, monkeypatch, exact=False)
+
+
+@on_each_device
+def test_the_backward_of_a_write_to_a_whole_view_stays_sliced(backend, monkeypatch):
+    def rectify(tensor):
+        return functional.leaky_relu_((tensor + 1).flatten(0, 1))
+
+    check(rectify, torch.randn(SHAPE), backend, monkeypatch, exact=True)
 
 
 @needs_paging
