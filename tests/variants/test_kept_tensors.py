@@ -181,3 +181,18 @@ def test_slicing_ends_some_steps_after_the_last_sliced_op():
         for _ in range(3):
             model(batch(128)).sum().backward()
         assert not memory_of(run).runner.is_slicing
+
+
+@needs_paging
+def test_a_search_for_state_never_takes_a_tensor_that_is_being_deferred(monkeypatch):
+    run, invalidate, found = squeezed_run("pool", ALL, 1 << 30), hollow.invalidate, []
+
+    def invalidate_and_search(storage, explanation):
+        invalidate(storage, explanation)
+        found.append(storage.nbytes() in [page.size_bytes for page in memory_of(run).pager.find_all()])
+
+    with slicing(run, 512, 2048), run:
+        rows = torch.randn(70_001, 1)
+        monkeypatch.setattr(hollow, "invalidate", invalidate_and_search)
+        rows * torch.ones(3)
+    assert found == [False]

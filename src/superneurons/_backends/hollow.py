@@ -19,11 +19,12 @@ is_possible = storage_impl.can_invalidate
 def make(layout: Layout, device: torch.device, explanation: str) -> Tensor:
     """Returns a tensor without gaps over a hollow storage."""
     storage = UntypedStorage(0, device=device)
+    # It is listed first, since a search for state on another thread may find the tensor as soon as it exists.
+    identity = private.identity_of(storage)
+    identities[identity] = weakref.ref(storage, partial(identities.pop, identity))
     storage_impl.set_size(storage, math.prod(layout.shape) * layout.dtype.itemsize)
     tensor = layout.over(storage)
     invalidate(storage, explanation)
-    identity = private.identity_of(storage)
-    identities[identity] = weakref.ref(storage, partial(identities.pop, identity))
     return tensor
 
 

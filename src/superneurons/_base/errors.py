@@ -7,6 +7,7 @@ import torch
 
 # Accelerate's, Trainer's and Lightning's finders ignore an error's class, and search its one argument for
 # PyTorch's own words. This is true on every device, since it only compares.
+INEXACT_REMEDY = " Or pass exact=False, which lets this op run in less room and round differently."
 _FOR_BATCH_SIZE_FINDERS = (
     'Batch-size finders treat this like "CUDA out of memory." '
     'and "DefaultCPUAllocator: can\'t allocate memory".'
@@ -53,10 +54,15 @@ def finish(error: BaseException) -> None:
         error.args = (_for_finders(reword()),)
 
 
-def with_remedy(error: BudgetError, sentence: str) -> BudgetError:
-    """Returns a copy of an error, with one more sentence of advice."""
-    copy, reword = BudgetError(f"{error} {sentence}", error.budget_bytes, error.needed_bytes), error._reword
-    return provisional(copy, lambda: f"{reword()} {sentence}") if reword else copy
+def with_inexact_remedy(error: BudgetError) -> BudgetError:
+    """Returns a copy of an error that advises `exact=False`, unless it does so already."""
+    if INEXACT_REMEDY in str(error):
+        return error
+    copy, reword = (
+        BudgetError(f"{error}{INEXACT_REMEDY}", error.budget_bytes, error.needed_bytes),
+        error._reword,
+    )
+    return provisional(copy, lambda: reword() + INEXACT_REMEDY) if reword else copy
 
 
 class SpillError(OSError):

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device, Result
 from superneurons._base import refusals
-from superneurons._base.errors import BudgetError
+from superneurons._base.errors import INEXACT_REMEDY, BudgetError
 from superneurons._base.slots import core_slots
 from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
@@ -26,8 +26,6 @@ from superneurons._memory.store import Store
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of
 from superneurons._tiers.tiers import Tiers
-
-_INEXACT_REMEDY = " Or pass exact=False, which allows convolutions that need less room and round differently."
 
 
 class Runner:
@@ -204,7 +202,7 @@ class Runner:
     ) -> Exception:
         is_avoidable = self.is_exact and op.name.startswith("convolution")
         need = need_of(self._device, op, args, kwargs, cost, asked_bytes)
-        return self._shortages.explain(op.name, need, _INEXACT_REMEDY if is_avoidable else "")
+        return self._shortages.explain(op.name, need, INEXACT_REMEDY if is_avoidable else "")
 
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
         return self._shortages.explain(doing, Need(size_bytes), hint)

@@ -1,9 +1,9 @@
 """Decides which ops are sliced, and which of their results are deferred.
 
 Nothing is sliced until an op has failed to fit with everything else evicted, or would push much of a GPU's
-state to disk. From then on, every op that can
-be sliced defers a result of about that size, so that a whole chain runs in the one op that ends it.
-That lasts until a few steps have had no such op, and no tensor is deferred.
+state to disk. From then on, every op that can be sliced defers a result of about that size, so that a whole
+chain runs in the one op that ends it. That lasts until a few steps have had no such op, and no tensor is
+deferred.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends import hollow
 from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
-from superneurons._base.errors import BudgetError, SpillError, with_remedy
+from superneurons._base.errors import INEXACT_REMEDY, BudgetError, SpillError, with_inexact_remedy
 from superneurons._base.log import logger
 from superneurons._base.places import current_place, is_in_optimizer
 from superneurons._base.sizes import format_size
@@ -46,7 +46,6 @@ _SHARE_BESIDE_DISK = 1 / 8
 """While state goes to disk, a result over this share of the budget counts as one that doesn't fit."""
 _LEAST_SLICES = 4
 """An op whose tensors are smaller than this many slices isn't what fills the memory."""
-_INEXACT_REMEDY = "Or pass exact=False, which lets this op run slice by slice and round differently."
 _SURE_OPS = allowlist.SOFTMAXES | {
     *("nll_loss_forward", "nll_loss_backward", "gather", "scatter_add_", "logsumexp", "argmax", "new_zeros"),
     *("_to_copy", "clone", "slice_backward", "select_backward", "add", "add_", "sub", "mul", "div", "neg"),
@@ -138,7 +137,7 @@ class Tiling:
             return NotImplemented
         if buffer is not None and error:
             if self._runner.is_exact:
-                raise with_remedy(error, _INEXACT_REMEDY) from None
+                raise with_inexact_remedy(error) from None
             self.least_failed_bytes[op.name] = largest_bytes
             return self._write_product(buffer, op, args, kwargs)
         with unobserved():
@@ -149,7 +148,7 @@ class Tiling:
         if not self._is_allowed(recipe):
             if error is None:
                 return NotImplemented
-            raise with_remedy(error, _INEXACT_REMEDY) from None
+            raise with_inexact_remedy(error) from None
         logger.debug("%s doesn't fit, and is sliced from now on at %s", op.name, format_size(largest_bytes))
         if not self._runner.is_slicing and self._unsliced.steps:
             self._unsliced.back_off()
@@ -186,7 +185,7 @@ class Tiling:
         if not deferred.try_to_fill(storages, may_be_away=False):
             size_bytes = sum(map(UntypedStorage.nbytes, storages)) + _LEAST_SLICES * slice_bytes(self._device)
             size_bytes += guess_output_bytes(op, args, kwargs, tensors)
-            hint = f" {_INEXACT_REMEDY}" if recipe or buffer is not None else ""
+            hint = INEXACT_REMEDY if recipe or buffer is not None else ""
             raise self._runner.explain(op.name, size_bytes, hint)
         return NotImplemented
 
