@@ -641,3 +641,9 @@ def test_only_allocated_memory_can_be_shared_with_another_process(reserved: int)
     assert driver("cudaIpcGetMemHandle", (c_int * 16)(), reserved) == INVALID_VALUE
     assert driver("cudaGetLastError") == INVALID_VALUE
     assert driver("cuMemUnmap", reserved, PAGE) == 0
+
+
+def test_gelu_rounds_alike_in_any_layout():
+    numbers = torch.randn(64, 64, device="cuda")
+    assert torch.equal(F.gelu(numbers[:, ::2]), F.gelu(numbers)[:, ::2])
+    assert F.gelu(numbers.T).stride() == numbers.T.stride()

@@ -47,8 +47,20 @@ inline void call_softmax_backward(const c10::OperatorHandle& op, Stack& stack, R
   stack = {stack[0].toTensor().to(result_type)};
 }
 
+// CUDA's kernel rounds alike in any layout, but the CPU gives contiguous tensors to another library.
+inline void call_gelu(const c10::OperatorHandle& op, Stack& stack, Randomness&) {
+  Stack dense = stack;
+  for (c10::IValue& each : dense) {
+    if (each.isTensor()) each = each.toTensor().clone(at::MemoryFormat::Contiguous);
+  }
+  op.callBoxed(dense);
+  op.callBoxed(stack);
+  stack[0].toTensor().copy_(dense[0].toTensor());
+}
+
 inline CpuCall cpu_call_for(const std::string& full_name) {
   if (full_name == "native_dropout") return call_dropout;
+  if (full_name.starts_with("gelu")) return call_gelu;
   if (full_name == "_softmax" || full_name == "_log_softmax") return call_softmax;
   if (full_name == "_softmax_backward_data" || full_name == "_log_softmax_backward_data") {
     return call_softmax_backward;
