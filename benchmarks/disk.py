@@ -39,7 +39,7 @@ class Job(NamedTuple):
     host_gib: int
     techniques: tuple[str, ...] = ("offload", "recompute", "page")
     largest_op_bytes: int = 0
-    """Plain PyTorch's largest op holds this much beside the state. It is left out where it hardly matters."""
+    """With the same bits, the card must hold this much beside the state. It is left out where it is small."""
 
 
 def _flux() -> torch.nn.Module:
@@ -72,7 +72,7 @@ JOBS = {
         24,
         16,
         ("offload", "recompute", "page", "update"),
-        3 * 2 * 4096 * 128256 * 4,
+        2 * (2 * 4096 * 128256 * 2),  # These are the logits and their gradient.
     ),
     "flux-lora": Job(_flux, _flux_loss, 8, 4),
 }
