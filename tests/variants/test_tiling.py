@@ -389,3 +389,16 @@ def test_an_invalid_target_gets_pytorchs_own_error():
         pytest.raises(IndexError, match="Target 999"),
     ):
         cross_entropy(torch.randn(BATCH, LENGTH, VOCABULARY), torch.full((BATCH, LENGTH), 999))
+
+
+@needs_paging
+def test_predictions_leave_out_the_step_in_which_slicing_began():
+    run, weight = squeezed_run("pool", ALL, 1 << 30), torch.ones(256, 256, requires_grad=True)
+    with run:
+        whole = weight.sin().cos().exp()
+        with slicing(run):
+            whole.tanh().sum().backward()
+            for _ in range(4):
+                (weight * 2).tanh().sum().backward()
+    assert run.report().sliced_ops
+    assert not any(op.name == "cos" for op in run.report()._basis.step.trace.ops)

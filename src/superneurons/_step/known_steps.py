@@ -152,6 +152,7 @@ class KnownSteps:
         self._kinds: dict[Saves, StepKind] = {}  # least recently seen first
         self._successors: dict[Saves, Saves] = {}
         self._last: Saves = ()
+        self._half_sliced: StepKind | None = None
         self.update: Recording | None = None
         self._state: dict[StepKind, dict[Name, int]] = {}
         self._searched: Planned | None = None
@@ -218,6 +219,12 @@ class KnownSteps:
             kind = earlier
         self._state.clear()
         return self.add_sighting(kind)
+
+    def note_slicing(self, kind: StepKind, *, is_first: bool) -> None:
+        """Forgets the step in which slicing began, once another has sliced. None will hold so much again."""
+        earlier, self._half_sliced = self._half_sliced, kind if is_first else None
+        if earlier and not is_first and earlier.sightings == 1 and earlier.saves != kind.saves:
+            self._kinds.pop(earlier.saves, None)
 
     def add_sighting(self, kind: StepKind) -> StepKind:
         kind.sightings += 1

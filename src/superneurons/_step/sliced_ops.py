@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from torch import UntypedStorage
+
 from superneurons._base import torch_private as private
 from superneurons._base.places import current_place
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._step.steps import Steps
+from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.jobs import OutputFor, SlicedJob
 from superneurons._variants.tiling.overlap import Overlap
@@ -38,7 +41,7 @@ def run_slices(
         if memory.pager.is_active:
             steps.on_use([page for storage in ours if (page := pages.find(storage))])
 
-    cost = replace(job.cost)
+    cost = replace(job.cost, seconds=_likely_seconds(slicing, memory.tiers, ours))
     filled = device.measure(cost, job.run, (), {}, is_timed=True) if steps.recording else job.run()
     # A device would count the memory of all the slices together.
     cost.output_bytes, cost.peak_bytes = job.cost.output_bytes, job.cost.peak_bytes
@@ -52,3 +55,11 @@ def run_slices(
         if recording := steps.recording:
             recording.place = place if place.module else recording.place
             recording.add_op(job.name, list(read.values()), made, cost, False)
+
+
+def _likely_seconds(slicing: Slicing, tiers: Tiers, sources: list[UntypedStorage]) -> float:
+    """Guesses a job's time, in case it can't be timed. Its large tensors go to the first tier with room."""
+    if not (link := tiers.next_link(sum(map(UntypedStorage.nbytes, sources)))):
+        return slicing.seconds
+    slowest_share = tiers.members[-1].link().write_bytes_per_second / link.write_bytes_per_second
+    return slicing.seconds - slicing.transfer_seconds * max(1 - slowest_share, 0)

@@ -80,6 +80,7 @@ class Steps:
         self._most_rows = MAX_OPS
         self._waits_for_update = self._plans_before = 0
         self._replays_before = (0, 0.0)
+        self._was_slicing, self._sliced_before = False, 0
 
     def collect(self) -> None:
         """Takes note of what has been freed since the last event."""
@@ -203,6 +204,7 @@ class Steps:
         memory, known = self._memory, self.known
         memory.shortages.begin_step()
         self.workload.begin_step()
+        self._was_slicing, self._sliced_before = memory.runner.is_slicing, self._tally.sliced_ops
         memory.reclaimer.begin_step()
         if self.encoder:
             self.encoder.begin_step()
@@ -268,6 +270,8 @@ class Steps:
         elif recording:
             kind = known.learn(recording, saves, follower.sizes, follower.saved_bytes)
             self._waits_for_update = _MAX_WAITS_FOR_UPDATE
+            if self._tally.sliced_ops > self._sliced_before:
+                known.note_slicing(kind, is_first=not self._was_slicing)
         else:
             known.add_miss(saves)
             return

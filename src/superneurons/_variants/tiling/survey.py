@@ -157,6 +157,8 @@ class Slicing(NamedTuple):
     """Those nearest to the end of the chain are first."""
     oversized: list[Source]
     """No slice can do with a small piece of these."""
+    transfer_seconds: float = 0
+    """So many of its seconds are for large tensors, which are taken to be on the slowest tier."""
 
 
 def survey(recipe: SlicedCall, speeds: Speeds) -> Slicing | None:
@@ -191,6 +193,7 @@ def survey(recipe: SlicedCall, speeds: Speeds) -> Slicing | None:
         best.kept_bytes,
         avoidable,
         oversized,
+        best.count * best.transfer_seconds,
     )
 
 
