@@ -399,6 +399,6 @@ def test_predictions_leave_out_the_step_in_which_slicing_began():
         with slicing(run):
             whole.tanh().sum().backward()
             for _ in range(4):
-                (weight * 2).tanh().sum().backward()
+                (weight * weight[:8].double().sin().sum()).tanh().sum().backward()
     assert run.report().sliced_ops
     assert not any(op.name == "cos" for op in run.report()._basis.step.trace.ops)
