@@ -22,7 +22,7 @@ _TENSORS_PER_OP = 3
 """A backward op has a saved tensor, a gradient that comes in, and one that goes out."""
 
 
-class Means(NamedTuple):
+class Techniques(NamedTuple):
     """Says which techniques would be at work if the tiers had room."""
 
     offloads: bool
@@ -53,7 +53,7 @@ def _is_deferred(storage: UntypedStorage | None) -> bool:
     )
 
 
-class Progress(NamedTuple):
+class Stage(NamedTuple):
     """Says how far the job has got."""
 
     has_stepped: bool
@@ -81,7 +81,7 @@ class Demand:
     filed_bytes: int
     """These weights need no room on disk, but take host memory for as long as there is any."""
 
-    def in_training(self, census: Census, means: Means) -> "Demand":
+    def in_training(self, census: Census, means: Techniques) -> "Demand":
         """Returns the demand if all the weights were trained with Adam."""
         more_bytes = census.filed_bytes + USUAL_COPIES * (census.weight_bytes + census.filed_bytes)
         if not means.pages:
@@ -90,7 +90,7 @@ class Demand:
 
 
 def estimate(
-    store: Store, census: Census, need: Need, progress: Progress, means: Means, *, are_tiers_full: bool
+    store: Store, census: Census, need: Need, stage: Stage, means: Techniques, *, are_tiers_full: bool
 ) -> Demand:
     operands, saves = dict(need.operands), Saves.now(store)
     here, away_bytes = _locate(store, census, means)
@@ -99,13 +99,13 @@ def estimate(
     stuck_bytes = idle_bytes if are_tiers_full or not need.more_bytes else 0
     stopped_bytes = store.device.used_bytes() - stuck_bytes + need.more_bytes
     op_bytes = sum(operands.values()) + need.more_bytes
-    later_op_bytes = max(_later_op_bytes(census, need, progress, saves) - op_bytes, 0)
+    later_op_bytes = max(_later_op_bytes(census, need, stage, saves) - op_bytes, 0)
 
     state_bytes = census.unloaded_bytes + census.unmade_bytes
     kept_bytes = _kept_bytes(store)
-    activation_bytes = max(_most_kept_bytes(saves, progress, means) - kept_bytes, 0)
+    activation_bytes = max(_most_kept_bytes(saves, stage, means) - kept_bytes, 0)
     # An update's temporaries and a step's activations take turns, so each has the other's room.
-    if progress.is_updating:
+    if stage.is_updating:
         loose = (each for identity, each in census.storages.items() if identity not in census.state)
         made_bytes = min(sum(storage.nbytes() for storage in loose), census.temporary_bytes)
         temporary_bytes = census.temporary_bytes - made_bytes
@@ -130,20 +130,20 @@ def estimate(
     )
 
 
-def _later_op_bytes(census: Census, need: Need, progress: Progress, saves: Saves) -> int:
+def _later_op_bytes(census: Census, need: Need, stage: Stage, saves: Saves) -> int:
     """Guesses what the largest op takes that is yet to run for the first time."""
-    if progress.has_run_backward and not progress.is_updating:
+    if stage.has_run_backward and not stage.is_updating:
         return need.backward_bytes
     weight_bytes = census.largest_weight_bytes
-    saved_bytes = max(saves.largest_bytes, progress.forward.largest_bytes if progress.forward else 0)
+    saved_bytes = max(saves.largest_bytes, stage.forward.largest_bytes if stage.forward else 0)
     return max(
         need.backward_bytes,
-        0 if progress.has_run_backward else _TENSORS_PER_OP * saved_bytes + weight_bytes,
+        0 if stage.has_run_backward else _TENSORS_PER_OP * saved_bytes + weight_bytes,
         _TENSORS_PER_OP * census.largest_trained_bytes,
     )
 
 
-def _locate(store: Store, census: Census, means: Means) -> tuple[dict[int, int], int]:
+def _locate(store: Store, census: Census, means: Techniques) -> tuple[dict[int, int], int]:
     """Returns the size of each storage that could leave the device, and the total of those that have."""
     here, away_bytes = {}, 0
     for identity, storage in census.storages.items() if means.pages else ():
@@ -168,10 +168,10 @@ def _kept_bytes(store: Store) -> int:
     return sum(entry.size_bytes for entry in entries if entry.location is not Location.NOWHERE)
 
 
-def _most_kept_bytes(saves: Saves, progress: Progress, means: Means) -> int:
+def _most_kept_bytes(saves: Saves, stage: Stage, means: Techniques) -> int:
     """Estimates the same for the end of a forward pass."""
-    if progress.forward and saves.total_bytes <= progress.forward.total_bytes:
-        total_bytes = progress.forward.total_bytes
+    if stage.forward and saves.total_bytes <= stage.forward.total_bytes:
+        total_bytes = stage.forward.total_bytes
     else:
         total_bytes = int(saves.total_bytes / _share_of_forward())
     return int(total_bytes * (_KEPT_SHARE if means.recomputes else 1))

@@ -18,7 +18,7 @@ from superneurons._base.sizes import format_size
 from superneurons._base.tally import Tally
 from superneurons._base.text import printable
 from superneurons._memory.census import USUAL_COPIES, Census, moment_bytes_of, take_census
-from superneurons._memory.demand import Means, Progress, Saves, estimate
+from superneurons._memory.demand import Saves, Stage, Techniques, estimate
 from superneurons._memory.needs import Need
 from superneurons._memory.remedies import Machine, Remedy, budget_for, choose
 from superneurons._memory.store import Store
@@ -51,7 +51,7 @@ class Shortages:
         self._store, self._device, self._tiers, self._tally = store, store.device, tiers, tally
         self._techniques = techniques
         # A limit of zero turns its techniques off, and raising it turns them on.
-        self._means = Means(
+        self._means = Techniques(
             offloads="offload" in techniques and tiers.exist,
             recomputes="recompute" in techniques,
             pages=has_mover or ("page" in techniques and tiers.exist and not tiers.members),
@@ -177,10 +177,10 @@ class Shortages:
 
     def _message(self, stop: _Stop, census: Census, *, was_refused: bool) -> str:
         device, means, has_run_backward = self._device, self._means, self._tally.steps > 0
-        progress = Progress(self._has_stepped, self._forward, has_run_backward, stop.is_updating)
+        stage = Stage(self._has_stepped, self._forward, has_run_backward, stop.is_updating)
         with private.no_torch_function():
             demand = estimate(
-                self._store, census, stop.need, progress, means, are_tiers_full=stop.are_tiers_full
+                self._store, census, stop.need, stage, means, are_tiers_full=stop.are_tiers_full
             )
         machine = Machine(
             device.budget_bytes,

@@ -48,7 +48,7 @@ class Observer:
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
         speeds = partial(speeds_of, device, memory.pager, memory.runner)
-        overlap = Overlap(device, memory.tiers, store, memory.reclaimer)
+        overlap = Overlap(device, memory.runner, store, memory.reclaimer)
         run_job = partial(steps.workload.run_sliced, partial(run_slices, memory, steps, overlap))
         deferred = Deferred(store, memory.pager, memory.writes, run_job, speeds)
         self.tiling = Tiling(

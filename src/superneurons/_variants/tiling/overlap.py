@@ -6,16 +6,16 @@ from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry, Location
+from superneurons._memory.runner import Runner
 from superneurons._memory.store import Store
-from superneurons._tiers.tiers import Tiers
 
 _MOST_SHARE = 0.3
 """At most this share of the budget is on its way out, or is on the device ahead of its use."""
 
 
 class Overlap:
-    def __init__(self, device: Device, tiers: Tiers, store: Store, reclaimer: Reclaimer) -> None:
-        self._device, self._tiers, self._store, self._reclaimer = device, tiers, store, reclaimer
+    def __init__(self, device: Device, runner: Runner, store: Store, reclaimer: Reclaimer) -> None:
+        self._device, self._tiers, self._store, self._reclaimer = device, runner.tiers, store, reclaimer
         self._forward_end = 0
         self._offloads: list[weakref.ref[Entry]] = []
 
