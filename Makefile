@@ -46,8 +46,8 @@ install-cpu: $(VENV)/installed-dev
 cuda-torch: $(CUDA_VENV)/with-torch $(OLDEST_VENV)/with-torch
 
 # Tests would build these on first use, one at a time.
-.PHONY: cores core-cpu core-cuda core-oldest core-sanitized
-cores: core-sanitized core-cpu core-cuda core-oldest
+.PHONY: cores core-cpu core-cuda core-oldest core-sanitized model-gpu
+cores: core-sanitized core-cpu core-cuda core-oldest model-gpu
 
 core-cpu: $(VENV)/installed-dev
 	$(BIN)/python $(BUILD_CORE)
@@ -60,6 +60,9 @@ core-cuda: $(CUDA_VENV)/installed-gpu
 
 core-oldest: $(CUDA_VENV)/installed-gpu $(OLDEST_VENV)/with-torch
 	$(with_oldest_torch) $(CUDA_PYTHON) $(BUILD_CORE)
+
+model-gpu: $(CUDA_VENV)/installed-gpu
+	$(CUDA_PYTHON) -m model_gpu --computing --if-needed $(CUDA_PYTHON) -c "import model_gpu; model_gpu.prepare_torch()"
 
 demo: $(VENV)/installed
 	$(BIN)/superneurons demo $(ARGS)

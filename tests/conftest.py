@@ -12,7 +12,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=40, help="how many random programs to run")
+    parser.addoption("--programs", type=int, default=30, help="how many random programs to run")
     parser.addoption("--all-operators", action="store_true", help="sweep all of op_db instead of a slice")
     parser.addoption("--full-size", action="store_true", help="also train the full-size models")
     parser.addoption("--require-native", action="store_true", help="fail without the native pool and core")

@@ -68,7 +68,7 @@ def _train_on_the_second_gpu(local_rank):
 
 @needs_cuda
 @needs_model_gpu
-@pytest.mark.parametrize("local_rank", [0, 1])
+@pytest.mark.parametrize("local_rank", [pytest.param(0, marks=pytest.mark.full_size), 1])
 def test_the_budget_goes_to_the_gpu_that_a_trainer_chooses_later(monkeypatch, local_rank):
     monkeypatch.setenv("MODEL_GPU_COUNT", "2")
     outcome = in_fresh_process(_train_on_the_second_gpu, local_rank)

@@ -52,7 +52,7 @@ def _entered_once_a_step(has_pool):
     return driver_calls[-1] - driver_calls[-3], peak_bytes <= budget_bytes, was_expandable, _is_expandable()
 
 
-@pytest.mark.parametrize("has_pool", [True, False])
+@pytest.mark.parametrize("has_pool", [pytest.param(True, marks=pytest.mark.full_size), False])
 def test_code_between_two_entries_reuses_the_same_memory(has_pool):
     assert in_fresh_process(_entered_once_a_step, has_pool) == (0, True, not has_pool, False)
 

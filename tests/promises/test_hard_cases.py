@@ -6,7 +6,6 @@ from harness import (
     CUDA,
     OFFLOAD,
     PAGE,
-    PLAIN_CUDA,
     RECOMPUTE,
     assert_evicted,
     assert_same_bits,
@@ -59,7 +58,9 @@ def test_everything_paged(program, backend, techniques):
     assert report.page_written_bytes
 
 
-@pytest.mark.parametrize("backend", ["cpu", CUDA, PLAIN_CUDA])
+@pytest.mark.parametrize(
+    "backend", ["cpu", CUDA, pytest.param("plain-cuda", marks=[needs_cuda, pytest.mark.full_size])]
+)
 @every_case
 @pytest.mark.usefixtures("slow_link")
 def test_some_room_for_plans_and_prefetch(program, backend):

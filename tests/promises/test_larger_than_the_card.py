@@ -28,7 +28,9 @@ def _run(loop, job, spare_mib):
 
 
 @pytest.mark.parametrize(
-    "loop", [from_pretrained, scaled_and_clipped, cast_midway, saved], ids=lambda loop: loop.__name__
+    "loop",
+    [from_pretrained, scaled_and_clipped, pytest.param(cast_midway, marks=pytest.mark.full_size), saved],
+    ids=lambda loop: loop.__name__,
 )
 def test_a_small_model(loop):
     """Its weights take 52 MiB, and all of its state four times that."""

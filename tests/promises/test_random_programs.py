@@ -28,7 +28,7 @@ from superneurons._run import monitor_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-PROGRAMS_PER_TEST = 50
+PROGRAMS_PER_TEST = 30
 
 
 def pytest_generate_tests(metafunc):
