@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -58,7 +59,18 @@ def _prepare_process():
         torch.cuda.init()
         _number_nodes_ahead()
     torch._C._set_cudnn_deterministic(True)  # importing the operator samples locks the public flag
-    gc.freeze()  # paging searches the heap for tensors, and collecting the tests has filled it
+
+
+_frozen_module_counts = set()
+
+
+@pytest.fixture(autouse=True)
+def _freeze_what_was_imported(_prepare_process):
+    """Budgets collect garbage and search the heap for tensors, which is slow once libraries have filled it."""
+    if len(sys.modules) not in _frozen_module_counts:
+        _frozen_module_counts.add(len(sys.modules))
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture
