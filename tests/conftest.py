@@ -66,7 +66,7 @@ _frozen_module_counts = set()
 
 @pytest.fixture(autouse=True)
 def _freeze_what_was_imported(_prepare_process):
-    """Budgets collect garbage and search the heap for tensors, which is slow once libraries have filled it."""
+    """Budgets collect garbage and search the heap for tensors, which is slow once imports have filled it."""
     if len(sys.modules) not in _frozen_module_counts:
         _frozen_module_counts.add(len(sys.modules))
         gc.collect()
