@@ -42,11 +42,11 @@ install: install-cpu $(CUDA_VENV)/installed-gpu
 
 install-cpu: $(VENV)/installed-dev
 
-cuda-torch: $(CUDA_VENV)/with-torch $(OLDEST_VENV)/with-torch
+cuda-torch: $(CUDA_VENV)/with-torch
 
 # Tests would build these on first use, one at a time.
-.PHONY: cores core-cpu core-cuda core-oldest core-sanitized model-gpu
-cores: core-sanitized core-cpu core-cuda core-oldest model-gpu
+.PHONY: cores core-cpu core-cuda core-sanitized model-gpu
+cores: core-sanitized core-cpu core-cuda model-gpu
 
 core-cpu: $(VENV)/installed-dev
 	$(BIN)/python $(BUILD_CORE)
@@ -56,9 +56,6 @@ core-sanitized: $(VENV)/installed-dev
 
 core-cuda: $(CUDA_VENV)/installed-gpu
 	$(CUDA_PYTHON) $(BUILD_CORE)
-
-core-oldest: $(CUDA_VENV)/installed-gpu $(OLDEST_VENV)/with-torch
-	$(with_oldest_torch) $(CUDA_PYTHON) $(BUILD_CORE)
 
 model-gpu: $(CUDA_VENV)/installed-gpu
 	$(CUDA_PYTHON) -m model_gpu --computing --if-needed $(CUDA_PYTHON) -c "import model_gpu; model_gpu.prepare_torch()"
