@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+INEXACT_REMEDY = " Or pass exact=False, which lets this op run in less room and round differently."
+
 # Accelerate's, Trainer's and Lightning's finders ignore an error's class, and search its one argument for
 # PyTorch's own words. This is true on every device, since it only compares.
-INEXACT_REMEDY = " Or pass exact=False, which lets this op run in less room and round differently."
 _FOR_BATCH_SIZE_FINDERS = (
     'Batch-size finders treat this like "CUDA out of memory." '
     'and "DefaultCPUAllocator: can\'t allocate memory".'
@@ -58,10 +59,8 @@ def with_inexact_remedy(error: BudgetError) -> BudgetError:
     """Returns a copy of an error that advises `exact=False`, unless it does so already."""
     if INEXACT_REMEDY in str(error):
         return error
-    copy, reword = (
-        BudgetError(f"{error}{INEXACT_REMEDY}", error.budget_bytes, error.needed_bytes),
-        error._reword,
-    )
+    reword = error._reword
+    copy = BudgetError(f"{error}{INEXACT_REMEDY}", error.budget_bytes, error.needed_bytes)
     return provisional(copy, lambda: reword() + INEXACT_REMEDY) if reword else copy
 
 
