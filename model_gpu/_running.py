@@ -87,7 +87,10 @@ def prepare_torch() -> None:
         install_twins()
     else:
         # A program that times itself must see the host that the card sees, with its speed and its waits.
-        time.perf_counter = now
+        # Like the real clock, this one runs no Python and keeps the GIL.
+        clock = ctypes.PyDLL(None).model_gpu_now
+        clock.restype = ctypes.c_double
+        time.perf_counter = clock
         _ignore_bytes_in_checksums()
 
 

@@ -12,6 +12,9 @@ class Clearing(Protocol):
 
     size_bytes: int
 
+    def largest_hole_bytes(self) -> int:
+        """Returns the size of the largest block that could be moved just now."""
+
     def choose(self, costs: Mapping[int, float]) -> list[int] | None:
         """Picks the cheapest range and returns its blocks' addresses, or None if every range has an obstacle.
 

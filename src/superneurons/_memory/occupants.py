@@ -22,6 +22,7 @@ _EVICTION_COST = 4
 """Each copy across the link adds this, and twice as much for what has only just been used."""
 _RECENT_TICKS = 64
 _MOST_TRIES = 8
+_LARGE_BYTES = 1 << 20
 
 
 class Occupants:
@@ -38,22 +39,29 @@ class Occupants:
             # A search takes as long as a step, so it is made only if much is unaccounted for.
             if listed_bytes < 0.9 * self._store.device.used_bytes():
                 self._pager.search()
-        costs = self._survey()
+        costs = self._survey(self._store.table.resident())
         for address in sorted(costs, reverse=True):
             if costs[address] != _BUSY_COST:
-                self._vacate(address, move_down, lambda entry: 0)
+                self._vacate(address, move_down, _keep)
 
     def clear_range(self, clearing: Clearing, evict: Evict) -> bool:
         """Returns whether the range is free now. The program's tensors are searched for only if need be."""
-        if self._clear(clearing, evict):
+        if self._move_large_blocks(clearing) or self._clear(clearing, evict):
             return True
         return self._may_relocate and self._pager.search() and self._clear(clearing, evict)
+
+    def _move_large_blocks(self, clearing: Clearing) -> bool:
+        """Tries to do with moving large blocks. Most blocks are small, and looking them all up is slow."""
+        sizes = range(_LARGE_BYTES, clearing.largest_hole_bytes() + 1)
+        movable = [each for each in self._store.table.resident() if each.size_bytes in sizes] if sizes else []
+        addresses = clearing.choose(self._survey(movable)) if movable else None
+        return addresses is not None and all(self._vacate(each, clearing.move, _keep) for each in addresses)
 
     def _clear(self, clearing: Clearing, evict: Evict) -> bool:
         stuck: list[int] = []
         while len(stuck) < _MOST_TRIES:
-            costs = self._survey()
-            self._price_evictions(costs, clearing.size_bytes)
+            costs = self._survey(self._store.table.resident())
+            self._price_evictions(costs, clearing.largest_hole_bytes())
             for address in stuck:
                 costs.pop(address, None)
             if (addresses := clearing.choose(costs)) is None:
@@ -66,13 +74,9 @@ class Occupants:
                 return True
         return False
 
-    def _survey(self) -> dict[int, float]:
-        """Returns what it would cost to empty each block that can be, by its address.
-
-        A step may do this for one request in twenty, so it looks at each entry only once, and briefly.
-        """
+    def _survey(self, entries: list[Entry]) -> dict[int, float]:
+        """Returns what it would cost to empty each of these entries' blocks that can be, by its address."""
         store, may_relocate, here = self._store, self._may_relocate, Location.DEVICE
-        entries = store.table.resident()
         if not may_relocate:
             entries = [
                 each
@@ -95,11 +99,11 @@ class Occupants:
                 costs.pop(_address_of(page), None)
         return costs
 
-    def _price_evictions(self, costs: dict[int, float], size_bytes: int) -> None:
-        """Prices the blocks that can only be evicted, since no hole takes even the request."""
+    def _price_evictions(self, costs: dict[int, float], hole_bytes: int) -> None:
+        """Prices the blocks that can only be evicted, since even the largest hole is too small for them."""
         clock = self._store.clock
         for address, entry in (self._pages | self._activations).items():
-            if entry.size_bytes >= size_bytes and address in costs:
+            if entry.size_bytes > hole_bytes and address in costs:
                 idle = entry.next_use - clock if entry.next_use > clock else abs(clock - entry.last_used)
                 copies = 1 if entry.spill else 2
                 costs[address] = _EVICTION_COST * copies * (1 + _RECENT_TICKS / (_RECENT_TICKS + idle))
@@ -123,6 +127,10 @@ class Occupants:
                 storage_impl.stop_watching(storage)  # Only a plain allocation can be moved.
             has_moved = move(storage)
         return has_moved or (self._pager.is_active and evict(page) > 0)
+
+
+def _keep(entry: Entry) -> int:
+    return 0
 
 
 def _address_of(entry: Entry) -> int:

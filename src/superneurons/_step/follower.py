@@ -8,7 +8,7 @@ from superneurons._base.slots import core_slots
 from superneurons._memory.records import Saved
 from superneurons._plan.trace import Event
 from superneurons._step import bundles
-from superneurons._step.known_steps import KnownSteps, Planned, Save, StepKind
+from superneurons._step.known_steps import KnownSteps, Planned, StepKind
 from superneurons._step.moves import Moves
 
 SCALE_DRIFT = 0.075
@@ -43,7 +43,7 @@ class Follower:
         self.kind = known.expect()
         self.token = object()
         """Saved tensors outlive their step, and mustn't keep all of this alive."""
-        self.saves: list[Save] = []
+        self.saves = bytearray()
         self.sizes: list[int] = []
         self.saved: dict[int, weakref.ref[Saved]] = {}
         """They go by number. Bundles count down from -1 and are off the tape, so a loop may be any length."""
@@ -81,12 +81,13 @@ class Follower:
 
     def on_save(self, saved: Saved) -> None:
         tensor, number, kind = saved.tensor, len(self.saves), self.kind
-        save = tensor.dtype, tensor.dim(), tensor.requires_grad
+        # The native core packs the same three facts into the same byte.
+        save = tensor.itemsize.bit_length() << 5 | tensor.dim() % 16 << 1 | tensor.requires_grad
         saved.step, saved.number = self.token, number
         self.saved[number] = weakref.ref(saved, self.on_death)
         self.sizes.append(tensor.nbytes)
         is_expected = kind and number < len(kind.saves) and kind.saves[number] == save
-        self.saves.append(kind.saves[number] if kind and is_expected else save)
+        self.saves.append(save)
         if kind and not is_expected:
             kind = self._find_another_kind()
         if kind:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-import torch
-
 from superneurons._backends import reserves
 from superneurons._backends.base import Device
 from superneurons._base import host_speed
@@ -51,11 +49,6 @@ _HOST_CALLS = {"native": (28, 28), "Python": (80, 130)}
 """By core, the program's op and a replayed op take the host as long as so many of the smallest calls."""
 
 
-Save = tuple[torch.dtype, int, bool]
-"""What every step knows of a saved tensor: its type, its dimensions, and whether it takes a gradient."""
-Saves = tuple[Save, ...]
-
-
 @dataclass(frozen=True)
 class Planned:
     """A plan, with what it was made for and what a step needs to follow it."""
@@ -90,16 +83,17 @@ class Planned:
 
 
 class StepKind:
-    """Steps that save tensors of the same types in the same order, whatever their shapes."""
+    """Steps that save the same sorts of tensor in the same order, whatever their shapes."""
 
     __slots__ = core_slots("saves", "scales", "scaling_bytes_so_far", "origins")
 
     def __init__(
-        self, recording: Recording, saves: Saves, sizes: list[int], saved_bytes: int, *, is_on_cpu: bool
+        self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int, *, is_on_cpu: bool
     ) -> None:
         self._is_on_cpu = is_on_cpu
         self.recording = recording
         self.saves = saves
+        """The tape has one byte for each save."""
         self.saved_bytes = saved_bytes
         self.sightings = 0
         trace = make_trace(recording, None, bool, Host()).trace
@@ -149,9 +143,9 @@ class KnownSteps:
         self._misses: deque[int] = deque(maxlen=_REMEMBERED_MISSES)
         self._recordings_due = self._learned_kinds = self._paused_steps = 0
         self._may_recompute, self._may_page = may_recompute, may_page
-        self._kinds: dict[Saves, StepKind] = {}  # least recently seen first
-        self._successors: dict[Saves, Saves] = {}
-        self._last: Saves = ()
+        self._kinds: dict[bytes, StepKind] = {}  # least recently seen first
+        self._successors: dict[bytes, bytes] = {}
+        self._last = b""
         self._half_sliced: StepKind | None = None
         self.update: Recording | None = None
         self._state: dict[StepKind, dict[Name, int]] = {}
@@ -165,13 +159,10 @@ class KnownSteps:
     def expect(self) -> StepKind | None:
         return self._kinds.get(self._successors.get(self._last, self._last)) or self._kinds.get(self._last)
 
-    def find(self, saves_so_far: list[Save]) -> StepKind | None:
-        start = tuple(saves_so_far)
-        return next(
-            (kind for kind in reversed(self._kinds.values()) if kind.saves[: len(start)] == start), None
-        )
+    def find(self, start: bytearray) -> StepKind | None:
+        return next((kind for kind in reversed(self._kinds.values()) if kind.saves.startswith(start)), None)
 
-    def kind_that_covers(self, saves: Saves, saved_bytes: int) -> StepKind | None:
+    def kind_that_covers(self, saves: bytes, saved_bytes: int) -> StepKind | None:
         """Returns a step's kind, if recording the step would add nothing to it."""
         kind = self._kinds.get(saves)
         if kind is None or kind.is_due_for_recording:
@@ -197,14 +188,14 @@ class KnownSteps:
             return "its tensors are larger"
         return "its ops are due to be timed again" if kind.is_due_for_recording else ""
 
-    def add_miss(self, saves: Saves) -> None:
+    def add_miss(self, saves: bytes) -> None:
         """Notes an unknown step that wasn't recorded. One that never comes again isn't worth learning."""
         logger.debug("A step has left its tape")
         if saves in self._kinds or hash(saves) in self._misses:
             self._recordings_due = _RECORDINGS_PER_MISS
         self._misses.append(hash(saves))
 
-    def learn(self, recording: Recording, saves: Saves, sizes: list[int], saved_bytes: int) -> StepKind:
+    def learn(self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int) -> StepKind:
         earlier, self._recordings_due = self._kinds.get(saves), 0
         kind = StepKind(recording, saves, sizes, saved_bytes, is_on_cpu=self._device.runs_on_host)
         if earlier:

@@ -230,7 +230,7 @@ class Steps:
         self._checkpoints.release()
         if self.recording:
             self._memory.shortages.end_forward()
-        if self.recording and self.known.kind_that_covers(tuple(follower.saves), follower.saved_bytes):
+        if self.recording and self.known.kind_that_covers(bytes(follower.saves), follower.saved_bytes):
             self.recording = None
 
     def check_for_thrashing(self) -> None:
@@ -254,7 +254,7 @@ class Steps:
                 self._begin_update(follower)
 
     def _end_step(self, follower: Follower) -> None:
-        recording, known, saves = self.recording, self.known, tuple(follower.saves)
+        recording, known, saves = self.recording, self.known, bytes(follower.saves)
         self.weights.end_step(recording)
         self.close()  # first, so that after a Ctrl-C nothing is added to a recording that was learned
         self._tally.steps += 1

@@ -133,6 +133,13 @@ def splitting_groups(group: Callable[..., Any], device: Device, pager: Pager) ->
 
     def split_groups(*args: Any, **kwargs: Any) -> Any:
         groups, limit_bytes = group(*args, **kwargs), group_bytes(device, pager)
+        # The first list has the weights, and the others are no larger. Most steps needn't look at those.
+        sizes = (
+            sum(each.numel() * each.itemsize for each in lists[0]) * len(lists)
+            for lists, _ in groups.values()
+        )
+        if max(sizes, default=0) <= limit_bytes:
+            return groups
         return {
             _GroupKey(key): ([items[part] for items in lists], indices and indices[part])
             for key, (lists, indices) in groups.items()

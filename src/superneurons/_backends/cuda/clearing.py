@@ -58,6 +58,10 @@ class ArenaClearing:
         self._move = move
         self._begin = 0
 
+    def largest_hole_bytes(self) -> int:
+        begins, ends, is_free = np.frombuffer(self._read_layout(), dtype=np.int64).reshape(-1, 3).T
+        return int(((ends - begins) * is_free).max(initial=0))
+
     def choose(self, costs: Mapping[int, float]) -> list[int] | None:
         extents = sorted_extents(self._read_layout())
         if (chosen := cheapest_range(extents, costs, self.size_bytes, is_highest=self._is_highest)) is None:

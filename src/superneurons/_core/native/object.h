@@ -123,7 +123,7 @@ class Object {
     return !is_none() && PyWeakref_GetRef(ptr(), &object) > 0 ? own(object) : Object();
   }
 
-  // Lists and tuples. A deque has a size too.
+  // Lists and tuples. Deques and bytes have a size too.
 
   int64_t size() const { return Py_SIZE(ptr()); }
   Object at(int64_t index) const { return PySequence_Fast_GET_ITEM(ptr(), index); }

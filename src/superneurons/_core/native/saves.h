@@ -3,6 +3,8 @@
 
 #include <torch/csrc/autograd/function.h>
 
+#include <bit>
+
 #include "replays.h"
 
 namespace superneurons {
@@ -87,15 +89,12 @@ inline bool was_abandoned(const Object& follower) {
 // Adds a save to the tape of a step that goes on as it has, with the same plan. Otherwise it returns false.
 inline bool follow(const Object& follower, const at::Tensor& tensor) {
   Object saves = follower["saves"_], kind = follower["kind"_];
-  Object dtype = wrap(tensor.scalar_type()), dimensions = tensor.dim(),
-         requires_grad = tensor.requires_grad(), save;
+  char save = std::bit_width(tensor.itemsize()) << 5 | tensor.dim() % 16 << 1 | tensor.requires_grad();
   int64_t number = saves.size(), size_bytes = tensor.nbytes();
   if (was_abandoned(follower) || number > package->max_saves) return false;
   if (kind) {
-    if (number >= kind["saves"_].size()) return false;
-    save = kind["saves"_].at(number);
-    if (!save.at(0).is(dtype) || save.at(1).integer() != tensor.dim() || !save.at(2).is(requires_grad))
-      return false;
+    Object tape = kind["saves"_];
+    if (number >= tape.size() || PyBytes_AS_STRING(tape.ptr())[number] != save) return false;
     int64_t scaling_bytes =
         follower["scaling_bytes"_].integer() + (kind["scales"_].at(number) ? size_bytes : 0);
     double traced_bytes = kind["scaling_bytes_so_far"_].at(number).real();
@@ -103,7 +102,8 @@ inline bool follow(const Object& follower, const at::Tensor& tensor) {
     if (std::abs(follower["scale"_].real() / scale - 1) >= package->scale_drift) return false;
     follower.set("scaling_bytes"_, scaling_bytes);
   }
-  saves.append(save ? save : new_tuple(dtype, dimensions, requires_grad));
+  check(!PyByteArray_Resize(saves.ptr(), number + 1));
+  PyByteArray_AS_STRING(saves.ptr())[number] = save;
   follower["sizes"_].append(size_bytes);
   return true;
 }
