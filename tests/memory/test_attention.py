@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import model_gpu
+from superneurons._memory.replay import repeatability
 from superneurons._run import monitor_of
 
 pytestmark = needs_cuda
@@ -61,9 +62,7 @@ def test_a_bias_and_shared_keys_are_replayed_too(kernel, options):
 
 def test_a_kernel_that_does_not_repeat_itself_is_tried_once_and_never_replayed():
     run = squeezed_run("cuda", RECOMPUTE, room_bytes=400_000)
-    with mock.patch.object(
-        monitor_of(run).device, "fingerprint", side_effect=itertools.count()
-    ) as fingerprint:
+    with mock.patch.object(repeatability, "fingerprint", side_effect=itertools.count()) as fingerprint:
         report = assert_same_bits(_program("FLASH"), run, "cuda")
     assert fingerprint.call_count == 2
     assert report.recomputed_ops

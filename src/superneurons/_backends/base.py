@@ -47,6 +47,10 @@ class Streams:
     def share(self, storage: UntypedStorage) -> None:
         """Makes a storage safe to use or free on the current stream, wherever compute last used it."""
 
+    def timing(self, report: Callable[[float], None]) -> AbstractContextManager[None]:
+        """Reports how long the work that is queued meanwhile takes, once it is done. A CPU has no queue."""
+        return nullcontext()
+
 
 class Device(ABC):
     """Every device keeps one contract: `run` and `attempt` ask the evictor for room, and then succeed."""
@@ -195,10 +199,6 @@ class Device(ABC):
     def take_refusal(self, error: RuntimeError) -> int | None:
         """Returns how much the failed op is known to have wanted, if the limit caused this error."""
 
-    def timing_stream(self, report: Callable[[float], None]) -> AbstractContextManager[None]:
-        """Reports how long the work that is queued meanwhile takes, once it is done. A CPU has no queue."""
-        return nullcontext()
-
     def give_way_to_libraries(self) -> bool:
         """Gives some memory back to the system, and returns whether doing so again could free more."""
         return False
@@ -218,14 +218,6 @@ class Device(ABC):
             if self.take_refusal(error) is None:
                 raise
             return None
-
-    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
-        """Reads a storage that may be a mapped file, and yields the size of each piece before it does."""
-        yield from ()
-
-    @abstractmethod
-    def fingerprint(self, storage: UntypedStorage) -> int:
-        """Returns a hash of all of a storage's bytes, which is never negative."""
 
     def lend_address(self, storage: UntypedStorage) -> None:  # noqa: B027
         """Notes that a graph or another library holds its address for good."""

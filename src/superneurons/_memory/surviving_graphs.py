@@ -13,6 +13,7 @@ from superneurons._base.errors import BudgetError, SpillError
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
 from superneurons._memory.records import UNREADABLE, Version
+from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._plan.step import SMALL_SOURCE_BYTES
 
 
@@ -40,6 +41,6 @@ def _fingerprint_of(memory: Memory, storage: UntypedStorage) -> int:
     try:
         if memory.pager.is_enabled and (page := pages.find(storage)):
             memory.pager.use([page], [], memory.runner.allocate)
-        return memory.runner.attempt(partial(memory.device.fingerprint, storage))
+        return memory.runner.attempt(partial(fingerprint, storage))
     except (BudgetError, SpillError):
         return UNREADABLE

@@ -1,5 +1,6 @@
 """Takes the ops that the core hands over, and keeps versions, recipes and the step's recording up to date."""
 
+import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +16,7 @@ from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.places import current_place
-from superneurons._base.storages import Exposure
+from superneurons._base.storages import Exposure, host_bytes
 from superneurons._base.tally import Origin, Place
 from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
@@ -35,6 +36,8 @@ from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import speeds_of
 from superneurons._variants.tiling.overlap import Overlap
 from superneurons._variants.tiling.tiling import Tiling
+
+_FAULTED_BYTES = 2 << 20
 
 
 class Observer:
@@ -282,14 +285,18 @@ class Observer:
             return version
         version = self._tracker.adopt(storage)
         if private.is_of_parameter(tensor):
-            # A loaded checkpoint's weights take memory only once read, and a kernel reads them too fast.
-            for size_bytes in (
-                () if version.owns_memory or pages.is_out(storage) else self._device.fault_in(storage)
-            ):
-                self._device.make_room(size_bytes)
+            if storage.device.type == "cpu" and not version.owns_memory and not pages.is_out(storage):
+                self._fault_in(host_bytes(storage))
         elif recording := self.steps.recording:
             recording.add_unseen_result(version)
         return version
+
+    def _fault_in(self, data: memoryview) -> None:
+        """Reads a weight that may be a mapped file, making room as it goes. A kernel would read it too fast."""
+        for start in range(0, len(data), _FAULTED_BYTES):
+            piece = data[start : start + _FAULTED_BYTES]
+            self._device.make_room(len(piece))
+            piece[:: mmap.PAGESIZE].tobytes()
 
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Version]:
         tensors = [tensor for tensor in op.written_tensors(args, kwargs) if self._device.is_plain(tensor)]

@@ -84,7 +84,7 @@ class Workload:
     def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, *arguments: Any) -> None:
         """Runs a sliced job, and prices the ops in it that run for the first time as if they ran whole."""
         new = {each for each in recipe.ancestry() if each not in self._made}
-        with Booking("slices", "slices"), self._device.timing_stream(self._tally.add_sliced_seconds):
+        with Booking("slices", "slices"), self._device.streams.timing(self._tally.add_sliced_seconds):
             run(recipe, *arguments)
         self._made.update(new)
         pace = self._kernels_of(kind.recording).pace if (kind := self._known.largest()) else 1

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import xxhash
 from torch import UntypedStorage
 
 from superneurons._backends import host_memory, reserves
@@ -15,7 +14,6 @@ from superneurons._backends.base import Device, Result
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
 from superneurons._base.heap import all_tensors
-from superneurons._base.sizes import MIB
 from superneurons._base.storages import host_bytes, unobserved
 from superneurons._ops.costs import OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
@@ -151,12 +149,3 @@ class CpuDevice(Device):
 
     def take_refusal(self, error: RuntimeError) -> int | None:
         return int(error.args[0]) if isinstance(error, _ShortageError) else None
-
-    def fault_in(self, storage: UntypedStorage) -> Iterator[int]:
-        data = host_bytes(storage)
-        for start in range(0, len(data), 2 * MIB):
-            yield min(2 * MIB, len(data) - start)
-            data[start : start + 2 * MIB : ALIGNMENT].tobytes()
-
-    def fingerprint(self, storage: UntypedStorage) -> int:
-        return xxhash.xxh3_64_intdigest(host_bytes(storage))

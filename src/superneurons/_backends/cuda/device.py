@@ -5,7 +5,6 @@ after a refusal all that is idle is evicted and the op runs again.
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from superneurons._backends import hollow, reserves
 from superneurons._backends.base import Device, Result
@@ -22,13 +21,12 @@ from superneurons._backends.cuda import allocator as cuda_allocator
 from superneurons._backends.cuda import tiers as cuda_tiers
 from superneurons._backends.cuda.allocator import PAGE_BYTES, AllocatorStats, ExpandableSegments
 from superneurons._backends.cuda.retries import Undo, prepare_undo
-from superneurons._backends.cuda.streams import ComputeStreams, Stopwatch, holdups, record
+from superneurons._backends.cuda.streams import ComputeStreams, holdups, record
 from superneurons._backends.movers import Mover
 from superneurons._backends.spill_settings import SpillSettings
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import format_size
-from superneurons._base.storages import as_bytes, unobserved
 from superneurons._ops.costs import TIMED_RUNS, OpCost
 from superneurons._ops.op import Arguments, Keywords, Op
 from superneurons._tiers.base import Tier
@@ -40,7 +38,6 @@ _NOTICED_SHARE = 0.97
 """A limit below this share of the budget is told to the user."""
 _MEASURED_RUNS = 2
 """A first run may also create a library's workspace, or try out its algorithms."""
-_HASHED_WORDS = 1 << 19
 _NO_LOADER_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _FALLBACK_NOTE = (
     "A library's workspace didn't fit and it chose another algorithm, so results may round differently "
@@ -89,7 +86,6 @@ class CudaDevice(Device):
         self._may_move = may_move
         self._index = device.index
         self.streams = ComputeStreams(device)
-        self._stopwatch = Stopwatch()
         self._segments: ExpandableSegments | None = None
         self._holding = ExitStack()
         self._users_cap_bytes = self._limit_bytes = 0
@@ -203,7 +199,7 @@ class CudaDevice(Device):
     def finish_step(self) -> None:
         if self.streams.is_capturing():
             return
-        self._stopwatch.collect()
+        self.streams.stopwatch.collect()
         # cuDNN swallows the refusal of a workspace, and then runs and caches another algorithm. When it
         # searches it asks for too much on purpose, and its choice rests on timings with or without us.
         if (refusals := self._stats().refusals) > self._known_refusals and not torch.backends.cudnn.benchmark:
@@ -292,16 +288,10 @@ class CudaDevice(Device):
         cost.peak_bytes, has_paused = meter()
         if start and end and not has_paused and not holdups.any_since(ended):
             cost.timed_runs += 1
-            self._stopwatch.add(
+            self.streams.stopwatch.add(
                 start, end, lambda seconds: cost.add_timing(max(seconds - launch_seconds, seconds / 4))
             )
         return result
-
-    @contextmanager
-    def timing_stream(self, report: Callable[[float], None]) -> Iterator[None]:
-        start = record(stream := self.streams.current(), timed=True)
-        yield
-        self._stopwatch.add(start, record(stream, timed=True), report)
 
     def _start_meter(self) -> Meter:
         """Starts one that gives an upper bound. The exact rise would mean resetting the user's peak."""
@@ -314,20 +304,3 @@ class CudaDevice(Device):
             return rise_bytes, after.growths != before.growths
 
         return read
-
-    def fingerprint(self, storage: UntypedStorage) -> int:
-        """Hashes a storage on the GPU.
-
-        Each piece's words are weighted at random and summed, so that only the sums cross the link.
-        """
-        with unobserved():
-            data = as_bytes(storage)
-            whole_words = len(data) // 4 * 4
-            pieces = [*data[:whole_words].view(torch.int32).split(_HASHED_WORDS), data[whole_words:]]
-            generator = torch.Generator(data.device).manual_seed(0)
-            weights = torch.randint(
-                1 << 62, (max(len(pieces[0]), 4),), generator=generator, device=data.device
-            )
-            weights.mul_(2).add_(1)
-            sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in pieces])
-            return hash((len(data), *sums.tolist())) & sys.maxsize

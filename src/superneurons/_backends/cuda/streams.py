@@ -2,7 +2,8 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -29,7 +30,7 @@ class ComputeStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.stopwatch = device, Stopwatch()
         self._is_plain = private.plain_tensor_test(device, hollow.identities)
         self._main_id: int | None = None
         self.is_default_main = False
@@ -56,6 +57,12 @@ class ComputeStreams(Streams):
 
     def current(self) -> Stream:
         return self._streams[self._current_id()]
+
+    @contextmanager
+    def timing(self, report: Callable[[float], None]) -> Iterator[None]:
+        start = record(stream := self.current(), timed=True)
+        yield
+        self.stopwatch.add(start, record(stream, timed=True), report)
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

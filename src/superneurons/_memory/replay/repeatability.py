@@ -11,6 +11,7 @@ from torch import Tensor
 from superneurons._base.errors import BudgetError
 from superneurons._base.storages import unobserved
 from superneurons._memory.records import Call
+from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._memory.replay.restorer import Restorer
 from superneurons._ops.op import Arguments, tensors_in
 
@@ -49,7 +50,7 @@ class Repeatability:
     def _fingerprint(self, tensor: Tensor) -> int:
         if not tensor.numel():
             return 0
-        return self._runner.attempt(partial(self._device.fingerprint, tensor.untyped_storage()))
+        return self._runner.attempt(partial(fingerprint, tensor.untyped_storage()))
 
 
 def _kernel_of(call: Call, args: Arguments) -> Hashable:

@@ -11,6 +11,7 @@ from superneurons._base.slots import core_slots
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
 from superneurons._memory.records import UNREADABLE, Entry, Location, Version
+from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._memory.runner import Runner
 from superneurons._memory.store import Store
 
@@ -45,7 +46,7 @@ class Restorer:
 
     def check_source(self, version: Version, storage: UntypedStorage) -> None:
         """Raises if a source has changed since its fingerprint was taken."""
-        if self.runner.attempt(partial(self.device.fingerprint, storage)) != version.fingerprint:
+        if self.runner.attempt(partial(fingerprint, storage)) != version.fingerprint:
             raise _modified_outside_error(version)
 
     def check_replay(self, entry: Entry, result: Tensor) -> None:
