@@ -292,7 +292,7 @@ class Observer:
         return version
 
     def _fault_in(self, data: memoryview) -> None:
-        """Reads a weight that may be a mapped file, making room as it goes. A kernel would read it too fast."""
+        """Reads in a weight that may be a mapped file. A kernel would do that faster than we could evict."""
         for start in range(0, len(data), _FAULTED_BYTES):
             piece = data[start : start + _FAULTED_BYTES]
             self._device.make_room(len(piece))
