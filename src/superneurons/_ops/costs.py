@@ -84,7 +84,7 @@ class CostTable:
         is_convolution = "convolution" in op.name
         # Convolutions copy their operands and results into the library's own layouts.
         workspace_bytes = input_bytes + 2 * output_bytes if is_convolution else 0
-        passes = 10 if is_convolution or op.family in allowlist.MATRIX_PRODUCTS else 1
+        passes = 10 if is_convolution or op.is_product else 1
         seconds = passes * (input_bytes + output_bytes) / self._guess_bytes_per_second
         return OpCost(seconds, output_bytes, output_bytes + workspace_bytes)
 
@@ -126,7 +126,7 @@ def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list
     if op.is_pointwise:
         aligned_sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
         return math.prod(map(max, aligned_sizes))
-    if op.family in allowlist.MATRIX_PRODUCTS:
+    if op.is_product:
         left, right = tensors[-2:]
         return math.prod(left.shape[:-1]) * math.prod(right.shape[1:][-1:])
     if op.family in allowlist.CONVOLUTIONS:

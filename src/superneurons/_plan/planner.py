@@ -113,7 +113,7 @@ def make_plan(
     widths = sorted(
         {bits for value in step.trace.values if value.encodable for bits, _ in value.encodable.sizes}
     )
-    if not widths or _rank(exact, room_bytes) <= (False, 0, _ENCODING_GAIN * simulate(step, Plan()).seconds):
+    if not widths or _fits_within(exact, room_bytes, _ENCODING_GAIN * simulate(step, Plan()).seconds):
         return exact
     best = narrowest = _search(step, room_bytes, means, effort, bits=widths[0])
     if _rank(narrowest, room_bytes, _ENCODING_GAIN) >= _rank(exact, room_bytes):
@@ -143,11 +143,7 @@ def _search(step: Step, room_bytes: int, means: Means, effort: float, *, bits: i
     if room_bytes > 0 or not may_page:
         search = _Search(step, room_bytes, means, effort, False, bits)
         proposals.append(search.run())
-        if not may_page or _rank(proposals[0], room_bytes) <= (
-            False,
-            0,
-            _PAGING_THRESHOLD * search.plain_seconds,
-        ):
+        if not may_page or _fits_within(proposals[0], room_bytes, _PAGING_THRESHOLD * search.plain_seconds):
             return proposals[0]
     proposals.append(_Search(step, room_bytes, means, effort, True, bits).run())
     return min(proposals, key=lambda each: _rank(each, room_bytes, _PAGING_GAIN if each.plan.pages else 1))
@@ -158,6 +154,10 @@ def _rank(proposal: Proposal, room_bytes: int, handicap: float = 1) -> tuple[boo
     outcome = proposal.outcome
     overshoot_bytes = max(outcome.peak_bytes - room_bytes, 0) + proposal.plan.unplaced_bytes
     return math.isinf(outcome.seconds), overshoot_bytes, handicap * outcome.seconds
+
+
+def _fits_within(proposal: Proposal, room_bytes: int, seconds: float) -> bool:
+    return _rank(proposal, room_bytes) <= (False, 0, seconds)
 
 
 class _Drafter:
@@ -329,7 +329,7 @@ class _Search:
 
     def _is_slow(self) -> bool:
         seconds = self.step.seconds * _PAGING_THRESHOLD
-        return self._rank(self.tried[self._best_settings()]) > (False, 0, seconds)
+        return not _fits_within(self.tried[self._best_settings()], self.room_bytes, seconds)
 
     def _vary(self, name: str, *candidates: float) -> None:
         best = self._best_settings()
@@ -351,7 +351,7 @@ class _Search:
     def _is_worse_than_checkpointing(self) -> bool:
         """Says whether the best plan so far overshoots, or costs more than a second forward pass."""
         seconds = self.plain_seconds + self.step.starts_at[self.step.forward_end]
-        return self._rank(self.tried[self._best_settings()]) > (False, 0, seconds)
+        return not _fits_within(self.tried[self._best_settings()], self.room_bytes, seconds)
 
     def _refine(self, best: Proposal) -> Proposal:
         """Changes a few choices at a time. It also takes slightly worse plans, to get past them."""
@@ -362,7 +362,7 @@ class _Search:
         chance = random.Random(0)
         current = best
         for attempt in range(attempts):
-            if self._rank(best) <= (False, 0, self.step.seconds * _GOOD_ENOUGH):
+            if _fits_within(best, self.room_bytes, self.step.seconds * _GOOD_ENOUGH):
                 break
             choices = dict(current.choices)
             for gap in chance.choices(gaps, k=chance.randint(1, 3)):
@@ -376,11 +376,8 @@ class _Search:
             proposal = self._judge(plan, draft.choices, best.settings)
             thrashes, overshoot_bytes, seconds = self._rank(current)
             tolerance = (best.outcome.seconds - self.step.seconds) * 0.3 * (1 - attempt / attempts)
-            if self._rank(proposal) <= (
-                thrashes,
-                overshoot_bytes,
-                seconds + tolerance * chance.random() ** 2,
-            ):
+            seconds += tolerance * chance.random() ** 2
+            if self._rank(proposal) <= (thrashes, overshoot_bytes, seconds):
                 current = proposal
                 best = min(best, current, key=self._rank)
         return best

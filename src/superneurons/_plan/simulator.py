@@ -36,7 +36,7 @@ class Outcome:
     replayed_ops: int
     offloaded_bytes: int
     paged_bytes: int
-    encoding_seconds: float = 0.0
+    encoding_seconds: float
 
 
 class Span(NamedTuple):

@@ -1,6 +1,6 @@
 """Describes one training step as plain data. Ops, values and ticks refer to each other by index."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -93,9 +93,6 @@ class Host(NamedTuple):
     """It queues work for a device, and so costs time only where the device has to wait for it."""
 
 
-_IDEAL_HOST = Host()
-
-
 @dataclass(frozen=True)
 class Trace:
     ops: tuple[TracedOp, ...]
@@ -104,7 +101,7 @@ class Trace:
     """These are the saves and loads. In a trace that has none, every op is a tick."""
     update_ops: int = 0
     """This many of the ops come after backward."""
-    host: Host = _IDEAL_HOST
+    host: Host = field(default=Host())
 
     def __str__(self) -> str:
         def show(indices: tuple[int, ...]) -> str:
