@@ -55,6 +55,12 @@ class NamedCall:
         result = self.op.kernel(*args, **kwargs)
         return [result] if isinstance(result, Tensor) else list(result)
 
+    def sample(self, number: int = 1, kept: Sequence[int] = (), **changes: Any) -> Tensor:
+        """Probes an op that has one result."""
+        (sample,) = self.probe(number, kept, **changes)
+        assert sample is not None
+        return sample
+
 
 Rule = Callable[[NamedCall], SlicedCall | None]
 

@@ -145,15 +145,12 @@ def _random(call: NamedCall) -> SlicedCall | None:
 
 def _filled(call: NamedCall) -> SlicedCall | None:
     """Slices a tensor that has one number everywhere. In backward it begins a chain."""
-    like, is_in_backward = call.named.get("self"), private.running_backward_node() is not None
     if "size" not in call.named:
-        assert like is not None
-        shape, (sample,) = like.shape, call.probe()
-    elif is_in_backward:
-        shape, (sample,) = call.named["size"], call.probe(size=[])
+        shape, sample = call.named["self"].shape, call.sample()
+    elif private.running_backward_node() is not None:
+        shape, sample = call.named["size"], call.sample(size=[])
     else:
         return None  # The program asks for these to write to them.
-    assert sample is not None
     number = sample.new_zeros(()) if call.op.is_blank else sample.as_strided((), ())
     return _everywhere(call, number, result_like(sample, shape))
 

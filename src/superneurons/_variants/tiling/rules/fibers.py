@@ -61,16 +61,16 @@ def _softmax(call: NamedCall) -> SlicedCall | None:
         recipe = _across(call, shape, dims, RoundingRisk.COLUMN, dim=0)
     else:
         recipe = _across(call, shape, dims, RoundingRisk.CERTAIN)
-    if recipe and (sample := call.probe()[0]) is not None:
-        recipe.results = [result_like(sample, shape)]
+    if recipe:
+        recipe.results = [result_like(call.sample(), shape)]
     return recipe
 
 
 def _indexed(call: NamedCall) -> SlicedCall | None:
     shape = (call.named["index"] if call.op.name == "gather" else call.tensors[0]).shape
     recipe = _across(call, shape, _dims(call), RoundingRisk.NONE)
-    if recipe and not call.written and (sample := call.probe(0)[0]) is not None:
-        recipe.results = [result_like(sample, shape)]
+    if recipe and not call.written:
+        recipe.results = [result_like(call.sample(0), shape)]
     return recipe
 
 
@@ -79,8 +79,8 @@ def _gated(call: NamedCall) -> SlicedCall | None:
     tensor, is_backward = call.named["self"], "grad_output" in call.named
     dim = range(tensor.dim())[call.named.get("dim", -1)]
     shape = [size // 2 if at == dim and not is_backward else size for at, size in enumerate(tensor.shape)]
-    sample = contiguous_like(tensor) if is_backward else call.probe(kept=[dim - tensor.dim()])[0]
-    if (recipe := _across(call, tensor.shape, [dim], RoundingRisk.CERTAIN)) and sample is not None:
+    sample = contiguous_like(tensor) if is_backward else call.sample(kept=[dim - tensor.dim()])
+    if recipe := _across(call, tensor.shape, [dim], RoundingRisk.CERTAIN):
         recipe.results = [result_like(sample, shape, all_but(len(shape), [dim]))]
     return recipe
 
@@ -91,11 +91,8 @@ def _norm(call: NamedCall) -> SlicedCall | None:
     samples, is_backward = call.probe(kept=range(-count, 0)), "output_mask" in call.named
     # The gradients of its weights are sums across rows.
     sums = is_backward and any(each is not None for each in samples[1:])
-    if not (
-        recipe := _across(
-            call, shape, dims, RoundingRisk.CERTAIN if sums or count > 1 else RoundingRisk.ALIGNMENT
-        )
-    ):
+    risk = RoundingRisk.CERTAIN if sums or count > 1 else RoundingRisk.ALIGNMENT
+    if not (recipe := _across(call, shape, dims, risk)):
         return None
     # Its backward takes the statistics to lie as its forward has made them, whatever their strides say.
     recipe.arrange = recipe.arrange or arrangements.contiguous
@@ -151,8 +148,7 @@ def _rounding_reduction(call: NamedCall) -> SlicedCall | None:
 
 def _sum(call: NamedCall, dims: list[int]) -> SlicedCall | None:
     """Slices a sum or a mean in any direction, and adds up the parts."""
-    tensor, (sample,) = call.tensors[0], call.probe()
-    assert sample is not None
+    tensor, sample = call.tensors[0], call.sample()
     count = math.prod(tensor.shape[dim] for dim in dims) if call.op.name == "mean" else 1
     dtype, keepdim = sample.dtype, bool(call.named.get("keepdim"))
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype

@@ -40,11 +40,9 @@ def _nll_loss(call: NamedCall) -> SlicedCall | None:
     return call.own_recipe(
         pick,
         scores.shape,
-        *(
-            SlicedOperand.of(scores),
-            SlicedOperand.of(target, axes),
-            None if weight is None else SlicedOperand.whole(weight),
-        ),
+        SlicedOperand.of(scores),
+        SlicedOperand.of(target, axes),
+        None if weight is None else SlicedOperand.whole(weight),
         risk=RoundingRisk.NONE if weight is None else RoundingRisk.CERTAIN,
         uncut=(1,),
         results=[result_like(contiguous_like(scores), target.shape, tuple(axes))],
@@ -85,8 +83,7 @@ def _by_element(call: NamedCall) -> SlicedCall | None:
     """Slices a loss of each element, or its backward. Each slice has its share of a mean."""
     if (reduction := call.named.get("reduction", _MEAN)) == _NONE:
         return elements.element_wise(call)
-    shape, (sample,), kernel = torch.broadcast_tensors(*call.tensors)[0].shape, call.probe(), call.op.kernel
-    assert sample is not None
+    shape, sample, kernel = torch.broadcast_tensors(*call.tensors)[0].shape, call.sample(), call.op.kernel
     recipe = call.recipe(shape, RoundingRisk.CERTAIN, lambda _, each: elements.broadcast(shape, each))
 
     def take_share(box: Box, *args: Any, **kwargs: Any) -> Any:

@@ -71,8 +71,7 @@ def _with(shape: Sequence[int], dim: int, span: range) -> Box:
 
 
 def _joined(call: NamedCall) -> SlicedCall | None:
-    tensors, dim, (sample,) = call.named["tensors"], call.named.get("dim", 0), call.probe()
-    assert sample is not None
+    tensors, dim, sample = call.named["tensors"], call.named.get("dim", 0), call.sample()
     dim = range(sample.dim())[dim]
     tensors = [each.unsqueeze(dim) if call.op.name == "stack" else each for each in tensors if each.numel()]
     edges = [0, *accumulate(each.shape[dim] for each in tensors)]
@@ -93,11 +92,8 @@ def _slice_backward(call: NamedCall) -> SlicedCall | None:
 
 def _padded(call: NamedCall) -> SlicedCall | None:
     tensor, pads = call.named["self"], call.named["pad"]
-    if all(pad <= 0 for pad in pads):  # The kernel then clones a view, and keeps its order.
-        (sample,) = call.probe(pad=[0] * len(pads))
-    else:
-        sample = image_like(tensor)
-    assert sample is not None
+    # If it only crops, the kernel clones a view, and keeps its order.
+    sample = call.sample(pad=[0] * len(pads)) if all(pad <= 0 for pad in pads) else image_like(tensor)
     pairs = [(0, 0)] * (tensor.dim() - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
     shape = [before + size + after for size, (before, after) in zip(tensor.shape, pairs, strict=True)]
     places = tuple(
@@ -147,8 +143,7 @@ def _embedding_backward(call: NamedCall) -> SlicedCall | None:
 
 
 def _flipped(call: NamedCall) -> SlicedCall | None:
-    tensor, (sample,) = call.named["self"], call.probe()
-    assert sample is not None
+    tensor, sample = call.named["self"], call.sample()
     dims = {range(tensor.dim())[dim] for dim in call.named["dims"]}
     axes = [
         Reach(dim, lambda span, size=size: range(size - span.stop, size - span.start)) if dim in dims else dim  # type: ignore[misc]

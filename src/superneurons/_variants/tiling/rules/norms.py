@@ -131,19 +131,14 @@ def _forward(call: NamedCall) -> SlicedCall | None:
 
 def _backward(call: NamedCall) -> SlicedCall | None:
     norm, named = _Norm.of(call), call.named
-    tensor, gradient, weight, dims = (
-        norm.tensor,
-        named.get("grad_out", named.get("grad_output")),
-        named["weight"],
-        norm.dims,
-    )
+    tensor, weight, dims = norm.tensor, named["weight"], norm.dims
+    gradient = named["grad_out" if "grad_out" in named else "grad_output"]
     is_training, wanted = named.get("train", True), named.get("output_mask", [True] * 3)
     saved = [
         named[name] for name in ("mean", "rstd", "save_mean", "save_invstd", "save_var") if name in named
     ]
     if not is_training:
         saved = [named["running_mean"], named["running_var"]]
-    assert gradient is not None
 
     def add_up(gradient: Tensor, piece: Tensor) -> list[Tensor]:
         gradient = gradient.to(_wide(gradient.dtype))

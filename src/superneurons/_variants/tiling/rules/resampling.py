@@ -153,8 +153,7 @@ def _resample(call: NamedCall) -> SlicedCall | None:
         made % size == 0 for made, size in zip(shape[first:], sizes[first:], strict=True)
     )
     if "padding" in named:
-        (sample,) = call.probe(padding=[0] * 2 * count)
-        assert sample is not None
+        sample = call.sample(padding=[0] * 2 * count)
     else:
         sample = image_like(tensor) if first == 2 else contiguous_like(tensor)
     return call.own_recipe(

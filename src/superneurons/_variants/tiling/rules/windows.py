@@ -52,10 +52,8 @@ class _Slide:
         if self.extra is not None:
             first, count = window.start * stride, (size - 1) * stride - 2 * padding + span + self.extra
         else:
-            first, count = (
-                window.start // stride,
-                (size + 2 * padding - span + self.rounds_up * (stride - 1)) // stride + 1,
-            )
+            first = window.start // stride
+            count = (size + 2 * padding - span + self.rounds_up * (stride - 1)) // stride + 1
             count -= self.rounds_up and (count - 1) * stride >= size + padding
         return range(first, first + count)
 
@@ -67,20 +65,10 @@ class _Slide:
             stop = max(last * stride - padding + span, first + span)
             first = min(first, max(self.size - span, 0) // stride * stride)
         else:
-            first = max(
-                min(
-                    _ceil(outputs.start + padding - span + 1, stride), outputs.start // stride, self.size - 1
-                ),
-                0,
-            )
-            stop = (
-                max(
-                    (last + padding) // stride,
-                    _ceil(outputs.stop + 2 * padding - span - self.extra, stride),
-                    first,
-                )
-                + 1
-            )
+            first_read = _ceil(outputs.start + padding - span + 1, stride)
+            first = max(min(first_read, outputs.start // stride, self.size - 1), 0)
+            last_needed = _ceil(outputs.stop + 2 * padding - span - self.extra, stride)
+            stop = max((last + padding) // stride, last_needed, first) + 1
         return range(first, min(stop, self.size))
 
     def readers_of(self, inputs: range) -> range:
