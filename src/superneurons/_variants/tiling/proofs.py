@@ -180,10 +180,7 @@ def _least_rows(recipe: SlicedCall, slice_bytes: int) -> int:
 
 def _prove_columns(recipe: SlicedCall, slice_bytes: int) -> bool:
     (dim,), is_on_cpu = recipe.uncut, recipe.operands[0].device.type == "cpu"
-    unit, columns = (
-        _VECTOR_COLUMNS * (torch.get_num_threads() if is_on_cpu else 1),
-        math.prod(recipe.extent[dim + 1 :]),
-    )
+    unit = _VECTOR_COLUMNS * (torch.get_num_threads() if is_on_cpu else 1)
     # The samples of a long column would take more memory than the slices do.
     most = max(2 * slice_bytes, _COLUMN_SAMPLE_BYTES) // (
         recipe.extent[dim] * recipe.operands[0].layout.dtype.itemsize
@@ -192,7 +189,7 @@ def _prove_columns(recipe: SlicedCall, slice_bytes: int) -> bool:
         return False
     if most >= _TAIL_EDGES[-1] and _runs_alike(recipe, _TAIL_EDGES, 1):
         recipe.arrange = partial(arrangements.in_columns, 1)
-    elif columns % unit == 0:
+    elif math.prod(recipe.extent[dim + 1 :]) % unit == 0:
         recipe.arrange = partial(arrangements.in_columns, unit)
     else:
         return False

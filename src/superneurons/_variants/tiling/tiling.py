@@ -140,8 +140,7 @@ class Tiling:
                 raise with_inexact_remedy(error) from None
             self.least_failed_bytes[op.name] = largest_bytes
             return self._write_product(buffer, op, args, kwargs)
-        with unobserved():
-            recipe = self._find_recipe(op, args, kwargs)
+        recipe = self._find_recipe(op, args, kwargs)
         # Without paging, all that slicing can spare is a result.
         if not recipe or (recipe.written and not self._pager.is_enabled):
             return NotImplemented
@@ -178,8 +177,7 @@ class Tiling:
         ):
             if buffer is not None and not self._runner.is_exact:
                 return self._write_product(buffer, op, args, kwargs)
-            with unobserved():
-                recipe = self._find_recipe(op, args, kwargs)
+            recipe = self._find_recipe(op, args, kwargs)
             if recipe and self._is_allowed(recipe):
                 return self._carry_out(op, args, recipe)
         if not deferred.try_to_fill(storages, may_be_away=False):
@@ -191,18 +189,14 @@ class Tiling:
 
     def _is_large(self, op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> bool:
         # What the program asks for to write to is made on a tier only if it has to be.
-        is_buffer = (
-            op.reads_only_shape and not private.running_backward_node() and not self._is_any_deferred(tensors)
-        )
+        is_buffer = op.reads_only_shape and not private.running_backward_node()
+        is_buffer = is_buffer and all(self._deferred.storage_of(each) is None for each in tensors)
         if is_buffer or (self._runner.is_exact and rules.never_keeps_bits(op)):
             return False
         result_bytes = guess_output_bytes(op, args, kwargs, tensors)
         if _largest_bytes(result_bytes, tensors) >= self.least_failed_bytes.get(op.name, math.inf):
             return True
         return result_bytes >= self.least_deferred_bytes and not is_in_optimizer(sys._getframe())
-
-    def _is_any_deferred(self, tensors: list[Tensor]) -> bool:
-        return any(self._deferred.storage_of(each) is not None for each in tensors)
 
     def _are_ours(self, tensors: list[Tensor]) -> bool:
         return not private.is_tracing() and all(
@@ -213,15 +207,13 @@ class Tiling:
         )
 
     def _find_recipe(self, op: Op, args: Arguments, kwargs: Keywords) -> SlicedCall | None:
-        recipe = self._runner.attempt(
-            partial(rules.find_recipe, op, args, kwargs, is_exact=self._runner.is_exact)
-        )
-        devices = [each.device for each in (recipe.operands if recipe else ())] + [
-            each.device for each in tensors_in(args)
-        ]
-        if not recipe or self._device.torch_device not in devices:
-            return None
-        recipe.settings = current_settings(self._device.torch_device.type, is_tuned=True)
+        runner, device = self._runner, self._device.torch_device
+        with unobserved():
+            recipe = runner.attempt(partial(rules.find_recipe, op, args, kwargs, is_exact=runner.is_exact))
+            devices = [each.device for each in tensors_in(args)]
+            if not recipe or device not in devices + [each.device for each in recipe.operands]:
+                return None
+            recipe.settings = current_settings(device.type, is_tuned=True)
         return recipe
 
     def _is_allowed(self, recipe: SlicedCall) -> bool:
