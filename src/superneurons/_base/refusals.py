@@ -45,8 +45,7 @@ def announcing(function: Callable[_Arguments, None]) -> Callable[_Arguments, Non
             announce(error)
             raise
 
-    private.never_compile(wrapper)
-    return wrapper
+    return private.never_compile(wrapper)
 
 
 def announce_allocation(caller: FrameType | None, budget_bytes: int, missing_bytes: int) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -38,6 +38,7 @@ _READERS_OF_CONSTANTS = ("aten::equal", "aten::_local_scalar_dense")
 """TorchScript runs these on the numbers in a traced graph."""
 
 Kernel = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Kernel)
 _Guard = Callable[[], AbstractContextManager[None]]
 
 _has_kernel = _C._dispatch_has_kernel_for_dispatch_key
@@ -137,6 +138,7 @@ def install_fallback(kernel: Kernel) -> None:
     or that Python looks up later, is also given the kernel by name.
     """
 
+    @never_compile
     def call(full_name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return kernel(keys, find_op(full_name), *args, **kwargs)
 
@@ -145,14 +147,13 @@ def install_fallback(kernel: Kernel) -> None:
             if not _has_kernel(full_name, _KEY):
                 _register(full_name, partial(call, full_name))
 
+    @never_compile
     def look_up(qualified: str, original: Kernel = _C._jit_get_operation) -> Any:
         found = original(qualified)
         for overload in found[1] or ():
             cover(f"{qualified}.{overload}".removesuffix("."))
         return found
 
-    never_compile(call)
-    never_compile(look_up)
     _libraries["_"] = torch.library.Library("_", "IMPL")
     _libraries["_"].fallback(kernel, _KEY_NAME, with_keyset=True)
     for full_name in _C._dispatch_get_all_op_names():
@@ -206,12 +207,13 @@ set_compiler: Kernel = _C._dynamo.eval_frame.set_eval_frame
 """Sets what compiles this thread's frames, or with None stops that. It returns what did before."""
 
 
-def never_compile(function: Kernel, *, nor_its_callees: bool = True) -> None:
+def never_compile(function: _Function, *, nor_its_callees: bool = True) -> _Function:
     """Does as `torch.compiler.disable` does, without importing the compiler or adding a frame."""
     frames = _C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 # Tensors and storages

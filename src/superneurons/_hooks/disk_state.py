@@ -47,8 +47,7 @@ def _answering_address(original: Kernel) -> Kernel:
                 raise
         return visits.address_of(target, page, original)
 
-    private.never_compile(data_ptr)
-    return data_ptr
+    return private.never_compile(data_ptr)
 
 
 def _bringing_back(original: Kernel) -> Kernel:
@@ -58,8 +57,7 @@ def _bringing_back(original: Kernel) -> Kernel:
             visits.bring_back(page)
         return original(target, *args, **kwargs)
 
-    private.never_compile(expose)
-    return expose
+    return private.never_compile(expose)
 
 
 def _viewing_on_disk(original: Kernel) -> Kernel:
@@ -71,8 +69,7 @@ def _viewing_on_disk(original: Kernel) -> Kernel:
         with visits.only_viewing(storage):
             return original(tensor, *args, **kwargs)
 
-    private.never_compile(set_)
-    return set_
+    return private.never_compile(set_)
 
 
 def _copying_from_disk(original: Kernel) -> Kernel:
@@ -89,8 +86,7 @@ def _copying_from_disk(original: Kernel) -> Kernel:
             with visits.visiting(list(filter(None, (read, written))), [written] if written else []):
                 return original(target, source, *args, **kwargs)
 
-    private.never_compile(copy)
-    return copy
+    return private.never_compile(copy)
 
 
 def _writing_from_disk(original: Kernel) -> Kernel:

@@ -33,8 +33,7 @@ def reporting_launches(
             replace(launch, _as_op(getattr(*launch), observer, unseen))
         return enter_device(guard)
 
-    private.never_compile(enter)
-    return enter
+    return private.never_compile(enter)
 
 
 def _as_op(original: Kernel, observer: Observer, unseen: UnseenCode) -> Kernel:
@@ -59,5 +58,4 @@ def _as_op(original: Kernel, observer: Observer, unseen: UnseenCode) -> Kernel:
                 return observer.dispatch(op, (read, written, launch), {}, None)
             return launch()
 
-    private.never_compile(run)
-    return run
+    return private.never_compile(run)

@@ -70,8 +70,7 @@ def _reporting_exposure(original: Kernel, exposure: Exposure) -> Kernel:
             unseen.on_write(target, exposure)
         return original(target, *args, **kwargs)
 
-    private.never_compile(exposing)
-    return exposing
+    return private.never_compile(exposing)
 
 
 def _reporting_address(original: Kernel) -> Kernel:
@@ -82,8 +81,7 @@ def _reporting_address(original: Kernel) -> Kernel:
             return original(target)
         return unseen.take_address(target, original)
 
-    private.never_compile(data_ptr)
-    return data_ptr
+    return private.never_compile(data_ptr)
 
 
 def _reporting_read(original: Kernel) -> Kernel:
@@ -93,8 +91,7 @@ def _reporting_read(original: Kernel) -> Kernel:
             unseen.on_read(args)
         return original(*args, **kwargs)
 
-    private.never_compile(reading)
-    return reading
+    return private.never_compile(reading)
 
 
 def _preceded_by(tell: Callable[[Any], None], original: Kernel) -> Kernel:
@@ -103,8 +100,7 @@ def _preceded_by(tell: Callable[[Any], None], original: Kernel) -> Kernel:
         tell(target)
         return original(target, *args, **kwargs)
 
-    private.never_compile(method)
-    return method
+    return private.never_compile(method)
 
 
 def _reporting_writes(original: Kernel) -> Kernel:
@@ -117,8 +113,7 @@ def _reporting_writes(original: Kernel) -> Kernel:
                 unseen.on_write(tensor, Exposure.NONE)
         return original(tensors)
 
-    private.never_compile(announce)
-    return announce
+    return private.never_compile(announce)
 
 
 def _is_watched(function: type) -> bool:
@@ -150,16 +145,14 @@ def _as_region(original: Kernel, unseen: UnseenCode) -> Kernel:
         with unseen.running_backward(context, gradients):
             return original(context, *gradients)
 
-    private.never_compile(run_custom_backward, nor_its_callees=False)
-    return run_custom_backward
+    return private.never_compile(run_custom_backward, nor_its_callees=False)
 
 
 def _reporting_contexts(unseen: UnseenCode) -> Kernel:
     def on_new_context(context: Any) -> None:
         _on_new_context(unseen, context)
 
-    private.never_compile(on_new_context)
-    return on_new_context
+    return private.never_compile(on_new_context)
 
 
 def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
@@ -167,8 +160,7 @@ def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
         creates_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
         return wrap(functools.partial(original, outputs, *args, **kwargs), creates_graph=creates_graph)
 
-    private.never_compile(run_backward, nor_its_callees=False)
-    return run_backward
+    return private.never_compile(run_backward, nor_its_callees=False)
 
 
 def _as_optimizer_hook(tell: Callable[[Optimizer, bool], Optimizer | None]) -> Kernel:
@@ -201,19 +193,17 @@ class _Hooks:
             private.pop_saved_tensor_hooks()
         return are_ours
 
+    @private.never_compile
     def forbid(self, *args: Any, **kwargs: Any) -> None:
         if self.pop():
             self._thread.stepped_aside = True
         self._forbid(*args, **kwargs)
 
+    @private.never_compile
     def allow(self) -> None:
         self._allow()
         if vars(self._thread).pop("stepped_aside", False):
             self.push()
-
-
-private.never_compile(_Hooks.forbid)
-private.never_compile(_Hooks.allow)
 
 
 def _set_observer(

@@ -18,11 +18,9 @@ def replaced(attribute: Attribute, replacement: object) -> Iterator[None]:
         restore(attribute, original)
 
 
+@private.never_compile
 def restore(attribute: Attribute, original: object) -> None:
     if original is not None:
         setattr(*attribute, original)
     elif attribute.name in vars(attribute.owner):
         delattr(*attribute)
-
-
-private.never_compile(restore)

@@ -15,6 +15,7 @@ from superneurons._tiers import checkpoints
 _NAMES = (str, bytes, os.PathLike)
 
 
+@private.never_compile
 def _on_event(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         name, mode, flags = args
@@ -24,9 +25,6 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
             checkpoints.before_opening(name, keeps_bytes=not (is_sure and flags & os.O_TRUNC))
     elif event == "os.truncate" and isinstance(args[0], _NAMES):
         checkpoints.before_opening(args[0], keeps_bytes=args[1] > 0)
-
-
-private.never_compile(_on_event)
 
 
 def _opening(original: Kernel) -> Kernel:
