@@ -4,7 +4,7 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -443,8 +443,8 @@ RUN_CUSTOM_BACKWARD = [
 ENTER_DEVICE = Attribute(torch.cuda._DeviceGuard, "__enter__")
 
 
-def inductors_launch(modules: Mapping[str, Any]) -> Attribute | None:
-    module = modules.get("torch._inductor.runtime.triton_heuristics")
+def inductors_launch() -> Attribute | None:
+    module = sys.modules.get("torch._inductor.runtime.triton_heuristics")
     return Attribute(module.CachingAutotuner, "run") if module else None
 
 

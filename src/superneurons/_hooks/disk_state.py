@@ -24,12 +24,11 @@ GIVING_ADDRESS = (
     Attribute(UntypedStorage, "data_ptr"),
     *(Attribute(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)),
 )
-_KEEPING_ADDRESS = (
+KEEPING_ADDRESS = (
     private.SHARE_CUDA_STORAGE,
     Attribute(Tensor, "__dlpack__"),
     Attribute(torch.utils.dlpack, "to_dlpack"),
     Attribute(torch, "to_dlpack"),
-    Attribute(UntypedStorage, "resize_"),
 )
 
 _hooks: ExitStack | None = None
@@ -114,7 +113,7 @@ def _visiting(original: Kernel, *, is_write: bool = True) -> Kernel:
 
 def _install(core: Core) -> ExitStack:
     wrappers: dict[Attribute, Callable[[Any], object]] = {
-        **dict.fromkeys(_KEEPING_ADDRESS, _bringing_back),
+        **dict.fromkeys((*KEEPING_ADDRESS, Attribute(UntypedStorage, "resize_")), _bringing_back),
         **dict.fromkeys(GIVING_ADDRESS, _answering_address),
         Attribute(UntypedStorage, "copy_"): _copying_from_disk,
         private.WRITE_STORAGE_TO_FILE: _writing_from_disk,

@@ -1,6 +1,5 @@
 """Reports each launch of a kernel that Inductor has written, as if it were an op."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +27,7 @@ def reporting_launches(
 
     def enter(guard: Any) -> Any:
         nonlocal is_replaced
-        if not is_replaced and (launch := private.inductors_launch(sys.modules)):
+        if not is_replaced and (launch := private.inductors_launch()):
             is_replaced = True
             replace(launch, _as_op(getattr(*launch), observer, unseen))
         return enter_device(guard)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from superneurons._base import torch_private as private
 from superneurons._base.storages import Exposure
 from superneurons._base.torch_private import Attribute, Kernel
-from superneurons._hooks.disk_state import ARRAY_INTERFACE, GIVING_ADDRESS
+from superneurons._hooks.disk_state import ARRAY_INTERFACE, GIVING_ADDRESS, KEEPING_ADDRESS
 from superneurons._hooks.inductor import reporting_launches
 from superneurons._hooks.patches import replaced, restore
 from superneurons._memory.core import Core
@@ -25,11 +25,7 @@ from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 
 _EXPOSING = {
-    private.SHARE_CUDA_STORAGE: Exposure.POINTER,
-    Attribute(Tensor, "numpy"): Exposure.POINTER,
-    Attribute(Tensor, "__dlpack__"): Exposure.POINTER,
-    Attribute(torch.utils.dlpack, "to_dlpack"): Exposure.POINTER,
-    Attribute(torch, "to_dlpack"): Exposure.POINTER,
+    **dict.fromkeys((*KEEPING_ADDRESS, Attribute(Tensor, "numpy")), Exposure.POINTER),
     Attribute(UntypedStorage, "resize_"): Exposure.RESIZED,
     **{Attribute(Tensor, name): Exposure.NONE for name in ("apply_", "map_", "map2_")},
 }
@@ -121,21 +117,23 @@ def _is_watched(function: type) -> bool:
     return private.is_intercepting() and not function.__module__.startswith("torch.nn.")
 
 
-def _on_new_context(unseen: UnseenCode, context: Any) -> None:
-    """Reports the arguments of the custom function that is about to run, by standing in for it once."""
-    function: Any = private.function_of(context)
-    if not _is_watched(function):
-        return
-    attribute = Attribute(function, "forward")
-    forward, put_back = function.forward, functools.partial(restore, attribute, vars(function).get("forward"))
+def _reporting_contexts(unseen: UnseenCode) -> Kernel:
+    def on_new_context(context: Any) -> None:
+        """Reports the arguments of the custom function that is about to run, by standing in for it once."""
+        function: Any = private.function_of(context)
+        if not _is_watched(function):
+            return
+        forward = function.forward
+        put_back = functools.partial(restore, Attribute(function, "forward"), vars(function).get("forward"))
 
-    def reporting_forward(*args: Any, **kwargs: Any) -> Any:
-        put_back()
-        with unseen.running_forward(function, (*args, *kwargs.values())):
-            return forward(*args, **kwargs)
+        def reporting_forward(*args: Any, **kwargs: Any) -> Any:
+            put_back()
+            with unseen.running_forward(function, (*args, *kwargs.values())):
+                return forward(*args, **kwargs)
 
-    private.never_compile(reporting_forward, nor_its_callees=False)
-    function.forward = staticmethod(reporting_forward)
+        function.forward = staticmethod(private.never_compile(reporting_forward, nor_its_callees=False))
+
+    return private.never_compile(on_new_context)
 
 
 def _as_region(original: Kernel, unseen: UnseenCode) -> Kernel:
@@ -146,13 +144,6 @@ def _as_region(original: Kernel, unseen: UnseenCode) -> Kernel:
             return original(context, *gradients)
 
     return private.never_compile(run_custom_backward, nor_its_callees=False)
-
-
-def _reporting_contexts(unseen: UnseenCode) -> Kernel:
-    def on_new_context(context: Any) -> None:
-        _on_new_context(unseen, context)
-
-    return private.never_compile(on_new_context)
 
 
 def _bracketing_backward(original: Kernel, wrap: BackwardWrapper) -> Kernel:
