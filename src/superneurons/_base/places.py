@@ -54,7 +54,7 @@ def is_in_module_or_optimizer(frame: FrameType) -> bool:
 
 def current_place() -> Place:
     call, users = _frames(sys._getframe(1))
-    module = _name_of(call) if call else ""
+    module = _name_of(call.f_locals["self"]) if call else ""
     if users is None:
         return _shared_place(module)
     return _shared_place(module, _users_file(users.f_code.co_filename), users.f_lineno)
@@ -99,19 +99,14 @@ def named_weights() -> list[tuple[str, torch.Tensor]]:
     return [each for module, name in modules for each in module.named_parameters(name, recurse=False)]
 
 
-def _name_of(call: FrameType) -> str:
+def _name_of(module: torch.nn.Module) -> str:
     """Returns the path of the called module from the outermost one that is running."""
-    module = call.f_locals["self"]
     if id(module) not in _names:
-        running, frame = [module], call.f_back
-        while frame:
-            if frame.f_code is private.MODULE_CALL:
-                running.append(frame.f_locals["self"])
-            frame = frame.f_back
-        for name, member in running[-1].named_modules():
+        running = running_modules()
+        for name, member in running[0].named_modules():
             _remember(member, name or type(member).__name__)
         # One that no other has as a child goes by its caller's name.
-        _remember(module, next(_names[id(each)][1] for each in running if id(each) in _names))
+        _remember(module, next(_names[id(each)][1] for each in reversed(running) if id(each) in _names))
     return _names[id(module)][1]
 
 

@@ -43,7 +43,7 @@ class Engine:
         techniques: Collection[str],
         mover: Mover | None,
         is_exact: bool,
-        tolerance: float = 0,
+        tolerance: float,
     ) -> None:
         may_recompute = "recompute" in techniques
         self.device = device

@@ -1,6 +1,7 @@
 """Writes a report's notes: why something is off, and what paging does to a drive."""
 
 import warnings
+from collections.abc import Iterator
 
 from superneurons._base.sizes import format_size
 from superneurons._base.tally import Tally
@@ -52,21 +53,11 @@ class Wear:
         return sum(tier.written_bytes for tier in self._tiers.members if isinstance(tier, FileTier))
 
 
-def remarks(tally: Tally, wear: Wear, *, was_short: bool, fixed_bytes: int) -> list[str]:
-    texts = _unplanned(tally) if was_short else "", _unpaged(tally, fixed_bytes), wear.note()
-    return [text for text in texts if text]
-
-
-def _unplanned(tally: Tally) -> str:
-    if tally.steps < _SETTLING_STEPS or 2 * tally.planned_steps > tally.steps:
-        return ""
-    return "Most steps ran without a plan, which is slower. A plan needs steps that save alike."
-
-
-def _unpaged(tally: Tally, size_bytes: int) -> str:
-    if not tally.page_written_bytes or not size_bytes:
-        return ""
-    return (
-        f"{format_size(size_bytes)} isn't paged, since other code keeps its address or owns its memory, as "
-        "collectives (DDP, FSDP2), NumPy, DLPack and captured graphs do."
-    )
+def remarks(tally: Tally, *, was_short: bool, fixed_bytes: int) -> Iterator[str]:
+    if was_short and tally.steps >= _SETTLING_STEPS and 2 * tally.planned_steps <= tally.steps:
+        yield "Most steps ran without a plan, which is slower. A plan needs steps that save alike."
+    if tally.page_written_bytes and fixed_bytes:
+        yield (
+            f"{format_size(fixed_bytes)} isn't paged, since other code keeps its address or owns its memory, "
+            "as collectives (DDP, FSDP2), NumPy, DLPack and captured graphs do."
+        )

@@ -15,7 +15,7 @@ def make_report(engine: Engine, budget_bytes: int, problems: list[str]) -> Repor
     device, tally, facts = engine.device, engine.tally, _facts(engine, budget_bytes)
     failures = [f"Some tensors couldn't leave memory. {each}" for each in engine.tiers.past_failures.values()]
     was_short, fixed_bytes = engine.memory.reclaimer.unplanned.has_evicted, engine.memory.pager.fixed_bytes()
-    ours = remarks(tally, engine.wear, was_short=was_short, fixed_bytes=fixed_bytes)
+    ours = *remarks(tally, was_short=was_short, fixed_bytes=fixed_bytes), engine.wear.note()
     # The earlier steps include loading, recording and planning.
     slowdown = engine.step_meter.slowdown(max(tally.steps // 2, 1))._asdict() if tally.steps else {}
     return Report(

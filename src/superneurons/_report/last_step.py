@@ -102,13 +102,10 @@ class StepMeter:
         return timings._replace(device=device, least_plain_seconds=least_seconds)
 
     def _read_clocks(self) -> _Clocks:
-        tally, spent = self._tally, self._tally.spent
+        tally = self._tally
         return _Clocks(
             tally.seconds,
-            spent.overhead,
-            spent.replays,
-            spent.slices,
-            spent.waits,
+            *tally.spent,
             tally.core_seconds,
             tally.allocator_seconds,
             2 * tally.offloaded_bytes.total() + tally.page_written_bytes + tally.page_read_bytes,

@@ -33,6 +33,7 @@ _OPENINGS = (
     rb"peak +[^\n]+ of [^\n]+\ndevice +[^\n]+\nsteps +\d+ in ",
 )
 _OPEN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+_fields = cache(typing.get_type_hints)
 
 
 def is_stream(path: Path) -> bool:
@@ -111,11 +112,6 @@ def load(path: Path) -> tuple[Totals, Prediction | None]:
         raise ValueError(
             f"{name} is damaged: {error} is missing or invalid. Save the report again."
         ) from None
-
-
-@cache
-def _fields(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
