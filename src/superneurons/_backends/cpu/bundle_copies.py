@@ -1,13 +1,10 @@
 """Copies a bundle of small storages to one range of the spill file, and maps each one's part over it."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from torch import UntypedStorage
 
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.ranges import Range, tokens
-from superneurons._backends.movers import UnwatchedCopy
+from superneurons._backends.movers import Copy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._tiers.disk import CPU_STAGING_BYTES, DiskSpill, DiskTier, checksum_of
@@ -42,23 +39,21 @@ class _Parts:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, slots=True)
-class BundleCopy(UnwatchedCopy):
-    takes_memory_when_used: ClassVar[bool] = True
+class BundleCopy(Copy):
+    """It has so few pages that releasing them is left to the pool's watchdog."""
 
+    takes_memory_when_used = True
     spill: DiskSpill
-    parts: _Parts
-    token: int
+
+    def __init__(self, spill: DiskSpill, parts: _Parts) -> None:
+        self.spill, self.parts, self.token = spill, parts, next(tokens)
+        self.size_bytes = self.written_bytes = parts.size_bytes
 
     @staticmethod
     def start(tier: DiskTier, members: list[UntypedStorage]) -> "BundleCopy | None":
         parts = _Parts(members)
         spill = tier.store_from(parts, parts.size_bytes)
-        return BundleCopy(spill, parts, next(tokens)) if spill else None
-
-    @property
-    def size_bytes(self) -> int:
-        return self.parts.size_bytes
+        return BundleCopy(spill, parts) if spill else None
 
     def page_out(self, storage: UntypedStorage) -> bool:
         """Maps each member that is as it was copied. One that has changed only stays in memory."""
@@ -96,6 +91,3 @@ class BundleCopy(UnwatchedCopy):
 
     def dirty_bytes(self) -> int:
         return sum(self._written_bytes())
-
-    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
-        """Leaves so few pages to the pool's watchdog."""

@@ -6,7 +6,6 @@ import mmap
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +15,7 @@ from torch import UntypedStorage
 from superneurons._backends.cpu import _pool
 from superneurons._backends.cpu.bundle_copies import BundleCopy
 from superneurons._backends.cpu.ranges import Range, is_block, is_pytorchs, tokens
-from superneurons._backends.movers import Copy, Mover, UnwatchedCopy
+from superneurons._backends.movers import Copy, Mover
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
 from superneurons._base.file_mappings import FileMappings, is_as_in_file, is_mostly_resident
@@ -87,21 +86,14 @@ class _Overlays:
 _overlays = _Overlays()
 
 
-@dataclass(frozen=True, slots=True)
-class _FileCopy(UnwatchedCopy):
-    takes_memory_when_used: ClassVar[bool] = True
-
+class _FileCopy(Copy):
+    takes_memory_when_used = True
     spill: DiskSpill
-    pages: Range
-    token: int
 
-    @property
-    def size_bytes(self) -> int:
-        return self.pages.size_bytes
-
-    @property
-    def written_bytes(self) -> int:
-        return 0 if isinstance(self.spill.file, checkpoints.Checkpoint) else self.size_bytes
+    def __init__(self, spill: DiskSpill, pages: Range) -> None:
+        self.spill, self.pages, self.token = spill, pages, next(tokens)
+        self.size_bytes = pages.size_bytes
+        self.written_bytes = 0 if isinstance(spill.file, checkpoints.Checkpoint) else pages.size_bytes
 
     def page_out(self, storage: UntypedStorage) -> bool:
         pages, spill = self.pages, self.spill
@@ -209,7 +201,7 @@ class FileMover(Mover):
         pages = Range.of(storage)
         spill = self._in_checkpoint(storage, pages) if pages.is_borrowed else None
         spill = spill or self._tier.store_from(_UnownedWindow(pages.start), pages.size_bytes)
-        return _FileCopy(spill, pages, next(tokens)) if spill else None
+        return _FileCopy(spill, pages) if spill else None
 
     def _in_checkpoint(self, storage: UntypedStorage, pages: Range) -> DiskSpill | None:
         """Returns the range of the file that a storage was mapped from, if it still has those bytes."""
@@ -235,7 +227,7 @@ class FileMover(Mover):
         if not (spill := self._tier.blank(pages.size_bytes)):
             return None
         spill.checksum = checksum_of(bytes_at(pages.start, pages.size_bytes), 0) % 2**64
-        copy = _FileCopy(spill, pages, next(tokens))
+        copy = _FileCopy(spill, pages)
         return (storage, copy) if copy.page_out(storage) else None
 
 

@@ -4,14 +4,13 @@ import errno
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
 
 import torch
 from torch import UntypedStorage
 
 from superneurons._backends import hollow, host_memory, storage_impl
 from superneurons._backends.cuda.disk import RingTier
-from superneurons._backends.movers import TryToAllocate
+from superneurons._backends.movers import TryToAllocate, WatchedCopy
 from superneurons._base import torch_private as private
 from superneurons._base.errors import SpillError, spill_error
 from superneurons._tiers import checkpoints
@@ -53,43 +52,34 @@ def _see_through(transfer: Transfer) -> None:
         raise
 
 
-class DiskCopy:
-    """This copy is its own spill. While the bytes are on the GPU too, the storage is watched for writes."""
-
-    takes_memory_when_used: ClassVar[bool] = False
-    is_addressable: ClassVar[bool] = False
+class DiskCopy(WatchedCopy):
+    is_addressable = False
     tier = -1
     """The disk is the last."""
 
     def __init__(self, tier: RingTier, pin: Allocate, blocks: Blocks, storage: UntypedStorage) -> None:
+        super().__init__(storage, FINISHED)
         self._disk, self._pin, self._blocks = tier, pin, blocks
-        self._storage = weakref.ref(storage)
         self.size_bytes = blocks.size_bytes
         self.written_bytes = blocks.size_bytes if blocks.pieces else 0
-        self.written: Transfer = FINISHED
         self._found = blocks
         """These have the checksums of what the GPU held."""
-        self._is_watching = self._was_rewritten = False
 
     @classmethod
     def start(cls, tier: RingTier, pin: Allocate, storage: UntypedStorage) -> "DiskCopy | None":
         """Starts to write a storage or, if it came from a checkpoint, only to compare it with that."""
         size_bytes, origin = storage.nbytes(), checkpoints.origins.get(storage)
         if origin and origin.file.open():
-            copy = cls(
-                tier,
-                pin,
-                Blocks.in_one_run(origin.file, origin.offset, size_bytes, origin.checksums),
-                storage,
-            )
-            copy._found = Blocks.in_one_run(None, 0, size_bytes, [0] * len(copy._blocks.all))
+            in_file = Blocks.in_one_run(origin.file, origin.offset, size_bytes, origin.checksums)
+            copy = cls(tier, pin, in_file, storage)
+            copy._found = Blocks.in_one_run(None, 0, size_bytes, [0] * len(in_file.all))
         elif blocks := tier.take_blocks(size_bytes):
             checkpoints.origins.pop(storage, None)
             copy = cls(tier, pin, blocks, storage)
         else:
             return None
         copy.written = tier.ring.write(copy._found, copy._found.all, storage)
-        copy._watch(storage)
+        copy.watch(storage)
         return copy
 
     @classmethod
@@ -103,23 +93,6 @@ class DiskCopy:
         storage_impl.set_size(storage, size_bytes)
         hollow.invalidate(storage, _EXPLANATION)
         return storage, cls(tier, pin, blocks, storage)
-
-    @property
-    def spill(self) -> "DiskCopy":
-        return self
-
-    def _watch(self, storage: UntypedStorage) -> None:
-        self._is_watching = True
-        storage_impl.watch(storage)
-
-    def is_outdated(self) -> bool:
-        if self._is_watching and (storage := self._storage()) is not None:
-            return not storage_impl.is_untouched(storage)
-        return self._was_rewritten
-
-    def trust(self) -> None:
-        if self._is_watching and (storage := self._storage()) is not None:
-            storage_impl.watch(storage)
 
     def abandon(self) -> None:
         if self._is_watching and (storage := self._storage()) is not None:
@@ -148,24 +121,12 @@ class DiskCopy:
         if is_ours := not storage_impl.is_valid(storage):
             storage_impl.exchange(storage, loaded)
             storage_impl.set_valid(storage, True)
-            self._watch(storage)
+            self.watch(storage)
         return is_ours
-
-    def is_mapped(self) -> bool:
-        return False
-
-    def dirty_bytes(self) -> int:
-        return 0
 
     def rebind(self, storage: UntypedStorage) -> None:
         self._storage = weakref.ref(storage)
         hollow.invalidate(storage, _EXPLANATION)
-
-    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
-        pass
-
-    def transfer(self, start: int, address: int, size_bytes: int, *, is_written: bool) -> bool:
-        return False
 
     def copy_to_host(self, target: UntypedStorage) -> None:
         self._disk.ring.read(self._blocks, self._blocks.all, target).wait()

@@ -5,7 +5,6 @@ What doesn't fit in those goes to disk.
 
 import weakref
 from collections.abc import Sequence
-from typing import ClassVar
 
 from torch import UntypedStorage
 
@@ -13,7 +12,7 @@ from superneurons._backends import storage_impl
 from superneurons._backends.cuda.disk import RingTier
 from superneurons._backends.cuda.disk_paging import DiskCopy
 from superneurons._backends.cuda.streams import ComputeStreams
-from superneurons._backends.movers import AddressableCopy, Copy, Mover
+from superneurons._backends.movers import Copy, Mover, WatchedCopy
 from superneurons._base import torch_private as private
 from superneurons._tiers import checkpoints
 from superneurons._tiers.base import Tier, Transfer
@@ -28,57 +27,21 @@ def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
         copy.note_pending_uses()
 
 
-class _SlabCopy(AddressableCopy):
-    """This copy is its own spill, since loading it has to wait for the storage that points at it.
-
-    Whenever the bytes are in two places, the storage is watched. So no write is lost, whoever makes it.
-    """
-
-    __slots__ = (
-        "_address",
-        "_compute",
-        "_is_watching",
-        "_spill",
-        "_storage",
-        "size_bytes",
-        "tier",
-        "written",
-        "written_bytes",
-    )
-    takes_memory_when_used: ClassVar[bool] = False
+class _SlabCopy(WatchedCopy):
+    """This copy is its own spill, since loading it has to wait for the storage that points at it."""
 
     def __init__(self, tier: int, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams) -> None:
+        super().__init__(storage, spill.written)
         (piece,) = spill.pieces
-        self._spill = spill
-        self._address = piece.address
-        self._compute = compute
-        self._storage = weakref.ref(storage)
-        self.size_bytes = piece.size_bytes
-        self.tier, self.written = tier, spill.written
+        self.tier, self._spill, self._compute = tier, spill, compute
+        self._address, self.size_bytes = piece.address, piece.size_bytes
         self.written_bytes = 0 if storage in checkpoints.origins else piece.size_bytes
-        self._is_watching = False
-
-    @property
-    def spill(self) -> "_SlabCopy":
-        return self
-
-    def watch(self, storage: UntypedStorage) -> None:
-        self._is_watching = True
-        storage_impl.watch(storage)
 
     def _stop_watching(self, storage: UntypedStorage) -> bool:
         """Returns whether the bytes are the same in both places."""
         self._is_watching = False
         is_away = storage_impl.peek_at_address(storage) == self._address
         return storage_impl.stop_watching(storage, is_borrowed=is_away)
-
-    def is_outdated(self) -> bool:
-        storage = self._storage()
-        return self._is_watching and storage is not None and not storage_impl.is_untouched(storage)
-
-    def trust(self) -> None:
-        if self._is_watching and (storage := self._storage()) is not None:
-            storage_impl.watch(storage)
 
     def abandon(self) -> None:
         if self._is_watching and (storage := self._storage()) is not None:
@@ -109,18 +72,9 @@ class _SlabCopy(AddressableCopy):
             del _standing_in[key]
         return is_ours
 
-    def is_mapped(self) -> bool:
-        return False
-
-    def dirty_bytes(self) -> int:
-        return 0
-
     def rebind(self, storage: UntypedStorage) -> None:
         self._storage = weakref.ref(storage)
         _standing_in[weakref.ref(storage, _on_death)] = self
-
-    def release_pages(self, start: int, stop: int, *, is_written: bool) -> None:
-        pass
 
     def note_pending_uses(self) -> None:
         """Keeps the piece from being reused too early.
