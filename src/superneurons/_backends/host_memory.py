@@ -15,6 +15,7 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _LAUNCHER_VARIABLES = (
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),  # torchrun, Accelerate, DeepSpeed
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -74,13 +75,8 @@ def available_bytes() -> int:
 
 def trim_heap() -> None:
     """Returns malloc's free pages to the system, where malloc can."""
-    if trim := getattr(_c_library(), "malloc_trim", None):
-        trim(0)
-
-
-@cache
-def _c_library() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if sys.platform == "linux" else None
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def _read_field(path: Path, name: str) -> int:

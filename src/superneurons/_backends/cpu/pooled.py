@@ -174,11 +174,8 @@ class PooledCpuDevice(CallsBack, CpuDevice):
         return result
 
     def take_refusal(self, error: RuntimeError) -> int | None:
-        refusal, rise_bytes, self._rise_to_refusal_bytes = (
-            _pool.take_refusal(),
-            self._rise_to_refusal_bytes,
-            0,
-        )
+        refusal = _pool.take_refusal()
+        rise_bytes, self._rise_to_refusal_bytes = self._rise_to_refusal_bytes, 0
         if refusal is None or not _FAILED_ALLOCATION.search(str(error)):
             return None
         return refusal + rise_bytes

@@ -1,6 +1,7 @@
 """Finds the range of a GPU's arena that is cheapest to empty for a request."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
@@ -41,30 +42,23 @@ def cheapest_range(
     return slice(firsts[best], lasts[best] + 1)
 
 
+@dataclass(slots=True)
 class ArenaClearing:
     """This is the `Clearing` for one request."""
 
-    def __init__(
-        self,
-        size_bytes: int,
-        read_layout: Callable[[], bytes],
-        move: Callable[[UntypedStorage, int, int], bool],
-        *,
-        is_highest: bool = False,
-    ) -> None:
-        self._is_highest = is_highest
-        self.size_bytes = size_bytes
-        self._read_layout = read_layout
-        self._move = move
-        self._begin = 0
+    size_bytes: int
+    read_layout: Callable[[], bytes]
+    move_out_of: Callable[[UntypedStorage, int, int], bool]
+    is_highest: bool = False
+    _begin: int = 0
 
     def largest_hole_bytes(self) -> int:
-        begins, ends, is_free = np.frombuffer(self._read_layout(), dtype=np.int64).reshape(-1, 3).T
+        begins, ends, is_free = np.frombuffer(self.read_layout(), dtype=np.int64).reshape(-1, 3).T
         return int(((ends - begins) * is_free).max(initial=0))
 
     def choose(self, costs: Mapping[int, float]) -> list[int] | None:
-        extents = sorted_extents(self._read_layout())
-        if (chosen := cheapest_range(extents, costs, self.size_bytes, is_highest=self._is_highest)) is None:
+        extents = sorted_extents(self.read_layout())
+        if (chosen := cheapest_range(extents, costs, self.size_bytes, is_highest=self.is_highest)) is None:
             return None
         self._begin = int(extents[chosen.start, 0])
         blocks = [(end - begin, begin) for begin, end, is_free in extents[chosen].tolist() if not is_free]
@@ -72,4 +66,4 @@ class ArenaClearing:
         return [begin for _, begin in sorted(blocks, reverse=True)]
 
     def move(self, storage: UntypedStorage) -> bool:
-        return self._move(storage, self._begin, self._begin + self.size_bytes)
+        return self.move_out_of(storage, self._begin, self._begin + self.size_bytes)

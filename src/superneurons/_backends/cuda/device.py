@@ -97,10 +97,8 @@ class CudaDevice(Device):
         return cuda_allocator.total_bytes(self.torch_device)
 
     def attainable_bytes(self) -> int:
-        reserved_bytes, free_bytes = (
-            self._stats().reserved_bytes,
-            torch.cuda.mem_get_info(self.torch_device)[0],
-        )
+        reserved_bytes = self._stats().reserved_bytes
+        free_bytes, _ = torch.cuda.mem_get_info(self.torch_device)
         has_trained, is_on_windows = self._steps_begun > 1, cuda_allocator.is_on_windows()
         return reserves.attainable_on_gpu(
             reserved_bytes, free_bytes, has_trained=has_trained, is_on_windows=is_on_windows
@@ -259,10 +257,10 @@ class CudaDevice(Device):
             except RuntimeError as error:
                 if isinstance(error, BudgetError) or (refused_bytes := self.take_refusal(error)) is None:
                     raise
-                for step in undo or ():
-                    step()
                 if undo is None:
                     raise
+                for step in undo:
+                    step()
                 has_evicted = self.evictor.evict(self._bytes_to_evict_for(refused_bytes))
                 if not has_evicted and self._limit_bytes <= limit_bytes:
                     raise

@@ -115,11 +115,7 @@ class Driver:
         if result:
             text = c_char_p()
             self._library.cuGetErrorString(result, byref(text))
-            raise DriverError(f"CUDA couldn't {action}: {(text.value or b'unknown').decode()} ({result}).")
-
-
-class DriverError(RuntimeError):
-    pass
+            raise RuntimeError(f"CUDA couldn't {action}: {(text.value or b'unknown').decode()} ({result}).")
 
 
 @cache

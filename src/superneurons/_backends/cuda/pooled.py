@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import torch
@@ -17,11 +17,7 @@ from superneurons._backends.cuda.blas import BlasWorkspaces
 from superneurons._backends.cuda.clearing import ArenaClearing
 from superneurons._backends.cuda.device import CudaDevice, Meter
 from superneurons._backends.cuda.offsets import NEVER
-from superneurons._backends.cuda.takeover import (
-    GpuPoolCounts,
-    lent_storages,
-    pool_counts,
-)
+from superneurons._backends.cuda.takeover import GpuPoolCounts, lent_storages, pool_counts
 from superneurons._backends.evictor import Evictor
 from superneurons._base import torch_private as private
 from superneurons._base.sizes import MIB
@@ -51,7 +47,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def __init__(self, device: torch.device, *, may_move: bool = False) -> None:
         super().__init__(device, may_move=may_move)
-        self._advisers: dict[int, Adviser] = {}
+        self._adviser_of = cache(Adviser)
         self._stranded_bytes = 0
         self._has_flushed, self._flushed_steps = False, 0
         self._private_segments: tuple[int, list[range]] = 0, []
@@ -60,12 +56,6 @@ class PooledCudaDevice(CallsBack, CudaDevice):
 
     def _counts(self) -> GpuPoolCounts:
         return pool_counts(self._index)
-
-    @property
-    def _adviser(self) -> Adviser:
-        if self._index not in self._advisers:
-            self._advisers[self._index] = Adviser(self._index)
-        return self._advisers[self._index]
 
     # The limit
 
@@ -137,9 +127,8 @@ class PooledCudaDevice(CallsBack, CudaDevice):
             return self._limit_bytes > limit_bytes or self._blas.free_placeholder()
 
     def _clear_range(self, size_bytes: int, evictor: Evictor) -> bool:
-        self._adviser.clearings += 1
-        clearing = ArenaClearing(size_bytes, partial(_pool.layout, self._index), self._move)
-        return evictor.clear_range(clearing)
+        self._adviser_of(self._index).clearings += 1
+        return evictor.clear_range(ArenaClearing(size_bytes, partial(_pool.layout, self._index), self._move))
 
     def _give_up_a_mapping(self, evictor: Evictor) -> bool:
         """Shortens the arena, so that the heap of small blocks can grow. That waits for the GPU."""
@@ -192,7 +181,7 @@ class PooledCudaDevice(CallsBack, CudaDevice):
         if self._evictor and not self.streams.is_capturing():
             if self._has_flushed:
                 self._close_gaps()
-            self._adviser.begin_step(self._compact)
+            self._adviser_of(self._index).begin_step(self._compact)
 
     def _close_gaps(self) -> None:
         """Joins the pieces that a flush has left the arena in, or each later step would flush too.
