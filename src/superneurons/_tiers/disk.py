@@ -79,28 +79,23 @@ class DiskSpill:
                 for first in range(start // ALIGNMENT * ALIGNMENT, stop, len(staging)):
                     pages = staging[: aligned(stop - first)]
                     low, high = max(first, start), min(first + len(pages), stop)
-                    self._stage(
-                        pages,
-                        first,
-                        range(low - first, high - first),
-                        data[low - start : high - start],
-                        is_written,
-                    )
+                    within = slice(low - first, high - first)
+                    self._stage(pages, first, within, data[low - start : high - start], is_written)
         direction.speed.add_since(started, size_bytes, LATENCY_SECONDS)
 
     def _stage(
-        self, pages: memoryview, first: int, within: range, data: memoryview, is_written: bool
+        self, pages: memoryview, first: int, within: slice, data: memoryview, is_written: bool
     ) -> None:
         offset = self.offset + first
         if not is_written:
             self.file.read(pages, offset)
-            data[:] = pages[within.start : within.stop]
+            data[:] = pages[within]
             return
         for edge in {within.start, within.stop}:
             if edge % ALIGNMENT:  # Only a part of this page is written.
                 at = edge // ALIGNMENT * ALIGNMENT
                 self.file.read(pages[at : at + ALIGNMENT], offset + at)
-        pages[within.start : within.stop] = data
+        pages[within] = data
         self.file.write(pages, offset)
 
     def load(self, into: UntypedStorage) -> Transfer:

@@ -27,7 +27,3 @@ _WAYS_OUT = {
 def explain_failure(what_failed: str, cause: OSError) -> SpillError:
     way_out = _WAYS_OUT.get(cause.errno or 0, _FAILING_DISK)
     return spill_error(cause.errno, f"{what_failed}: {cause.strerror or cause}. {way_out}")
-
-
-def is_out_of_descriptors(error: OSError) -> bool:
-    return error.errno in (errno.EMFILE, errno.ENFILE)

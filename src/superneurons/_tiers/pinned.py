@@ -90,10 +90,8 @@ class SlabTier(Tier):
         return Limit(self.limit_name, self.place, self.limit_bytes, room_bytes, room_bytes, peak_bytes)
 
     def has_room(self, size_bytes: int) -> bool:
-        return (
-            max(self._ranges.largest_gap_bytes(), 0 if self._refused_bytes else self._left_bytes())
-            >= size_bytes
-        )
+        growth_bytes = 0 if self._refused_bytes else self._left_bytes()
+        return max(self._ranges.largest_gap_bytes(), growth_bytes) >= size_bytes
 
     def link(self) -> Link:
         return self.copier.link()
@@ -130,18 +128,6 @@ class SlabTier(Tier):
         # A whole number of this size, since networks repeat their layers.
         self._grow(unit_bytes, -(-SLAB_BYTES // unit_bytes) * unit_bytes)
         return self._ranges.take(size_bytes)
-
-    def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
-        """Stores state that no tier would take.
-
-        Empty slabs that are too small make way for it, though giving them back waits for the device.
-        """
-        size_bytes, unused_bytes = aligned(storage.nbytes()), self._ranges.unused_bytes()
-        if unused_bytes and unused_bytes + self._left_bytes() >= size_bytes:
-            self._ranges.drop_unused()
-            self._requests_until_retry = 0
-            return self.store_addressable(storage)
-        return None
 
     def _take_some(self, size_bytes: int) -> Piece | None:
         return _take_some(self._ranges, size_bytes)
@@ -212,8 +198,17 @@ class PinnedTier(SlabTier):
         return limit_bytes
 
     def store_as_last_resort(self, storage: UntypedStorage) -> SlabSpill | None:
+        """Stores state that no tier would take.
+
+        Empty slabs that are too small make way for it, though giving them back waits for the device.
+        """
         self._add_slab_from_ahead()
-        return super().store_as_last_resort(storage)
+        size_bytes, unused_bytes = aligned(storage.nbytes()), self._ranges.unused_bytes()
+        if unused_bytes and unused_bytes + self._left_bytes() >= size_bytes:
+            self._ranges.drop_unused()
+            self._requests_until_retry = 0
+            return self.store_addressable(storage)
+        return None
 
     def describe(self) -> str:
         if self._ordinary.size_bytes:

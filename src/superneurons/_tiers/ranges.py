@@ -23,15 +23,13 @@ class Slab:
     size_bytes: int
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Piece:
     """A piece is a range of a slab, and keeps it alive. The range is free again once this object is gone."""
 
-    __slots__ = ("__weakref__", "address", "size_bytes", "slab")
-
-    def __init__(self, slab: Slab, address: int, size_bytes: int) -> None:
-        self.slab = slab
-        self.address = address
-        self.size_bytes = size_bytes
+    slab: Slab
+    address: int
+    size_bytes: int
 
 
 class Ranges:

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from superneurons._base.errors import SpillError
-from superneurons._tiers.failures import explain_failure, is_out_of_descriptors
+from superneurons._tiers.failures import explain_failure
 
 if sys.platform != "win32":
     import fcntl
@@ -44,8 +44,8 @@ def default_folder() -> Path | None:
                 check_folder(folder)
                 return folder
         except OSError as error:
-            # That is no fault of the folder's, and every other would fail in the same way.
-            if not is_out_of_descriptors(error):
+            # A lack of descriptors is no fault of the folder's, and every other would fail in the same way.
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
                 continue
             if isinstance(error, SpillError):
                 raise
@@ -119,7 +119,7 @@ class DirectFile(ABC):
 class SpillFile(DirectFile):
     """This file has no name, so only its owner can open it, and it vanishes however the process ends."""
 
-    def __init__(self, folder: Path, on_write: Callable[[int], None] = lambda size_bytes: None) -> None:
+    def __init__(self, folder: Path, on_write: Callable[[int], None]) -> None:
         self.folder, self._on_write = folder, on_write
         try:
             self._adopt(tempfile.TemporaryFile(dir=folder, buffering=0, prefix="superneurons-"))  # noqa: SIM115
