@@ -1,7 +1,7 @@
 """Time against peak memory, for us and the peers. Each has its own process, and they step in turn.
 
 The peers and our budgets run in two heats, each beside plain PyTorch, since all at once would take 22 GB. A
-ratio is the median of the rounds' ratios, with its 95% confidence interval. For our own contenders alone:
+ratio is that of the mean steps, with its 95% confidence interval. For our own contenders alone:
 
     compare.py --models llama --heats ours --shares 1/3 1/10 --entered-each-step ample --steps 40 --no-plot
 """
@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 from peers import Trainee
-from turns import MIB, RESULTS, EnteredEachStep, describe_ratio, load, median_ratio, save, take_turns, times
+from turns import MIB, RESULTS, EnteredEachStep, describe_ratio, load, mean_ratio, save, take_turns, times
 from workloads import WORKLOADS
 
 import superneurons
@@ -101,7 +101,7 @@ def show(rows: dict[str, dict]) -> None:
     for name, row in rows.items():
         ratios = (describe_ratio(row["seconds"], rows[other]["seconds"]) for other in references)
         budget = row["budget_bytes"] // MIB if row["budget_bytes"] else ""
-        cells = (name, budget, row["peak_bytes"] // MIB, f"{statistics.median(row['seconds']):.2f}", *ratios)
+        cells = (name, budget, row["peak_bytes"] // MIB, f"{statistics.mean(row['seconds']):.2f}", *ratios)
         print("|", *(f"{cell} |" for cell in cells), "yes |" if row["same_bits"] else "no |")
     print(f"The peaks add up to {sum(row['peak_bytes'] for row in rows.values()) // MIB} MiB.", flush=True)
     for name, row in rows.items():
@@ -110,10 +110,10 @@ def show(rows: dict[str, dict]) -> None:
             print(f"{name}: {describe_ratio(row['seconds'], inside['seconds'])} times staying inside")
         if row["report"]:
             peak = row["predicted_peak_bytes"] / row["peak_bytes"]
-            seconds = row["predicted_seconds"] / statistics.median(row["seconds"])
+            seconds = row["predicted_seconds"] / statistics.mean(row["seconds"])
             # Ops are timed in the first steps, and the machine's speed drifts. A slowdown is free of that.
             slowdown = row["predicted_seconds"] / row["predicted_ample_seconds"]
-            slowdown /= median_ratio(row["seconds"], rows[AMPLE]["seconds"])
+            slowdown /= mean_ratio(row["seconds"], rows[AMPLE]["seconds"])
             print(
                 f"{name}: simulated ÷ measured is {peak:.3f} for the peak, {seconds:.2f} for the time "
                 f"and {slowdown:.2f} for the slowdown"
@@ -122,7 +122,7 @@ def show(rows: dict[str, dict]) -> None:
 
 def points_of(rows: dict[str, dict]) -> dict[str, tuple[float, float]]:
     return {
-        name: (row["peak_bytes"] / MIB, median_ratio(row["seconds"], rows["plain"]["seconds"]))
+        name: (row["peak_bytes"] / MIB, mean_ratio(row["seconds"], rows["plain"]["seconds"]))
         for name, row in rows.items()
         if not name.endswith(EACH_STEP)
     }

@@ -53,7 +53,7 @@ def main() -> None:
         for name, each in seconds.items():
             ratio = describe_ratio(each, seconds["plain"])
             print(
-                f"{name:<23} {1000 * statistics.median(each):6.1f} ms, {ratio} times plain;"
+                f"{name:<23} {1000 * statistics.mean(each):6.1f} ms, {ratio} times plain;"
                 f" first step {1000 * contenders[name].results[0].seconds:.0f} ms"
             )
     save("overhead", seconds, device)

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 import transformers
-from turns import MIB, median_ratio, save, take_turns, times
+from turns import MIB, mean_ratio, save, take_turns, times
 
 import superneurons
 from superneurons._cli.contest import Contender
@@ -125,15 +125,15 @@ def measure(case, steps):
             "peak_mib": {name: each.results[-1].peak_bytes // MIB for name, each in contenders.items()},
             "same_bits": digest == contenders["plain"].finish()[0],
             "seconds": {
-                name: statistics.median(each) for name, each in (seconds | {"disk": disk_seconds}).items()
+                name: statistics.mean(each) for name, each in (seconds | {"disk": disk_seconds}).items()
             },
             "fewest_mib": [size // MIB for size in fewest],
             "paged_mib": [
                 (report.page_written_bytes - before.page_written_bytes) // steps // MIB,
                 (report.page_read_bytes - before.page_read_bytes) // steps // MIB,
             ],
-            "over_ample": median_ratio(seconds["paged"], seconds["ample"]),
-            "over_bound": median_ratio(seconds["paged"], list(map(max, seconds["ample"], disk_seconds))),
+            "over_ample": mean_ratio(seconds["paged"], seconds["ample"]),
+            "over_bound": mean_ratio(seconds["paged"], list(map(max, seconds["ample"], disk_seconds))),
         }
 
 

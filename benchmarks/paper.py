@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from paper_networks import NETWORKS
 from paper_page import write_page
 from paper_trials import build, largest_within, our_largest_batch, trial
-from turns import MIB, median_ratio, setting, take_turns, times
+from turns import MIB, mean_ratio, setting, take_turns, times
 
 from superneurons._cli.contest import Contender
 
@@ -120,7 +120,7 @@ def pool():
             for contender in pair.values():
                 contender.enter_budget(8 * GIB)
             take_turns(pair, 7)
-            ratios[network] = median_ratio(times(pair[False], 2), times(pair[True], 2))
+            ratios[network] = mean_ratio(times(pair[False], 2), times(pair[True], 2))
     return ratios
 
 
@@ -143,9 +143,7 @@ def workspaces():
         for spare, contender in contenders.items():
             contender.enter_budget(contender.held_bytes() + spare * MIB, exact=False, techniques=[])
         take_turns(contenders, 11)
-        return [
-            [spare, 32 / statistics.median(times(contender, 6))] for spare, contender in contenders.items()
-        ]
+        return [[spare, 32 / statistics.mean(times(contender, 6))] for spare, contender in contenders.items()]
 
 
 PARTS = {part.__name__: part for part in (widest, deepest, very_deep, techniques, traffic, pool, workspaces)}

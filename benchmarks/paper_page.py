@@ -70,7 +70,7 @@ and trains for two steps. ResNet-1919 takes one. The paper ran both in 12 GB.
 
 ## The heap pool (measured)
 
-Step time without the pool over step time with it, inside an ample budget: the median of five steps taken in
+Step time without the pool over step time with it, inside an ample budget: the mean of five steps taken in
 turn, at batch 32 for AlexNet and 8 for the ResNets. The paper compares its pool with CUDA's allocator.
 
 {pool}
@@ -86,7 +86,7 @@ its largest batch.
 ## Convolution workspaces (measured)
 
 One convolution, forward and backward, with `exact=False`: 64 channels, 3×3, on 32 × 160 × 160. Its results
-take 400 MiB. Each speed is the median of five steps taken in turn. The paper's AlexNet goes from 203 to 240
+take 400 MiB. Each speed is the mean of five steps taken in turn. The paper's AlexNet goes from 203 to 240
 images a second as its pool grows from 3 to 5 GB. On a CPU, slices of the batch cost little,
 so the rise is small.
 

@@ -1,12 +1,12 @@
 """What the benchmarks share: stepping contenders in turn, ratios, and saving results."""
 
 import json
-import math
 import platform
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import superneurons
@@ -42,26 +42,17 @@ def times(contender: Contender, warm_up: int) -> list[float]:
     return [result.seconds for result in contender.results[warm_up:]]
 
 
-def median_ratio(ours: list[float], theirs: list[float]) -> float:
-    return statistics.median(left / right for left, right in zip(ours, theirs, strict=True))
-
-
-def ratio_interval(ours: list[float], theirs: list[float]) -> tuple[float, float] | None:
-    """A confidence interval of at least 95% for `median_ratio`. None for fewer than six rounds.
-
-    Each round's ratio is as likely to lie below the true median as above it, whatever their distribution.
-    So the binomial distribution says how many can be left out at each end.
-    """
-    ratios = sorted(left / right for left, right in zip(ours, theirs, strict=True))
-    count, rank = len(ratios), 0
-    while 40 * sum(math.comb(count, below) for below in range(rank + 1)) <= 2**count:
-        rank += 1
-    return (ratios[rank - 1], ratios[-rank]) if rank else None
+def mean_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.mean(ours) / statistics.mean(theirs)
 
 
 def describe_ratio(ours: list[float], theirs: list[float]) -> str:
-    median, interval = f"{median_ratio(ours, theirs):.2f}", ratio_interval(ours, theirs)
-    return f"{median} ({interval[0]:.2f} to {interval[1]:.2f})" if interval and ours != theirs else median
+    """Gives the ratio of the means, and from six rounds on its 95% interval, by resampling the rounds."""
+    text = f"{mean_ratio(ours, theirs):.2f}"
+    if len(ours) < 6 or ours == theirs:
+        return text
+    sums = np.random.default_rng(0).choice(np.array([ours, theirs]).T, (2000, len(ours))).sum(axis=1)
+    return "{} ({:.2f} to {:.2f})".format(text, *np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975]))
 
 
 def setting(device: torch.device | None = None) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Views storages as raw bytes, and describes tensors as views of storages."""
 
 import ctypes
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -81,6 +82,12 @@ class Layout(NamedTuple):
         return _shared_layout(
             tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
         )
+
+    @property
+    def distinct_bytes(self) -> int:
+        """Gives the size of its numbers, counting each that is broadcast only once."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride or not size)
+        return math.prod(sizes) * self.dtype.itemsize
 
     def over(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)

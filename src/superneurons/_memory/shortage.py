@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Collection
 from functools import partial
 from types import FrameType
@@ -58,7 +59,7 @@ class Shortages:
         )
         self._has_stepped = self._has_checked_loading = False
         self._forward: Saves | None = None
-        self._checked_optimizers: set[int] = set()
+        self._checked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     # Following the job
 
@@ -82,7 +83,7 @@ class Shortages:
 
     def check_update(self, optimizer: Optimizer) -> None:
         """Raises before an optimizer's first step has changed anything, if its state can't fit."""
-        if id(optimizer) in self._checked_optimizers or not self._store.is_limiting:
+        if optimizer in self._checked_optimizers or not self._store.is_limiting:
             return
         moment_bytes = moment_bytes_of(optimizer, self._device)
         if moment_bytes and self._held_bytes() + moment_bytes > self._capacity_bytes():
@@ -93,7 +94,7 @@ class Shortages:
                 error = self._error(message, self._device.used_bytes() + moment_bytes)
                 refusals.announce(error)
                 raise error
-        self._checked_optimizers.add(id(optimizer))
+        self._checked_optimizers.add(optimizer)
 
     def _warn_if_hopeless(self) -> None:
         """Only warns, since some of the weights may never be loaded, or never get a gradient."""

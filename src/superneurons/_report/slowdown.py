@@ -18,7 +18,7 @@ class Timings(NamedTuple):
     least_plain_seconds: float = 0.0
     """The program's own kernels, or their launches, keep a GPU busy for this long."""
     copying_seconds: float = 0.0
-    """Copies on other threads would take this from a CPU's kernels, if those ran all the time."""
+    """Copies on other threads kept one of a CPU's cores busy for this long."""
     allocator_seconds: float = 0.0
     """A CPU's pool took this to get fresh pages. It is overhead, beside the host's."""
     core_seconds: float = 0.0

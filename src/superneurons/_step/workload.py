@@ -13,7 +13,6 @@ from superneurons._memory.memory import Memory
 from superneurons._step.follower import Follower
 from superneurons._step.known_steps import KnownSteps
 from superneurons._step.recorder import Recording
-from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.calls import SlicedCall
 
 _UNTIMED_CALLS_PER_EVENT = 1
@@ -91,6 +90,6 @@ class Workload:
         self._tally.unsliced_seconds += pace * sum(map(self._guess_seconds, new))
 
     def _guess_seconds(self, recipe: SlicedCall) -> float:
-        size_bytes = sum(boxes.bytes_of(each.layout) for each in (*recipe.operands, *recipe.results) if each)
+        size_bytes = sum(each.layout.distinct_bytes for each in (*recipe.operands, *recipe.results) if each)
         arithmetic_seconds = recipe.flops * math.prod(recipe.extent) / self._device.guess_flops_per_second
         return arithmetic_seconds + size_bytes / self._device.guess_bytes_per_second

@@ -263,9 +263,9 @@ class DiskTier(FileTier):
         cpu_seconds_per_byte = fmean(
             1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)
         )
-        cpu_seconds_per_byte *= _THREADED_COST if get_num_threads() > 1 else 1
+        contention = _THREADED_COST if get_num_threads() > 1 else 1
         speeds = self.writes.speed.bytes_per_second, self.reads.speed.bytes_per_second
-        return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte)
+        return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte, contention=contention)
 
     def open(self) -> None:
         super().open()

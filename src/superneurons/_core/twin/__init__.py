@@ -32,6 +32,7 @@ _sees_unwatched_ops = False
 _unwatched_thread = threading.local()
 
 
+@private.never_compile
 def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer, op = None if vars(_unwatched_thread) else _observer, _describe(overload)
     if op is None or not (observer or _sees_unwatched_ops):
@@ -43,7 +44,6 @@ def _kernel(keys: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
             return observer.dispatch(op, args, kwargs, None) if observer else op.kernel(*args, **kwargs)
 
 
-private.never_compile(_kernel)
 _install = cache(private.install_fallback)
 
 
@@ -88,18 +88,16 @@ def is_running_kernel() -> bool:
     return False
 
 
+@private.never_compile
 def pack(saver: Saver, tensor: Tensor) -> Saved:
     with Booking("overhead"):
         return saver.pack(tensor)
 
 
+@private.never_compile
 def unpack(saver: Saver, saved: Saved) -> Tensor:
     with Booking("overhead"):
         return saver.unpack(saved)
-
-
-private.never_compile(pack)
-private.never_compile(unpack)
 
 
 def hold(store: Store, saved: Saved) -> Entry:

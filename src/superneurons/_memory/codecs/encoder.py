@@ -7,7 +7,7 @@ import torch
 
 from superneurons._backends.base import Device
 from superneurons._base.slots import core_slots
-from superneurons._base.storages import Layout, unobserved
+from superneurons._base.storages import unobserved
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.rounding import BLOCK_ITEMS, Rounding
 from superneurons._memory.codecs.vetting import Vetting
@@ -84,7 +84,7 @@ class Encoder:
         layouts = [saved.layout for saved in saves]
         dtype = layouts[0].dtype
         # Bytes that no save covers may be anything, and would stretch the grids of their blocks.
-        covered_bytes = sum({layout.offset: _distinct_bytes(layout) for layout in layouts}.values())
+        covered_bytes = sum({layout.offset: layout.distinct_bytes for layout in layouts}.values())
         is_uniform = all(layout.dtype == dtype for layout in layouts) and size_bytes % dtype.itemsize == 0
         if not is_uniform or covered_bytes < size_bytes:
             return []
@@ -137,8 +137,3 @@ class Encoder:
 
 def _saves_of(entry: Entry) -> list[Saved]:
     return [saved for reference in entry.saves or () if (saved := reference())]
-
-
-def _distinct_bytes(layout: Layout) -> int:
-    sizes = (size for size, stride in zip(layout.shape, layout.strides, strict=True) if stride or not size)
-    return math.prod(sizes) * layout.dtype.itemsize

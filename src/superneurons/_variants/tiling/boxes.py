@@ -1,7 +1,6 @@
 """Does the arithmetic of boxes. A box is a range of each of a tensor's dimensions."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -83,11 +82,6 @@ def distinct(layout: Layout) -> Layout:
             for size, stride in zip(layout.shape, layout.strides, strict=True)
         )
     )
-
-
-def bytes_of(layout: Layout) -> int:
-    sizes = (size for size, stride in zip(layout.shape, layout.strides, strict=True) if stride or not size)
-    return math.prod(sizes) * layout.dtype.itemsize
 
 
 def span_items(layout: Layout) -> int:

@@ -183,13 +183,13 @@ class SlicedCall(RecordedCall):
     def expands(self) -> bool:
         """Says whether it makes much from little, as the products that give attention's scores do."""
         made_bytes = sum(each.size_bytes for each in self.results if each)
-        return made_bytes > _EXPANSION * sum(boxes.bytes_of(each.layout) for each in self.operands)
+        return made_bytes > _EXPANSION * sum(each.layout.distinct_bytes for each in self.operands)
 
     @property
     def contracts(self) -> bool:
         """Says whether it makes little from much that is deferred, as attention does from its scores."""
         made_bytes = sum(each.size_bytes for each in self.results if each)
-        read = (boxes.bytes_of(each.layout) for each in self.operands if each.source.recipe)
+        read = (each.layout.distinct_bytes for each in self.operands if each.source.recipe)
         return _EXPANSION * made_bytes < max(read, default=0)
 
     def box_for(self, result: SlicedResult, wanted: Box) -> Box:

@@ -113,7 +113,7 @@ class Deferred:
         if not operand.is_written:
             return True
         is_new = not source.recipe or source.recipe.step == self._step
-        is_all = boxes.is_dense(layout) and boxes.bytes_of(layout) == source.size_bytes
+        is_all = boxes.is_dense(layout) and layout.distinct_bytes == source.size_bytes
         return is_new and is_all and recipe.may_defer and len(recipe.written) == 1
 
     def is_deferred(self, operand: SlicedOperand) -> bool:

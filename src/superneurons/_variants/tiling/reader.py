@@ -59,7 +59,7 @@ class Walk(ABC):
         assert recipe
         wanted, wraps = boxes.bounding_box(view, result.layout)
         wanted_bytes = math.prod(map(len, wanted)) * view.dtype.itemsize
-        if wanted_bytes > max(2 * boxes.bytes_of(view), self._slice_bytes // 2):
+        if wanted_bytes > max(2 * view.distinct_bytes, self._slice_bytes // 2):
             # Parts that lie far apart are made one at a time, without all that lies between them.
             dim = next(dim for dim in boxes.order_of(view.shape, view.strides) if view.shape[dim] > 1)
             whole, middle = boxes.box_of(view.shape), view.shape[dim] // 2

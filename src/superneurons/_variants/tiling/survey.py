@@ -78,7 +78,7 @@ class _Survey(Walk):
         )
 
     def _call(self, recipe: SlicedCall, box: Box, pieces: list[Any]) -> int:
-        sizes = [(boxes.bytes_of(each.part(box)), each.is_held) for each in recipe.operands]
+        sizes = [(each.part(box).distinct_bytes, each.is_held) for each in recipe.operands]
         made = [
             (math.prod(map(len, each.box(box))) * each.layout.dtype.itemsize, each.is_held)
             for each in filter(None, recipe.results)
@@ -118,7 +118,7 @@ class _Survey(Walk):
         if not operand.is_held and 0 not in view.shape:
             self._add_transfer(boxes.distinct(view), operand.source.size_bytes)
             if operand.source.size_bytes > self._speeds.resident_bytes:
-                self.largest_new_bytes = max(self.largest_new_bytes, boxes.bytes_of(view))
+                self.largest_new_bytes = max(self.largest_new_bytes, view.distinct_bytes)
 
     def _add_transfer(self, view: Layout, whole_bytes: int) -> None:
         speeds = self._speeds

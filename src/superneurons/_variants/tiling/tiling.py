@@ -32,7 +32,7 @@ from superneurons._ops import allowlist
 from superneurons._ops.costs import guess_output_bytes
 from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_in
 from superneurons._ops.recording import current_settings
-from superneurons._variants.tiling import boxes, products, proofs, rules
+from superneurons._variants.tiling import products, proofs, rules
 from superneurons._variants.tiling.calls import SlicedCall, SlicedResult
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import slice_bytes
@@ -276,7 +276,7 @@ class Tiling:
         """Defers the large results, if it may, and makes the others in one pass."""
         deferred, device = self._deferred, self._device.torch_device
         # What narrows a chain no further would take a pass through all of it, for little.
-        parts = [boxes.bytes_of(each.layout) for each in recipe.operands if each.source.recipe]
+        parts = [each.layout.distinct_bytes for each in recipe.operands if each.source.recipe]
         least_bytes = min(
             self.least_deferred_bytes, max(2 * slice_bytes(self._device), max(parts, default=math.inf))
         )
