@@ -24,9 +24,9 @@ import torch
 import model_gpu
 import superneurons
 from benchmarks import gpu_loops
+from benchmarks.cards import environment_of
 
 GIB = 1 << 30
-CARD = {"MODEL_GPU_TFLOPS": "150", "MODEL_GPU_HBM_GBS": "900", "MODEL_GPU_LINK_GBS": "24"}
 LINK_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 24e9, 3e9
 STEPS, SETTLED_STEPS = 8, 3
 _RING_BYTES, _RING_ROUNDS = 2 * GIB, 12
@@ -169,7 +169,7 @@ def main() -> None:
             print(name, "(real)" if name == "ring" else "(simulated)", end=": ")
             print(", ".join(f"{key} {value:.2f}" for key, value in figures.items()), flush=True)
         else:
-            environment = model_gpu.environment(computing=name == "ring") | CARD
+            environment = model_gpu.environment(computing=True) if name == "ring" else environment_of("4090")
             subprocess.run([sys.executable, "-m", "benchmarks.disk", name], env=environment, check=True)
 
 

@@ -130,6 +130,24 @@ def test_a_request_that_has_no_hole_evicts_nothing_if_the_bytes_are_there(
 
 @needs_cuda
 @pytest.mark.usefixtures("gpu_pool")
+def test_many_small_tensors_are_moved_before_one_that_no_hole_takes_is_evicted():
+    with superneurons.budget(start_afresh() + 200 * MIB, device="cuda:0", techniques=OFFLOAD) as run:
+        first = torch.ones(1, device="cuda", requires_grad=True)
+        loss, spacers = first.sin(), []
+        for saved_mib, spacer_mib in [(32, 28), *[(2, 3)] * 24]:
+            loss = loss + first.expand(saved_mib * MIB // 4).exp()[0]
+            spacers.append(block(spacer_mib))
+        spacers.clear()
+        flushes = stat("num_alloc_retries")
+        block(56)
+        assert stat("num_alloc_retries") == flushes
+        assert memory_of(run).reclaimer.unplanned.cleared_bytes
+        loss.backward()
+    assert run.report().offloaded_bytes == 0
+
+
+@needs_cuda
+@pytest.mark.usefixtures("gpu_pool")
 def test_a_tensor_whose_address_the_program_has_is_not_moved():
     addresses = []
 

@@ -94,7 +94,8 @@ def test_trainers(name, package, check):
     check(f"with_{name}.py", [], [0.65])
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.full_size), "fsdp"])
+@pytest.mark.full_size
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_with_unequal_budgets(strategy, check):
     check("distributed.py", [strategy], [0.75, 0.65])
 

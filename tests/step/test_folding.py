@@ -25,7 +25,6 @@ from harness import (
     device_of,
     differences,
     fixed_speeds,
-    needs_cuda,
     needs_native_core,
     needs_pool,
     observe,
@@ -299,10 +298,8 @@ def gru():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize(
-    "backend",
-    [pytest.param("pool", marks=needs_pool), pytest.param("cuda", marks=[needs_cuda, pytest.mark.full_size])],
-)
+@pytest.mark.full_size
+@pools
 def test_a_long_gru_and_its_budget_holds(backend):
     plain = train(gru, backend, steps=2)
     ample = train(gru, backend, steps=2, size="2GiB")
