@@ -35,8 +35,10 @@ Times come from a model of the K40c: 2 TFLOP/s, 200 GB/s of memory bandwidth and
 
 {alexnet}
 
-The paper's floor counts a gradient that the first LRN layer overwrites in place twice. Ours is that
-layer's three distinct tensors.
+The floor is what the largest single op needs, and here that is the first LRN layer's backward. It uses four
+tensors of 221.6 MiB each: the layer's input, its output and their two gradients. The paper adds up all
+four, which makes 886.2 MiB. But the layer writes one gradient over the other, so only three are in memory
+at once, and our floor is 664.7 MiB.
 
 ## The peak as each technique is added (measured)
 
