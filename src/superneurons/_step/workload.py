@@ -17,8 +17,8 @@ from superneurons._variants.tiling.calls import SlicedCall
 
 _UNTIMED_CALLS_PER_EVENT = 1
 """Reaching the core for an op, a save or a load takes about as long as so many of the smallest calls."""
-_PLAIN_CALLS_PER_OP = 12
-"""Plain PyTorch takes at least about as long to launch an op of a model."""
+_PLAIN_CALLS_PER_OP = 9
+"""Plain PyTorch takes about as long to launch an op of a bare recurrent cell, and longer for most models."""
 _LATE_STEPS = 2
 """A GPU's timings may arrive so many steps after they were taken."""
 
