@@ -61,6 +61,17 @@ def _training(steps, output_of=lambda model, step: model(batch(ROWS))):
     return program
 
 
+def test_room_for_holes_is_given_up_if_it_spoils_the_plan_after_a_recorded_step(monkeypatch):
+    def last_recomputed_bytes():
+        run = squeezed_run("cpu", RECOMPUTE, 2 * ROOM_BYTES)
+        assert_same_bits(_training(3), run)
+        return run.last_step()["recomputed_bytes"]
+
+    expected_bytes = last_recomputed_bytes()
+    monkeypatch.setattr("superneurons._backends.reserves.hole_bytes", lambda *_: 2 * ROOM_BYTES)
+    assert 0 < last_recomputed_bytes() <= 1.2 * expected_bytes
+
+
 @planned_backends
 def test_only_a_few_steps_are_recorded(backend, recorded, caplog):
     run = squeezed_run(backend, BOTH, ROOM_BYTES)

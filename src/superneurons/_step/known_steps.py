@@ -151,6 +151,7 @@ class KnownSteps:
         self._state: dict[StepKind, dict[Name, int]] = {}
         self._searched: Planned | None = None
         """The latest plan that had a full search. Its settings serve for steps and rooms like its own."""
+        self._latest: Planned | None = None
         self._searched_ops = self.plans_made = 0
         self._put_off: tuple[StepKind, int, float] | None = None
 
@@ -311,13 +312,16 @@ class KnownSteps:
                     kind.lost_seconds = 0
                     self._put_off = kind, reserves.planned_bytes(room_bytes, memory_bytes), scale
                 return best
-        planned, earlier = (
-            self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale),
-            kind.followed,
-        )
+        earlier = self._latest
+        planned = self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
+        # Planning is slow, so a plan without holes is made only if an earlier one suggests that it will gain.
         if kind.hole_bytes and earlier and earlier.scale == planned.scale and _is_far_worse(planned, earlier):
-            room_bytes, kind.hole_bytes, kind.affords_holes = room_bytes + kind.hole_bytes, 0, False
-            return self.plan(kind, room_bytes, scale)
+            room_bytes += kind.hole_bytes
+            holeless = self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
+            if _is_far_worse(planned, holeless):
+                kind.plans = [each for each in kind.plans if each is not planned]
+                kind.hole_bytes, kind.affords_holes = 0, False
+                return holeless
         return planned
 
     def plan_what_was_put_off(self) -> None:
@@ -343,7 +347,7 @@ class KnownSteps:
             plan, outcome, _, settings = make_plan(step, room_bytes, means, effort, hint)
             plan = complete(step, plan, means.link, room_bytes)
         self.plans_made += 1
-        planned = Planned(
+        planned = self._latest = Planned(
             plan,
             outcome,
             step.seconds,
