@@ -53,6 +53,7 @@ def deepest():
 def very_deep():
     sizes = {"plain PyTorch": None, "12 GiB": 12 * GIB, "2 GiB": 2 * GIB}
     runs = {name: trial(2498, 1, size, steps=2, momentum=0.9) for name, size in sizes.items()}
+    assert all(runs[name].peak_bytes <= size for name, size in sizes.items() if size)
     rows = [
         [
             "ResNet-2500, batch 1",

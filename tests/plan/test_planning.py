@@ -6,6 +6,7 @@ import pytest
 from graphs import MB, chain, random_network
 from plan_checker import check_plan
 
+from superneurons._plan.draft import Draft
 from superneurons._plan.link import Link
 from superneurons._plan.liveness import Gap, analyze, memory_profile
 from superneurons._plan.plan import DROPS, Instruction, Plan, Verb
@@ -85,6 +86,21 @@ def test_a_chain_is_memory_centric_only_where_it_has_to_be():
     tight = make_plan(step, 4 * MB, Means(None))
     assert Verb.DROP_EACH_TIME in tight.choices.values()
     assert tight.outcome.peak_bytes <= 4 * MB
+
+
+def test_copies_are_tried_even_if_a_memory_centric_draft_has_used_up_the_search(monkeypatch):
+    # Only very deep steps turn memory-centric by themselves while there is a link.
+    evict = Draft.evict
+    monkeypatch.setattr(
+        Draft,
+        "evict",
+        lambda draft, gap, verb, *rest: evict(
+            draft, gap, Verb.DROP_EACH_TIME if verb in DROPS else verb, *rest
+        ),
+    )
+    outcome = make_plan(chain([0.01] * 300), 200 * MB, Means(LINK), effort=0).outcome
+    assert outcome.peak_bytes <= 200 * MB
+    assert outcome.offloaded_bytes > 0 == outcome.replayed_ops
 
 
 def test_workspaces_are_reserved():

@@ -304,6 +304,9 @@ class _Search:
             self._vary("spares_tiers", True)
         may_mix = self.link and self._drafter(self._best_settings()).cheapest_first
         if may_mix:
+            # A draft that replays over and over uses up the search, though copies alone may do far better.
+            if self.tried[self._best_settings()].outcome.replayed_ops > len(self.step.profile):
+                self.drafts_left = max(self.drafts_left, _TRIES)
             self._vary("copied_share", 1, 0.25, 0.5, 0.75)
         if self.link:
             self._vary("transit_share", *((1 / 4, 1 / 16, 1 / 32, 0) if self.pages else (1 / 16, 1 / 8)))
