@@ -26,7 +26,7 @@ _PAGE = """\
 Wang et al., "SuperNeurons: Dynamic GPU Memory Management for Training Deep Neural Networks", PPoPP 2018,
 ran on a 12 GB K40c. Our **measured** figures are from a CPU and torch {torch}, and peaks are
 the kernel's, for the whole process. Our **simulated** ones are from the product's own simulator.
-`make paper` measures everything again and rewrites this page, in about 45 minutes.
+`make paper` measures everything again and rewrites this page, in about an hour.
 
 ## AlexNet at batch 200 (simulated)
 
