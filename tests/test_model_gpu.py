@@ -261,12 +261,16 @@ def test_pinning_beyond_the_limit_leaves_an_error_for_the_next_launch_on_its_thr
 
 
 def test_a_copy_whose_direction_does_not_match_its_addresses_is_counted() -> None:
-    host, before = pinned(1.0), model_gpu.counts().misdirected_copies
-    assert holds(host.cuda(), 1.0)
-    assert model_gpu.counts().misdirected_copies == before
-    disguised = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(0), host.nbytes)
-    assert holds(torch.empty(0, device="cuda").set_(disguised).mul_(2), 2.0)
-    assert model_gpu.counts().misdirected_copies == before + 1
+    # An earlier budget may have redirected PyTorch's own copies, so this calls CUDA itself.
+    host, target = pinned(1.0), pinned(0.0).cuda()
+    addresses = ctypes.c_void_p(target.data_ptr()), ctypes.c_void_p(host.data_ptr())
+    host_to_device, device_to_device, inferred = 1, 3, 4
+    for kind, count in (host_to_device, 0), (device_to_device, 1), (inferred, 0):
+        before = model_gpu.counts().misdirected_copies
+        target.zero_()
+        assert not ctypes.CDLL(None).cudaMemcpy(*addresses, ctypes.c_size_t(host.nbytes), kind)
+        assert holds(target, 1.0)
+        assert model_gpu.counts().misdirected_copies == before + count
 
 
 def test_sleep_keeps_the_device_busy() -> None:

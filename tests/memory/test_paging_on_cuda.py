@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,24 +148,35 @@ COPIES = {
 }
 
 
+def _inside(run, work):
+    with run:
+        work()
+
+
+def _on_another_thread(run, work):
+    with run, ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+def _afterwards(run, work):
+    work()
+
+
 @needs_model_gpu
-def test_copies_of_paged_tensors_have_the_right_direction_inside_the_budget():
+@pytest.mark.parametrize("place", [_inside, _on_another_thread, _afterwards])
+def test_copies_of_paged_tensors_have_the_right_direction(place):
     run, misdirected = superneurons.budget(start_afresh() + SPARE_MIB * MIB), {}
     with run, torch.device("cuda"):
         weights = [torch.ones(SIDE, SIDE) for _ in range(32)]
+    if place is not _inside:  # Nothing can be paged out for these copies' results.
+        weights = [weight for weight in weights if pages.is_out(weight.untyped_storage())]
     for name, make_copy in COPIES.items():
         before = _misdirected_copies()
         assert any(pages.is_out(weight.untyped_storage()) for weight in weights)
-        with run:
-            for weight in weights:
-                make_copy(weight)
+        place(run, lambda make_copy=make_copy: [make_copy(weight) is None for weight in weights])
         misdirected[name] = _misdirected_copies() - before
     assert misdirected == dict.fromkeys(COPIES, 0)
-
-    # Outside, only a kernel is sure to read them. That limit is documented.
-    before = _misdirected_copies()
-    assert all(weight.mul(1).cpu().all() for weight in weights)
-    assert _misdirected_copies() == before
+    assert all(weight.cpu().eq(1).all() for weight in weights)
 
 
 def test_a_tensor_that_another_library_has_stays_and_the_report_says_so():

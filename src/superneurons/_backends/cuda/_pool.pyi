@@ -69,3 +69,6 @@ def advise(device: int, table: bytes, /) -> None:
 
 def pack(blocks: bytearray, /) -> bool:
     """Gives addresses to those rows of a log that lack one, as packing.h says, and sorts all by address."""
+
+def infer_directions() -> bool:
+    """Has CUDA tell the direction of PyTorch's copies by their addresses. Returns whether that worked."""

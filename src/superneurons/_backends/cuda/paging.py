@@ -3,8 +3,10 @@
 What doesn't fit in those goes to disk.
 """
 
+import contextlib
 import weakref
 from collections.abc import Sequence
+from functools import cache
 
 from torch import UntypedStorage
 
@@ -22,6 +24,15 @@ _standing_in: "dict[weakref.ref[UntypedStorage], _SlabCopy]" = {}
 """It owns the memory that each paged storage points at, whatever becomes of the run."""
 
 
+@cache
+def _infer_directions() -> None:
+    """Makes PyTorch's copies of a storage in pinned memory defined, on all threads and for good."""
+    with contextlib.suppress(ImportError):  # It takes a compiler.
+        from superneurons._backends.cuda import _pool
+
+        _pool.infer_directions()
+
+
 def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
     if copy := _standing_in.pop(storage, None):
         copy.note_pending_uses()
@@ -32,6 +43,7 @@ class _SlabCopy(WatchedCopy):
 
     def __init__(self, tier: int, spill: SlabSpill, storage: UntypedStorage, compute: ComputeStreams) -> None:
         super().__init__(storage, spill.written)
+        _infer_directions()
         (piece,) = spill.pieces
         self.tier, self._spill, self._compute = tier, spill, compute
         self._address, self.size_bytes = piece.address, piece.size_bytes

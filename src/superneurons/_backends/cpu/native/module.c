@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "../../native/callback.h"
+#include "../../native/redirect.h"
 #include "paging.h"
 #include "pool.h"
-#include "redirect.h"
 
 static PyObject *attach(PyObject *module, PyObject *unused) {
     /* `free` goes first: it passes foreign pointers on, so it is harmless alone. */

@@ -2,6 +2,7 @@
 #include "../../native/callback.h"
 
 #include "allocator.h"
+#include "directions.h"
 #include "packing.h"
 
 #define PARSE(...) \
@@ -232,6 +233,10 @@ static PyObject *pack(PyObject *module, PyObject *arguments) {
     return PyBool_FromLong(pack_lowest_first(blocks, PyByteArray_Size(table) / sizeof *blocks));
 }
 
+static PyObject *infer_directions(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(directions_infer());
+}
+
 static PyMethodDef methods[] = {
     {"open", open_pool, METH_VARARGS},
     {"start", start, METH_VARARGS},
@@ -254,6 +259,7 @@ static PyMethodDef methods[] = {
     {"begin_step", begin_step, METH_VARARGS},
     {"advise", advise, METH_VARARGS},
     {"pack", pack, METH_VARARGS},
+    {"infer_directions", infer_directions, METH_NOARGS},
     {NULL},
 };
 
