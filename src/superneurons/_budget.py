@@ -125,7 +125,7 @@ def _check_peer(peer: object, limit: object, backend: Device) -> PeerSettings | 
     if not (match := re.fullmatch(r"cuda:(\d{1,9})", name, re.ASCII)):
         raise ValueError(f"peer {name!r} doesn't name a GPU. Give one with its index, such as 'cuda:1'.")
     own = backend.torch_device
-    if backend.runs_on_host:
+    if own.type == "cpu":
         raise ValueError(
             f"peer {name!r} can serve only a budget on a GPU, and this one is on the CPU. Leave peer out."
         )

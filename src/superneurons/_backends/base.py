@@ -140,12 +140,12 @@ class Device(ABC):
         """Returns how long our allocator has taken so far to get fresh pages and to rearrange its own."""
         return 0.0
 
-    def room_bytes(self) -> int:
+    def usable_bytes(self) -> int:
         """Returns how much may be in use before eviction starts."""
         return self.budget_bytes - self.margin_bytes(self.budget_bytes)
 
     def free_bytes(self) -> int:
-        return self.room_bytes() - self.used_bytes()
+        return self.usable_bytes() - self.used_bytes()
 
     def trim_to_fit(self, size_bytes: int) -> int:
         """Returns how much must be evicted before allocating this much, which is positive unless it fits."""

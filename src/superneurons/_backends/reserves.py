@@ -1,7 +1,7 @@
 """Works out every part of a budget that is kept free. There are four kinds, and the encoder's workspace.
 
 Libraries take their share outside any allocator, before there is a budget to speak of. The margin then
-comes off the budget, and leaves the room. The rest are kept out of the room by those who would fill it.
+comes off the budget, and leaves what is usable. The rest are kept free by those who would fill that.
 """
 
 from collections.abc import Sequence
@@ -95,6 +95,14 @@ def hole_bytes(
 
 
 # 4. For the next op
+
+
+def first_convolution_bytes(usable_bytes: int) -> int:
+    """Returns what PyTorch's allocator has to have free when a thread first meets a convolution's shape.
+
+    If the workspace is refused then, cuDNN silently takes another algorithm, and that thread keeps to it.
+    """
+    return usable_bytes // 2
 
 
 def prefetchable_bytes(free_bytes: int, largest_op_bytes: int) -> int:

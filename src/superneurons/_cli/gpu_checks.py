@@ -55,12 +55,12 @@ class _Attention(nn.Linear):
 
 
 def _attention() -> list[Tensor]:
-    """Its sequences fit in one tile, since backward adds the tiles of longer ones in any order."""
+    """Trains attention on sequences of one tile, as backward adds the tiles of longer ones in any order."""
     return _train(nn.Sequential(*(_Attention(_WIDTH, 3 * _WIDTH) for _ in range(16))), (48, 64, _WIDTH))
 
 
 def _large_weights() -> list[Tensor]:
-    """The last is written on a side stream too."""
+    """Trains a stack of large layers, whose last weight is written on a side stream too."""
     model, side = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), torch.cuda.Stream()
 
     def decay() -> None:

@@ -144,7 +144,7 @@ def guarding(core: Core, device: Any, *, may_page_to_disk: bool) -> Iterator[Non
     """Surrounds a budget's own hooks."""
     global _hooks
     _budgets.append(device)
-    visits.limited[:] = [] if device.runs_on_host else [device]
+    visits.limited[:] = [device]
     try:
         if may_page_to_disk and not _hooks:
             _hooks = _install(core)

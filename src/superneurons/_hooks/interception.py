@@ -21,6 +21,7 @@ from superneurons._hooks.patches import replaced, restore
 from superneurons._memory.core import Core
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver, tensor_unless_modified
+from superneurons._step.storage_copies import copying_by_kernel
 from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 
@@ -233,7 +234,7 @@ def observing(
     for attribute in (*_READING, *private.SHARE_CPU_STORAGE):
         replacements[attribute] = _reporting_read(getattr(*attribute))
     copy = Attribute(UntypedStorage, "copy_")
-    replacements[copy] = _reporting_read(observer.copying(getattr(*copy)))
+    replacements[copy] = _reporting_read(copying_by_kernel(getattr(*copy)))
     for attribute in GIVING_ADDRESS:
         replacements[attribute] = _reporting_address(getattr(*attribute))
     if observer.pager.must_see_uses:

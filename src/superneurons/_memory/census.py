@@ -121,8 +121,8 @@ def _trained_by(optimizer: Optimizer, device: Device) -> Iterator[tuple[dict[str
         yield from ((group, each) for each in group["params"] if each.requires_grad and device.is_plain(each))
 
 
-def _has_file(storage: UntypedStorage, device: Device) -> bool:
-    return storage in checkpoints.origins or (device.runs_on_host and not storage.resizable())
+def _has_file(storage: UntypedStorage) -> bool:
+    return storage in checkpoints.origins or (storage.device.type == "cpu" and not storage.resizable())
 
 
 def _count_weights(census: Census, device: Device, weights: list[Any], trained: list[Tensor]) -> None:
@@ -131,7 +131,7 @@ def _count_weights(census: Census, device: Device, weights: list[Any], trained: 
         size_bytes = storage.nbytes()
         census.state.add(identity)
         census.largest_weight_bytes = max(census.largest_weight_bytes, size_bytes)
-        if identity not in written and _has_file(storage, device):
+        if identity not in written and _has_file(storage):
             census.filed.add(identity)
             census.filed_bytes += size_bytes
         else:
@@ -155,7 +155,7 @@ def _count_moments(census: Census, device: Device, optimizer: Optimizer, *, need
         moments = (each for each in state.get(weight, {}).values() if isinstance(each, Tensor))
         size_bytes = _add_state(census, device, moments)
         census.moment_bytes += size_bytes
-        if appetite := _appetite(optimizer, group, device):
+        if appetite := _appetite(optimizer, group, weight):
             unmade_bytes = max(appetite.moments * weight.nbytes - size_bytes, 0)
             census.moment_bytes += unmade_bytes
             census.unmade_bytes += unmade_bytes
@@ -171,13 +171,13 @@ def _count_moments(census: Census, device: Device, optimizer: Optimizer, *, need
     census.is_guess |= waiting_bytes > 0
 
 
-def _appetite(optimizer: Optimizer, group: dict[str, Any], device: Device) -> _Appetite | None:
+def _appetite(optimizer: Optimizer, group: dict[str, Any], weight: Tensor) -> _Appetite | None:
     name = type(optimizer).__name__
     if name not in _APPETITES or type(optimizer) is not getattr(torch.optim, name, None):
         return None
     moments, temporaries = _APPETITES[name]
     moments += sum(bool(group.get(setting)) for setting in _FURTHER_MOMENTS.get(name, ()))
-    foreach = not device.runs_on_host if group.get("foreach") is None else group["foreach"]
+    foreach = weight.is_cuda if group.get("foreach") is None else group["foreach"]
     is_in_place = group.get("fused") or (name == "SGD" and not group.get("weight_decay"))
     return _Appetite(moments, temporaries if foreach and not is_in_place else 0)
 
@@ -188,7 +188,7 @@ def moment_bytes_of(optimizer: Optimizer, device: Device) -> int:
         return sum(
             appetite.moments * weight.nbytes
             for group, weight in _trained_by(optimizer, device)
-            if weight.grad is not None and (appetite := _appetite(optimizer, group, device))
+            if weight.grad is not None and (appetite := _appetite(optimizer, group, weight))
         )
 
 
@@ -201,7 +201,7 @@ def _count_unloaded(census: Census, device: Device, tensors: list[Tensor]) -> No
     census.largest_weight_bytes = max([census.largest_weight_bytes, *sizes])
     # The rest most likely come from where the first ones did.
     loaded = [each for each in census.storages.values() if each.nbytes() >= MIN_PAGE_BYTES]
-    with_files = sum(each.nbytes() for each in loaded if _has_file(each, device))
+    with_files = sum(each.nbytes() for each in loaded if _has_file(each))
     filed_bytes = sum(sizes) * with_files // max(sum(each.nbytes() for each in loaded), 1)
     census.filed_bytes += filed_bytes
     census.unloaded_bytes = sum(sizes) - filed_bytes

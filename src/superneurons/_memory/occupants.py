@@ -15,7 +15,7 @@ Move = Callable[[UntypedStorage], bool]
 Evict = Callable[[Entry], int]
 
 _BUSY_COST = 4
-"""Against a plain move. Compute has to wait for the copy that is under way."""
+"""These costs are against a plain move. This one is high, as compute has to wait for a copy under way."""
 _HELD_COST = 2
 """State is better left where it is, since it can't always be evicted if no hole takes it."""
 _EVICTION_COST = 4
@@ -104,8 +104,7 @@ class Occupants:
         clock = self._store.clock
         for address, entry in (self._pages | self._activations).items():
             if entry.size_bytes > hole_bytes and address in costs:
-                idle = entry.next_use - clock if entry.next_use > clock else abs(clock - entry.last_used)
-                copies = 1 if entry.spill else 2
+                idle, copies = entry.idle_time(clock), 1 if entry.spill else 2
                 costs[address] = _EVICTION_COST * copies * (1 + _RECENT_TICKS / (_RECENT_TICKS + idle))
 
     def _vacate(self, address: int, move: Move, evict: Evict) -> bool:

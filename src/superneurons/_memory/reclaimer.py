@@ -27,14 +27,14 @@ BATCH_BYTES = 1 << 20
 
 @dataclass(slots=True)
 class Unplanned:
-    """What one step has had to do for room although no plan said so."""
+    """Records what one step has had to do for room although no plan said so."""
 
     has_evicted: bool = False
     offloads: list[weakref.ref[Entry]] = field(default_factory=list)
     cleared_bytes: list[int] = field(default_factory=list)
-    """The size of each range that was cleared."""
+    """Each range that was cleared has its size here."""
     displaced_bytes: int = 0
-    """The largest tensor that was evicted from such a range, because no hole could take it."""
+    """It is the largest tensor that was evicted from such a range, because no hole could take it."""
 
 
 class Reclaimer:
@@ -50,7 +50,7 @@ class Reclaimer:
         self._victims = Victims(store, pager, tiers)
         self._to_round = Victims(store, pager, tiers, rounds=True)
         """It has a ranking of its own, since rounding allocates, and so may ask for other victims."""
-        self.reclaims, self._is_room_kept = 0, False
+        self.has_been_short = self._is_room_kept = False
         self.unplanned = Unplanned()
 
     def begin_step(self) -> None:
@@ -66,7 +66,7 @@ class Reclaimer:
                 return False
             if not is_needed:
                 return self._store.free_leaving(size_bytes, may_wait=False) > 0
-            self.reclaims += 1
+            self.has_been_short = True
             return self.free_some(size_bytes)
 
     def evict(self, size_bytes: int) -> bool:
@@ -145,7 +145,7 @@ class Reclaimer:
         """
         store, was_kept = self._store, self._is_room_kept
         with store.lock:
-            if store.is_limiting and self.reclaims:
+            if store.is_limiting and self.has_been_short:
                 self._is_room_kept = True
                 store.hold_all()
                 self._tiers.drain()

@@ -23,7 +23,7 @@ from superneurons._tiers.base import Spill, Transfer
 
 IN_PLACE = -1
 UNREADABLE = -1
-"""In place of a fingerprint that couldn't be taken."""
+"""This stands for a fingerprint that couldn't be taken."""
 
 shared_origin = lru_cache(maxsize=256)(Origin)
 UNKNOWN_ORIGIN = Origin("", "")
@@ -31,19 +31,19 @@ UNKNOWN_ORIGIN = Origin("", "")
 
 @dataclass(slots=True, eq=False, repr=False)
 class Name:
-    """What a storage is known by from one step to the next."""
+    """Identifies a storage from one step to the next."""
 
     storage: "weakref.ref[UntypedStorage]"
     gradient: "Name | None" = None
-    """For a weight. Its gradient is a new storage in each step, so each takes this name in turn."""
+    """A weight's gradient is a new storage in each step, and each of those takes this name in turn."""
     weight: "weakref.ref[UntypedStorage] | None" = None
-    """For a gradient."""
+    """A gradient's name has its weight here."""
     origin: Origin = UNKNOWN_ORIGIN
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Version:
-    """The bytes of one storage between two writes."""
+    """Stands for the bytes of one storage between two writes."""
 
     size_bytes: int
     storage: "weakref.ref[UntypedStorage] | None"
@@ -51,18 +51,18 @@ class Version:
     module: str = ""
     exposure: Exposure = Exposure.NONE
     owns_memory: bool = True
-    """False if freeing the storage might free nothing, as with memory borrowed from NumPy."""
+    """It is False if freeing the storage might free nothing, as with memory borrowed from NumPy."""
     entry: "weakref.ref[Entry] | None" = None
     call: "Call | None" = None
     result: int = IN_PLACE
-    """Which of the call's results it is."""
+    """It is its position among the call's results."""
     is_source: bool = False
-    """Whether any recorded call reads it."""
+    """It says whether any recorded call reads it."""
     is_weight: bool = False
-    """Whether a recipe reads it as a parameter."""
+    """It says whether a recipe reads it as a parameter."""
     was_replayed_from: bool = False
     fingerprint: int | None = None
-    """Of its bytes, if the program may have changed them unseen since that was taken."""
+    """It is a hash of the bytes, if the program may have changed them unseen since that was taken."""
     name: Name | None = None
     step: int = -1
     index_in_step: int = -1
@@ -85,7 +85,7 @@ class Version:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
-    """An op as it ran, with enough to run it again."""
+    """Records an op as it ran, with enough to run it again."""
 
     order: int
     op: Op
@@ -98,7 +98,7 @@ class Call:
 
 
 class Location(Enum):
-    """Where an entry's bytes are. Only the store changes it."""
+    """Says where an entry's bytes are."""
 
     DEVICE = auto()
     LEAVING = auto()
@@ -112,7 +112,7 @@ class Location(Enum):
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Entry:
-    """The store's record of bytes that it may evict.
+    """Records bytes that the store may evict.
 
     An activation's entry holds its storage, and lives while autograd or a dropped entry needs it. An entry
     for state, also called a page, lives as long as the program's storage, and its version stands for all
@@ -121,19 +121,19 @@ class Entry:
 
     version: Version
     size_bytes: int
-    """What it takes on the device. While it is encoded, that is the size of its code."""
+    """It takes this much on the device. While it is encoded, that is the size of its code."""
     storage: UntypedStorage | None = None
-    """An activation's bytes or code, while those are on the device."""
+    """It has an activation's bytes or code, while those are on the device."""
     is_state: bool = False
     location: Location = Location.DEVICE
     spill: Spill | None = None
-    """Its bytes on a tier, for as long as those are current."""
+    """It has the bytes on a tier, for as long as those are current."""
     arrival: tuple[UntypedStorage, Transfer] | None = None
     last_used: int = 0
     next_use: int = 0
-    """A guess. Both are by the store's clock."""
+    """This one is a guess. Both go by the store's clock."""
     tier: int = 0
-    """The number of the tier that a plan wants its copy on."""
+    """A plan wants its copy on the tier of this number."""
 
     # For an activation, which may be encoded or dropped because nobody else can see that
 
@@ -143,13 +143,13 @@ class Entry:
     saves: "list[weakref.ref[Saved]] | None" = None
     """They are listed only with a tolerance."""
     sources: "list[Entry] | None" = None
-    """What it is rebuilt from, while it is dropped."""
+    """While it is dropped, it is rebuilt from these."""
     dependents: "list[weakref.ref[Entry]] | None" = None
-    """Entries that list it among their sources, or once did."""
+    """These entries list it among their sources, or once did."""
     replay_seconds: float = 0.0
     sample: bytes = b""
     locks: int = 0
-    """Replays under way that will read it. It may be offloaded meanwhile, but not dropped."""
+    """So many replays under way will read it. It may be offloaded meanwhile, but not dropped."""
     is_dropped_each_time: bool = False
     """A replay that only passes through it lets go of it again."""
 
@@ -158,7 +158,7 @@ class Entry:
     copy: Copy | None = None
     """Owns `spill`, and can take the place of the storage's memory."""
     pageable_extent: tuple[int, int] | None = None
-    """The address and size at which it was found fit for paging."""
+    """It was found fit for paging at this address and size."""
     is_fixed: bool = False
     """It must never move."""
     is_frozen: bool = False
@@ -166,9 +166,9 @@ class Entry:
     is_planned: bool = False
     """Its uses are a plan's ticks."""
     paged_out_bytes: int = 0
-    """The total so far."""
+    """It is the total of all the times that it has left."""
     unreal_address: int = 0
-    """What tells its storage from others while that has no address."""
+    """This tells its storage from others while that has no address."""
 
     @property
     def is_away(self) -> bool:
@@ -183,6 +183,11 @@ class Entry:
     def is_copy_outdated(self) -> bool:
         return self.copy is not None and self.copy.is_outdated()
 
+    def idle_time(self, clock: int) -> int:
+        """Returns the wait for its next use or, with no guess at that, the time since its last one."""
+        # An earlier run had a clock of its own.
+        return self.next_use - clock if self.next_use > clock else abs(clock - self.last_used)
+
     def dropped_dependents(self) -> "list[Entry]":
         entries = (reference() for reference in self.dependents or ())
         return [entry for entry in entries if entry and entry.sources and self in entry.sources]
@@ -190,7 +195,7 @@ class Entry:
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Saved:
-    """What autograd holds in place of a saved tensor."""
+    """Stays with autograd in place of a saved tensor."""
 
     tensor: Tensor
     """Once there is an entry, this is empty and only shares the saved tensor's version counter."""
@@ -202,13 +207,13 @@ class Saved:
     step: object = None
     """Stands for the step that saved it."""
     number: int = -1
-    """Among that step's saves."""
+    """It is its position among that step's saves."""
     was_loaded: bool = False
     place: Place | None = None
     checkpoints: tuple[Entry, ...] = ()
-    """Ancestors that it holds until backward begins."""
+    """It holds these ancestors until backward begins."""
     origin: Origin | None = None
-    """From the trace, in a step that isn't being recorded."""
+    """It comes from the trace, in a step that isn't being recorded."""
 
     # Only looked into with a tolerance
 

@@ -43,7 +43,7 @@ class Machine:
     def budget_of(self, size_bytes: int) -> Raise:
         return Raise("the budget", min(size_bytes, self.attainable_bytes), self.attainable_bytes)
 
-    def room_in(self, budget_bytes: int) -> int:
+    def usable_in(self, budget_bytes: int) -> int:
         return budget_bytes - self.margin.of(budget_bytes) - self.warm_up_bytes
 
 
@@ -79,7 +79,7 @@ def choose(demand: Demand, machine: Machine, *, was_refused: bool) -> Remedy:
     room_bytes = machine.room_bytes - machine.warm_up_bytes
     if is_budget_short or (can_grow and demand.floor_bytes > machine.room_bytes):
         raises = (machine.budget_of(max(machine.budget_for(demand.floor_bytes), least_bytes)),)
-        room_bytes = machine.room_in(raises[0].size_bytes)
+        room_bytes = machine.usable_in(raises[0].size_bytes)
 
     # Weights that have a file fill the tiers before the disk all the same.
     crowded_bytes = min(demand.filed_bytes, sum(limit.capacity_bytes for limit in machine.limits[:-1]))
@@ -106,7 +106,7 @@ def _spread(lacking_bytes: int, room_bytes: int, machine: Machine, raises: tuple
     """Has each limit give what it can, where none has enough by itself."""
     if machine.attainable_bytes > machine.budget_bytes + _NOISE_BYTES:
         raises = (machine.budget_of(machine.attainable_bytes),)
-        lacking_bytes -= machine.room_in(machine.attainable_bytes) - room_bytes
+        lacking_bytes -= machine.usable_in(machine.attainable_bytes) - room_bytes
     for limit in machine.limits:
         if (more_bytes := min(limit.most_bytes - limit.capacity_bytes, lacking_bytes)) > 0:
             raises += (_raise(limit, limit.capacity_bytes + more_bytes),)

@@ -97,7 +97,7 @@ class Shortages:
         self._checked_optimizers.add(optimizer)
 
     def _warn_if_hopeless(self) -> None:
-        """Only warns, since some of the weights may never be loaded, or never get a gradient."""
+        """Warns if the state can't fit. It doesn't raise, as some weights may never be loaded or trained."""
         doing = "gets a gradient" if self._has_stepped else "is loaded"
         if message := self._verdict(_Stop(f"It will stop if each of these weights {doing}.", Need(0))):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -186,7 +186,7 @@ class Shortages:
         machine = Machine(
             device.budget_bytes,
             device.attainable_bytes(),
-            device.room_bytes(),
+            device.usable_bytes(),
             device.margin(),
             self._tiers.limits() if means.pages or means.offloads else [],
             # Forward and backward each bring about half.

@@ -49,7 +49,7 @@ class Store:
         self.tracker, self.table = Tracker(), Table(device, makes_bundles=bool(mover and mover.makes_bundles))
         self.in_use = InUse(device, self.table, core)
         self.is_limiting = False
-        """Whether the budget is in force. Graphs outlive the `with`, and still load from the store."""
+        """It says whether the budget is in force. Graphs outlive the `with`, and still use the store."""
         self.counter = memoryview(bytearray(8)).cast("q")
         """Holds the clock where the native core can advance it without the GIL."""
         self.records_calls, self.expects_to_fit = True, False
@@ -57,7 +57,7 @@ class Store:
         self.addressed: dict[weakref.ref[UntypedStorage], Region | None] = {}
         """The program has taken these addresses, in these regions, while the step was expected to fit."""
         self.has_state_on_disk = False
-        """It says whether any state of a GPU has had to go that far."""
+        """It says whether any state of a GPU has had to go that far since paging was last off."""
         self._leaving: deque[weakref.ref[Entry]] = deque()
 
     @property

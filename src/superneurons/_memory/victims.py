@@ -28,12 +28,12 @@ class Victim(NamedTuple):
     verb: Verb
     """It is `FREE`, `DROP` or `ENCODE`."""
     score: float
-    """Seconds to get it back, per byte freed and per unit of time that it is idle. Lowest goes first."""
+    """It is the seconds to get it back, per byte freed and per tick that it is idle. Lowest goes first."""
 
 
 class Victims:
     def __init__(self, store: Store, pager: Pager, tiers: Tiers, *, rounds: bool = False) -> None:
-        """With `rounds`, the victims are to be rounded. That allocates, so it is done between kernels."""
+        """Ranks entries to be evicted or, with `rounds`, to be rounded, which is done between kernels."""
         self._store, self._pager, self._tiers, self._rounds = store, pager, tiers, rounds
         self._ranking: list[tuple[float, int, weakref.ref[Entry]]] = []
         self._ranking_expires = 0
@@ -87,11 +87,9 @@ class Victims:
 
     def judge(self, entry: Entry, link: Link | None) -> Victim | None:
         """Returns the cheapest way for an entry to leave, if it can."""
-        size_bytes, clock, tiers = entry.size_bytes, self._store.clock, self._tiers
+        size_bytes, idle, tiers = entry.size_bytes, entry.idle_time(self._store.clock), self._tiers
         if size_bytes < MIN_EVICTED_BYTES or not self._may_leave(entry):
             return None
-        # An earlier run had a clock of its own.
-        idle = entry.next_use - clock if entry.next_use > clock else abs(clock - entry.last_used)
         recipe = None if entry.spill or entry.locks or entry.codec else find_recipe(entry)
         if self._rounds:
             # Every byte takes as long to round, and what a replay could bring back is left exact.

@@ -77,7 +77,7 @@ def advice(diagnosis: Diagnosis, other_ways: Sequence[str]) -> str:
     text += f" Or {', or '.join(ways)}." if ways else ""
     if remedy.missing_bytes:
         return text
-    if not is_sure and demand.floor_bytes > machine.room_in(machine.attainable_bytes):
+    if not is_sure and demand.floor_bytes > machine.usable_in(machine.attainable_bytes):
         return f"{text} An op that is yet to come may be too large for this device all the same."
     if in_training and (in_training.missing_bytes or in_training.unattainable_bytes):
         return f"{text} That is for frozen weights. This machine has no room to train them all with Adam."

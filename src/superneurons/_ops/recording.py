@@ -1,7 +1,8 @@
 """Records a call of an op with all that its result depends on, so that it can run again or run late.
 
-Replays and slices both use this record. Autocast, the default device and the choice of an attention kernel
-have all taken effect before an op reaches us, and show in its arguments.
+Slices and the twin's replays use this record, and the native core's replays use its settings. Autocast, the
+default device and the choice of an attention kernel have all taken effect before an op reaches us, and show
+in its arguments.
 """
 
 from collections.abc import Callable, Iterator

@@ -39,7 +39,7 @@ class Follower:
     def __init__(self, known: KnownSteps, make_moves: MakeMoves, room_bytes: int) -> None:
         self._known, self._make_moves = known, make_moves
         self.room_bytes = room_bytes
-        """What would be free with the whole of the model's state in memory."""
+        """So much would be free with the whole of the model's state in memory."""
         self.kind = known.expect()
         self.token = object()
         """Saved tensors outlive their step, and mustn't keep all of this alive."""
@@ -55,7 +55,7 @@ class Follower:
         """It has saved another kind of tensor than its tape has."""
         self.scaling_bytes = 0
         self.scale = 0.0
-        """Of this step's tensors against the trace's."""
+        """This step's tensors are so many times as large as the trace's."""
         self.folding: object = None
         """The native core keeps its open segment here."""
         self.bundled_bytes = self.bundled_saves = self._segments = 0

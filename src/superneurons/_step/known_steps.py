@@ -290,7 +290,7 @@ class KnownSteps:
         """Finds or makes a plan for a step whose tensors are `scale` times as large as the trace's."""
         room_bytes -= kind.hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
-            self._device.room_bytes() if self._searched and self._searched.plan.pages else room_bytes,
+            self._device.usable_bytes() if self._searched and self._searched.plan.pages else room_bytes,
             kind.peak_bytes * kind.has_bundles,
             1,
         )
@@ -334,7 +334,7 @@ class KnownSteps:
         searched = self._searched
         if not searched or abs(len(step.profile) - self._searched_ops) > self._searched_ops // 50:
             return None
-        is_alike = abs(room_bytes - searched.room_bytes) <= self._device.room_bytes() // 10
+        is_alike = abs(room_bytes - searched.room_bytes) <= self._device.usable_bytes() // 10
         return searched.settings if is_alike else None
 
     def _make_plan(self, kind: StepKind, room_bytes: int, scale: float) -> Planned:

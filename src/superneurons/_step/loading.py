@@ -22,13 +22,13 @@ def after_copy(device: Device, op: Op, args: Arguments, result: Any) -> None:
     if source.nbytes < MIN_PAGE_BYTES or not source.is_contiguous() or not device.is_plain(result):
         return
     # On a CPU, a weight that is cast for each use is read again at once.
-    if source.untyped_storage().resizable() or (device.runs_on_host and private.is_of_parameter(source)):
+    if source.untyped_storage().resizable() or (result.is_cpu and private.is_of_parameter(source)):
         return
     address = private.address_of(source.untyped_storage()) + int(source.storage_offset()) * source.itemsize
     if not (found := checkpoints.find_range(address, source.nbytes)):
         return
     storage = result.untyped_storage()
-    if not device.runs_on_host and result.dtype is source.dtype and storage.nbytes() == source.nbytes:
+    if result.is_cuda and result.dtype is source.dtype and storage.nbytes() == source.nbytes:
         checkpoints.origins[storage] = checkpoints.FileRange(
             *found, checksums_of(bytes_at(address, source.nbytes))
         )

@@ -29,7 +29,6 @@ from superneurons._ops.op import Arguments, Keywords, Op, operands_of, tensors_i
 from superneurons._step.loading import after_copy
 from superneurons._step.sliced_ops import run_slices
 from superneurons._step.steps import Steps
-from superneurons._step.storage_copies import copying_by_kernel
 from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
@@ -64,10 +63,6 @@ class Observer:
     def in_groups(self, group: Callable[..., Any]) -> Callable[..., Any] | None:
         """Returns what is to stand in for the function that groups an optimizer's tensors, if anything."""
         return splitting_groups(group, self._device, self.pager) if self.pager.is_enabled else None
-
-    def copying(self, copy: private.Kernel) -> private.Kernel:
-        """Returns what is to copy storages, given PyTorch's own method."""
-        return copy if self._device.runs_on_host else copying_by_kernel(copy)
 
     # Ops
 

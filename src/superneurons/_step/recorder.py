@@ -39,9 +39,9 @@ class Recording:
         self.sizes: list[int] = []
         self.origins: list[Origin] = []
         self.place = Place()
-        """Of the latest op or, in backward, of the latest saved tensor that it read."""
+        """It is that of the latest op or, in backward, of the latest saved tensor that was read."""
         self.kept_in_place: set[int] = set()
-        """Values whose address the program took."""
+        """The program took the addresses of these values."""
         self.updating_ops = 0
         """How many ops there are through the last one that writes a weight."""
         self._names: dict[int, Name] = {}

@@ -37,7 +37,7 @@ _SETTLING_SIGHTINGS = 3
 _LEAST_UPDATE_OPS, _UPDATE_OPS_PER_OP = 1000, 4
 """An update is recorded up to this length. What goes on for longer is generation or validation."""
 _MAX_WAITS_FOR_UPDATE = 64
-"""How many steps' ends are recorded in search of an update. With accumulation, most have none."""
+"""So many steps' ends are recorded in search of an update. With accumulation, most have none."""
 _OPS_PER_SAVE = 4
 _PATIENCE_SECONDS = 5.0
 
@@ -65,22 +65,28 @@ class Steps:
         self.weights = Weights(memory.device, memory.store.tracker)
         self._checkpoints = Checkpoints(memory.store)
         self.sees_every_save = False
-        """Whether the core has to hand over even those that go as the tape says."""
+        """It says whether the core has to hand over even the saves that go as the tape says."""
         self.streak_saves = bundles.STREAK_SAVES * (memory.device.calls_back and not self.encoder)
         """With zero, nothing is folded, because Python has to see each op or each save."""
         self.follower: Follower | None = None
         self.recording: Recording | None = None
-        """The recording of the step or of its update, if ops are being written down."""
+        """It is of the step or of its update, if ops are being written down."""
         self.next_cut = _OPS_BETWEEN_CUTS
-        """By the store's clock."""
+        """Recipes are next cut when the store's clock gets so far."""
         self.most_replayed_ops = 0
-        """The run's total beyond which the step may be thrashing."""
+        """Once the run has replayed more ops than this, the step may be thrashing."""
         self._update_moves: Moves | None = None
         self.rare_collections = ExitStack()
         self._most_rows = MAX_OPS
         self._waits_for_update = self._plans_before = 0
         self._replays_before = (0, 0.0)
         self._was_slicing, self._sliced_before = False, 0
+        self._has_evicted_by_plan = False
+
+    @property
+    def has_been_short(self) -> bool:
+        """Says whether anything has had to be evicted so far, with a plan or without one."""
+        return self._has_evicted_by_plan or self.reclaimer.has_been_short
 
     def collect(self) -> None:
         """Takes note of what has been freed since the last event."""
@@ -261,6 +267,7 @@ class Steps:
         if self._tally.steps == _SETTLING_SIGHTINGS:
             collect_now()
         self._tally.planned_steps += follower.planned is not None
+        self._has_evicted_by_plan |= follower.planned is not None
         self._tally.settled_steps += not recording and known.plans_made == self._plans_before
         self._plans_before = known.plans_made
         self.workload.end_step(follower, was_recorded=recording is not None)
@@ -276,13 +283,13 @@ class Steps:
             known.add_miss(saves)
             return
         device, unplanned = self._memory.device, self.reclaimer.unplanned
-        kind.held_bytes = device.room_bytes() - follower.room_bytes
+        kind.held_bytes = device.usable_bytes() - follower.room_bytes
         # More room for holes takes a new plan, so it is looked into ever more rarely.
         if follower.planned and kind.affords_holes and kind.sightings.bit_count() == 1:
             # Earlier steps are still moving the optimizer's new state into place.
             displaced_bytes = unplanned.displaced_bytes if kind.sightings > _SETTLING_SIGHTINGS else 0
             kind.hole_bytes = reserves.hole_bytes(
-                kind.hole_bytes, unplanned.cleared_bytes, displaced_bytes, device.room_bytes()
+                kind.hole_bytes, unplanned.cleared_bytes, displaced_bytes, device.usable_bytes()
             )
         if kind.recording is recording:
             # A first step also loads libraries' code and fills their buffers, and those stay.

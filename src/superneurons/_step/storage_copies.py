@@ -1,4 +1,4 @@
-"""Copies a paged GPU storage by way of a kernel, since CUDA's own copy would be told the wrong direction.
+"""Copies a paged GPU storage by way of a kernel. Without our C code, CUDA is told the wrong direction.
 
 An op fetches its operands first. But `torch.save` takes each storage's address before it copies any, and
 that keeps them all where they are.
@@ -24,7 +24,7 @@ def copying_by_kernel(original: private.Kernel) -> private.Kernel:
 
     @functools.wraps(original)
     def copy(target: UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> Any:
-        page = pages.find(source) if isinstance(source, UntypedStorage) else None
+        page = pages.find(source) if isinstance(source, UntypedStorage) and source.is_cuda else None
         if page and page.is_away and not page.is_unreachable and source.nbytes() == target.nbytes():
             # A checkpoint mustn't fail for want of room, and drivers are reported to go by the addresses.
             with contextlib.suppress(RuntimeError):

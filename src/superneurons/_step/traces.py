@@ -12,13 +12,12 @@ from superneurons._tiers import checkpoints
 
 
 class Traced(NamedTuple):
+    """Holds a trace, with the name of each value of state, the origin of each value and each op's place."""
+
     trace: Trace
     names: dict[int, Name]
-    """By state value."""
     origins: list[Origin]
-    """By value."""
     places: list[Place]
-    """By op."""
 
 
 def make_trace(

@@ -34,8 +34,7 @@ class Updates:
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> Optimizer | None:
         """Returns the optimizer that is to step instead, if backward has updated some weights."""
         self._memory.shortages.check_update(optimizer)
-        is_short = self._memory.reclaimer.reclaims > 0 or self._memory.tally.planned_steps > 0
-        early_update = self._steps.early_update
+        early_update, is_short = self._steps.early_update, self._steps.has_been_short
         substitute = early_update.before_step(optimizer, is_short_of_room=is_short, has_closure=has_closure)
         with Booking("overhead"):
             self._prepare(optimizer)

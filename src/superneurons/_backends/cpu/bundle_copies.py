@@ -40,7 +40,7 @@ class _Parts:
 
 
 class BundleCopy(Copy):
-    """It has so few pages that releasing them is left to the pool's watchdog."""
+    """Stands in for a bundle's storages. It has so few pages that the pool's watchdog may release them."""
 
     takes_memory_when_used = True
     spill: DiskSpill

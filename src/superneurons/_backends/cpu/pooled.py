@@ -139,7 +139,7 @@ class PooledCpuDevice(CallsBack, CpuDevice):
     def live_bytes(self) -> int:
         return self.used_bytes()
 
-    def room_bytes(self) -> int:
+    def usable_bytes(self) -> int:
         return self.budget_bytes - self._margin_bytes
 
     trim_to_fit = Device.trim_to_fit

@@ -182,7 +182,7 @@ class CudaDevice(Device):
         self._sampled_peak_bytes = max(self._sampled_peak_bytes, stats.reserved_bytes)
         return stats
 
-    def room_bytes(self) -> int:
+    def usable_bytes(self) -> int:
         return self._limit_bytes - self.margin_bytes(self._limit_bytes)
 
     # Steps and refusals
@@ -231,18 +231,14 @@ class CudaDevice(Device):
         undo = prepare_undo(self, op, args, kwargs, cost)
         if cost is None:
             return self._retrying(partial(op.kernel, *args, **kwargs), undo)
-        self.make_room(self._bytes_for_first_convolution(cost) if op.is_convolution else cost.peak_bytes)
+        self.make_room(self._bytes_for_convolution(cost) if op.is_convolution else cost.peak_bytes)
         return self._retrying(partial(self._run_measured, op, args, kwargs, cost, is_timed), undo)
 
-    def _bytes_for_first_convolution(self, cost: OpCost) -> int:
-        """Asks for half of the room when a thread first meets a shape.
-
-        If the workspace is refused then, cuDNN silently takes another algorithm, and that thread keeps to it.
-        """
+    def _bytes_for_convolution(self, cost: OpCost) -> int:
         if (user := (threading.get_ident(), cost)) in self._convolved:
             return cost.peak_bytes
         self._convolved.add(user)
-        return max(cost.peak_bytes, self.room_bytes() // 2)
+        return max(cost.peak_bytes, reserves.first_convolution_bytes(self.usable_bytes()))
 
     def attempt(self, work: Callable[[], Result], size_bytes: int, *, is_exact: bool = False) -> Result:
         if size_bytes:

@@ -27,7 +27,7 @@ class RingSpill(NamedTuple):
 
 class RingTier(FileTier):
     def __init__(self, folder: Path, limit_bytes: int, ring: Ring, *, is_for_checkpoints: bool) -> None:
-        """With `is_for_checkpoints`, it is of use even if it may write nothing."""
+        """Makes a disk tier. With `is_for_checkpoints`, it is of use even if it may write nothing."""
         super().__init__(folder, limit_bytes)
         self.ring, self._is_for_checkpoints = ring, is_for_checkpoints
 

@@ -50,7 +50,7 @@ class RingShape(NamedTuple):
 
     @property
     def buffer_bytes(self) -> int:
-        """A tensor may begin anywhere in a checkpoint, and the disk reads whole pages."""
+        """Returns a chunk's size plus a page, since a tensor may begin anywhere in a checkpoint's pages."""
         return self.chunk_bytes + ALIGNMENT
 
     @property
@@ -104,7 +104,7 @@ class _FarEnd(NamedTuple):
 
 
 class _RingTransfer:
-    """The host has to wait for this itself, since only then is it known to have succeeded."""
+    """Stands for a copy through the ring. The host waits for it, as only then is it known to have worked."""
 
     def __init__(self, chunks: list[DiskTransfer], end: Event, held: object) -> None:
         self._chunks, self._end, self._held = chunks, end, held

@@ -56,10 +56,10 @@ struct Operand {
 };
 
 // Counts the records that a replay could start from. While there is none, no write has to be noted.
-struct Recipe {
-  Recipe() { count++; }
-  Recipe(const Recipe&) = delete;
-  ~Recipe() { count--; }
+struct Replayable {
+  Replayable() { count++; }
+  Replayable(const Replayable&) = delete;
+  ~Replayable() { count--; }
   static inline std::atomic<int64_t> count;
 };
 
@@ -69,7 +69,7 @@ struct Recorded {
   Stack stack;
   std::vector<Operand> operands;
   at::Generator generator, random_state;
-  Recipe recipe;
+  Replayable replayable;
 
   static const Recorded& of(const Object& call) {
     return *static_cast<Recorded*>(PyCapsule_GetPointer(call["arguments"_].ptr(), nullptr));

@@ -41,7 +41,7 @@ struct Observer {
 
   // Says whether there is nothing to do for an op but run it, as for most of backward. It needs no GIL.
   bool can_pass(const Op& op) const {
-    if ((op.may_write && Recipe::count) || op.is_collective || may_replay(op) ||
+    if ((op.may_write && Replayable::count) || op.is_collective || may_replay(op) ||
         (op.is_convolution && !is_exact))
       return false;
     if (recording.is_set() || is_paging.is_set() || is_slicing.is_set()) return false;

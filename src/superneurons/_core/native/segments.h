@@ -28,7 +28,7 @@ class Segment {
   const Object& settings() const { return settings_[true]; }
   size_t record_bytes() const {
     return rows_.size() * sizeof(Row) + constants_.size() * sizeof(c10::IValue) +
-           operands_.size() * sizeof(Operand);
+           operands_.size() * sizeof(SlotOperand);
   }
 
   // Recording
@@ -89,7 +89,7 @@ class Segment {
       slot_count_++;
     }
     rows_.push_back(row);
-    if (!recipe_) recipe_.emplace();
+    if (!replayable_) replayable_.emplace();
   }
 
   // Closing
@@ -154,12 +154,12 @@ class Segment {
     for (const auto& [slot, source] : sources_)
       slots[slot] = storage_of(storages.get(source.version)), offsets[slot] = source.offset;
     for (const Row& row : rows_)
-      for (const Operand& operand : operands_of(row)) uses[operand.slot]++;
+      for (const SlotOperand& operand : operands_of(row)) uses[operand.slot]++;
     for (int slot : outputs_) uses[slot]++;
 
     for (const Row& row : rows_) {
       Stack stack = constants_of(row);
-      for (const Operand& operand : operands_of(row)) {
+      for (const SlotOperand& operand : operands_of(row)) {
         at::Tensor tensor = operand.view.over(slots[operand.slot], offsets[operand.slot]);
         if (operand.requires_grad) tensor.set_requires_grad(true);
         if (operand.index_in_list == kAlone)
@@ -180,7 +180,7 @@ class Segment {
  private:
   static constexpr uint16_t kAlone = -1;
 
-  struct Operand {
+  struct SlotOperand {
     View view;
     int slot;
     uint16_t index_in_list;
@@ -201,7 +201,7 @@ class Segment {
     size_t offset = 0;
   };
 
-  c10::ArrayRef<Operand> operands_of(const Row& row) const {
+  c10::ArrayRef<SlotOperand> operands_of(const Row& row) const {
     return c10::ArrayRef(operands_).slice(row.first_operand, row.end_operand - row.first_operand);
   }
 
@@ -238,13 +238,13 @@ class Segment {
 
   std::vector<Row> rows_;
   std::vector<c10::IValue> constants_;  // Each op's arguments, with a gap for each operand.
-  std::vector<Operand> operands_;
+  std::vector<SlotOperand> operands_;
   std::map<int, Source> sources_;
   std::vector<int> outputs_;
   ByStorage<int> slots_;
   int slot_count_ = 0;
   double seconds_ = 0;
-  std::optional<Recipe> recipe_;
+  std::optional<Replayable> replayable_;
   Object settings_[2];  // They go by whether an op is tuned.
 };
 

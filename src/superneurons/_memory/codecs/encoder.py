@@ -43,7 +43,7 @@ class Encoder:
 
     def begin_step(self) -> None:
         self._vetting.begin_step()
-        # This only reads the user's generator. Its state differs even if each step has a new budget.
+        # This only reads the user's generator. If that stands still, the noise still varies with the data.
         with unobserved():
             state = default_generator(self._device.torch_device).get_state().tolist()
         self._step_seed = hash((self._step_seed, *state))

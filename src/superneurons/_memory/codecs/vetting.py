@@ -36,36 +36,36 @@ _MAX_OPS_BETWEEN_LAYERS = 12
 
 class _NodeKind(Enum):
     LAYER = auto()
-    """A product with a weight, or a norm that scales each block of its input as a whole."""
+    """It is a product with a weight, or a norm that scales each block of its input as a whole."""
     CHANNEL_NORM = auto()
-    """A batch or group norm that scales parts of a block differently."""
+    """It is a batch or group norm that scales parts of a block differently."""
     BOUNDED = auto()
     UNBOUNDED = auto()
-    """Or unknown."""
+    """It is any other node, including one that we don't know."""
 
 
 @dataclass(slots=True, eq=False)
 class _Node:
-    """What is known of one of autograd's nodes. Holding the node itself would keep its graph alive."""
+    """Holds what is known of one of autograd's nodes. Holding the node itself would keep its graph alive."""
 
     kind: _NodeKind = _NodeKind.UNBOUNDED
     is_vetted: bool = False
     follows_layers: bool = False
-    """Whether only bounded ops lie between the layers before it and its result."""
+    """It says whether only bounded ops lie between the layers before it and its result."""
     readers: list["_Node"] = field(default_factory=list)
     unlisted_saves: int = 0
-    """Of its results, by ops that are off the allowlist or that no walk has reached yet."""
+    """It counts the saves of its results by ops that are off the allowlist, or that no walk has reached."""
 
 
 class Vetting:
     def __init__(self) -> None:
         self._nodes: defaultdict[int, _Node] = defaultdict(_Node)
         self._makers: WeakKeyDictionary[Saved, _Node] = WeakKeyDictionary()
-        """For each unlisted save."""
+        """Each unlisted save has the node that made its tensor."""
         self._savers: WeakKeyDictionary[Saved, _Node] = WeakKeyDictionary()
-        """For each tolerant save that also depends on what follows its node."""
+        """Each tolerant save that also depends on what follows its node has that node."""
         self._relative: WeakSet[Saved] = WeakSet()
-        """The saves whose storage may only be rounded with a small relative error."""
+        """These are the saves whose storage may only be rounded with a small relative error."""
 
     def begin_step(self) -> None:
         self._nodes.clear()

@@ -38,7 +38,7 @@ class Pager:
         self._device, self._store, self._table, self._tally = device, store, store.table, tally
         self.is_enabled = mover is not None
         self.must_see_uses = mover is not None and not mover.keeps_addresses
-        """Whether a use that we miss would read a paged storage slowly, or have it move meanwhile."""
+        """It says whether a use that we miss would read a paged storage slowly, or have it move meanwhile."""
         self.is_active = False
         self._moved_bytes = 0
         self._allow_search()
@@ -66,7 +66,7 @@ class Pager:
             )
             if self._moved_bytes == before_bytes and not self._has_pages_in_place():
                 self.forget_copies()
-                self.is_active = False
+                self.is_active = self._store.has_state_on_disk = False
 
     def _has_pages_in_place(self) -> bool:
         return self.must_see_uses and any(page.is_away for page in self._pageable())

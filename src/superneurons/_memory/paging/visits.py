@@ -24,7 +24,7 @@ _FIRST_UNREAL_ADDRESS = 1 << 60
 """No process has memory there."""
 
 limited: list[Device] = []
-"""It has the GPU whose budget is in force, if any."""
+"""It has the device whose budget is in force, if any."""
 _unreal_end = _FIRST_UNREAL_ADDRESS
 
 
@@ -72,7 +72,7 @@ def only_viewing(storage: UntypedStorage) -> Iterator[None]:
 
 
 def _note_if_resident(page: Entry, storage: UntypedStorage) -> None:
-    """An op that enlarges a storage gives it memory of its own."""
+    """Marks a page as on the device if its storage has memory of its own, as after an op has enlarged it."""
     if storage_impl.is_valid(storage):
         page.location, page.copy, page.spill, page.arrival = Location.DEVICE, None, None, None
         page.size_bytes = storage.nbytes()
@@ -122,15 +122,20 @@ class ProfilersVisit:
         return type(type(interrupt).__name__, (type(interrupt),), {"__new__": lambda *_: interrupt})
 
 
+def _budget_of(device: torch.device) -> Device | None:
+    return next((each for each in limited if each.torch_device == device), None)
+
+
 def _allocate_if_free(device: torch.device, size_bytes: int) -> UntypedStorage | None:
-    if any(each.free_bytes() < size_bytes for each in limited):
+    budgeted = _budget_of(device)
+    if budgeted and budgeted.free_bytes() < size_bytes:
         return None
     try:
         with unobserved():
             return UntypedStorage(size_bytes, device=device)
     except torch.OutOfMemoryError as error:
-        for each in limited:
-            each.take_refusal(error)
+        if budgeted:
+            budgeted.take_refusal(error)
         return None
 
 
@@ -157,7 +162,7 @@ def address_of(target: Tensor | UntypedStorage, page: Entry, take: Callable[[obj
         return take(target)
     if isinstance(target, Tensor):
         free_bytes, total_bytes = torch.cuda.mem_get_info(storage.device)
-        has_room = not limited and 2 * (free_bytes - page.size_bytes) > total_bytes
+        has_room = not _budget_of(storage.device) and 2 * (free_bytes - page.size_bytes) > total_bytes
         if has_room or is_in_module_or_optimizer(sys._getframe()):
             bring_back(page)
             return take(target)

@@ -103,7 +103,7 @@ class SlicedOperand(RecordedTensor):
     def of(
         tensor: Tensor, axes: Sequence[int | Reach | None] | None = None, **roles: bool
     ) -> "SlicedOperand":
-        """Without `axes`, its dimensions are those of the space."""
+        """Describes a tensor as an operand. Without `axes`, its dimensions are those of the space."""
         axes = range(tensor.dim()) if axes is None else axes
         return SlicedOperand(
             Layout.of(tensor), tuple(axes), tensor.device, Source(tensor.untyped_storage()), **roles

@@ -26,7 +26,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class _Norm:
-    """Its statistics are float64, with a dimension for samples, one for groups, and one within the groups."""
+    """Describes a norm's call. Its statistics are float64, by sample, by group and within the groups."""
 
     call: NamedCall
     tensor: Tensor

@@ -9,7 +9,7 @@ from superneurons._variants.tiling.rules.arguments import NamedCall, Rule, conti
 
 
 def _product(call: NamedCall) -> SlicedCall | None:
-    """The space has the batch, the result's rows and columns, and then the dimension that is summed."""
+    """Slices a matrix product over the batch, the result's rows and columns, and the summed dimension."""
     *bias, left, right = (item for item in call.named.values() if isinstance(item, Tensor))
     count = 3 if "bmm" in call.op.name else 2
     if "out_dtype" in call.named or (left.dim(), right.dim()) != (count, count):

@@ -93,7 +93,7 @@ class _Slide:
 
 @dataclass(frozen=True, slots=True)
 class _Tiles:
-    """The space has the dimensions of a tensor, of which the last few slide."""
+    """Describes a space with the dimensions of a tensor, along the last few of which a window slides."""
 
     slides: list[_Slide]
     first: int
