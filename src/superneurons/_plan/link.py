@@ -10,7 +10,7 @@ class Link:
     read_bytes_per_second: float
     latency_seconds: float = 0.0
     compute_seconds_per_byte: float = 0.0
-    """A copy keeps a core busy for this long, even when it is overlapped."""
+    """A copy keeps a core busy for this long, and the threads of a kernel all wait for that core."""
     capacity_bytes: float = math.inf
     overflow: "Link | None" = None
     """This leads to the next tier, for what doesn't fit in this one."""
@@ -18,8 +18,6 @@ class Link:
     """Starting a copy takes the host this long."""
     is_one_way: bool = False
     """Reads and writes take turns, as on a disk."""
-    contention: float = 1.0
-    """Kernels that run meanwhile lose this many times as long as a copy keeps a core busy."""
 
     def chain(self) -> "list[Link]":
         """Returns the link of each tier, by its number."""
@@ -33,7 +31,7 @@ class Link:
         )
 
     def compute_seconds(self, size_bytes: int) -> float:
-        return self.compute_seconds_per_copy + size_bytes * self.compute_seconds_per_byte * self.contention
+        return self.compute_seconds_per_copy + size_bytes * self.compute_seconds_per_byte
 
     def write_seconds(self, size_bytes: int) -> float:
         return self.latency_seconds + size_bytes / self.write_bytes_per_second

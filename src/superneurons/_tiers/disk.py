@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Protocol
 
 import xxhash
-from torch import UntypedStorage, get_num_threads
+from torch import UntypedStorage
 
 from superneurons._base.errors import SpillError
 from superneurons._base.sizes import MIB
@@ -28,8 +28,6 @@ CHECKSUM_BLOCK_BYTES = MIB
 CPU_STAGING_BYTES = 2 * MIB
 LATENCY_SECONDS = 200e-6
 _DIRECT_CHUNK_BYTES = 16 * MIB
-_THREADED_COST = 4
-"""Threaded kernels lose about this many times a copy's own time, as each waits for its slowest thread."""
 
 
 def checksum_of(data: memoryview, offset: int) -> int:
@@ -263,9 +261,8 @@ class DiskTier(FileTier):
         cpu_seconds_per_byte = fmean(
             1 / each.cpu_speed.bytes_per_second for each in (self.writes, self.reads)
         )
-        contention = _THREADED_COST if get_num_threads() > 1 else 1
         speeds = self.writes.speed.bytes_per_second, self.reads.speed.bytes_per_second
-        return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte, contention=contention)
+        return Link(*speeds, LATENCY_SECONDS, cpu_seconds_per_byte)
 
     def open(self) -> None:
         super().open()
