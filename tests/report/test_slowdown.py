@@ -138,7 +138,7 @@ def test_waits_are_set_against_the_rest_of_the_loop(backend, clock):
 
 @pytest.mark.parametrize("backend", [ROOMY_POOL])
 def test_carrying_out_a_plan_is_our_own_work(backend, clock):
-    with clock.slowing(Moves, "reach"):
+    with clock.slowing(Moves, "run_to_drop"):
         figures, years = last_of_slow_steps(clock, squeezed_run(backend, OFFLOAD, 40_000), mlp(6))
     assert 1 + years / 10 <= figures["slowdown"] <= 2 * (1 + years / 10)
     assert_only("overhead", figures)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from superneurons._base.slots import core_slots
 from superneurons._memory.executor import Executor
 from superneurons._memory.records import Entry, Name, Saved, Version
-from superneurons._plan.plan import Verb
+from superneurons._plan.plan import DROPS, Verb
 from superneurons._plan.trace import Event
 from superneurons._step.checkpoints import Checkpoints
 from superneurons._step.known_steps import Planned, StepKind
@@ -27,6 +27,7 @@ class Moves:
         "load_ticks",
         "saves",
         "saves_of",
+        "held",
     )
 
     def __init__(
@@ -39,7 +40,7 @@ class Moves:
         find_state: Callable[[Name], Entry | None],
     ) -> None:
         self._checkpoints = checkpoints
-        self._held: dict[int, Version | None] = {}
+        self.held: dict[int, Version | None] = {}
         self._executor, self._find_page, self._backward_end = executor, find_state, len(kind.recording.rows)
         self.planned, self.saves, self.saves_of = planned, saves, kind.saves_of
         self.save_ticks, self.load_ticks = planned.ticks[Event.SAVE], planned.ticks[Event.LOAD]
@@ -58,20 +59,33 @@ class Moves:
 
     def reach(self, tick: int) -> None:
         """Carries out all instructions up to this tick."""
-        instructions = self.instructions
         self.tick = max(self.tick, tick)
         if self.unencoded:
             self._encode_late(tick)
-        while self.next < len(instructions) and instructions[self.next].tick <= tick:
-            _, verb, value = instructions[self.next]
+        while self._is_due(tick):
+            self.run_to_drop(tick)
+        self.prefetch()
+
+    def _is_due(self, tick: int) -> bool:
+        return self.next < len(self.instructions) and self.instructions[self.next].tick <= tick
+
+    def run_to_drop(self, tick: int) -> None:
+        """Carries out the next instruction, and those that are due before a drop, which the core can take."""
+        while True:
+            _, verb, value = self.instructions[self.next]
             self.next += 1
             if verb is Verb.FETCH:
                 self.fetches[value] = None
             elif verb is Verb.HOLD:
-                self._held[value] = self._checkpoints.follow(self.planned.plan.paths[value], self.saves)
+                self.held[value] = self._checkpoints.follow(self.planned.plan.paths[value], self.saves)
             else:
                 self.fetches.pop(value, None)
                 self._evict(verb, value)
+            if not self._is_due(tick) or self.instructions[self.next].verb in DROPS:
+                return
+
+    def prefetch(self) -> None:
+        """Starts the fetches that are due, as far as there is room."""
         while self.fetches:
             value = next(iter(self.fetches))
             if (entry := self._find(value)) and not self._executor.prefetch(entry):
@@ -82,7 +96,7 @@ class Moves:
         """Returns the entry that a value of the plan has in this step."""
         if name := self.planned.names.get(value):
             return self._find_page(name)
-        if version := self._held.get(value):
+        if version := self.held.get(value):
             return version.live_entry()
         saves = (self.saves[number]() for number in self.saves_of.get(value, ()) if number in self.saves)
         return next((saved.entry for saved in saves if saved), None)

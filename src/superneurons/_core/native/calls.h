@@ -120,6 +120,7 @@ class CallRecorder {
  private:
   bool freeze_all(Arguments arguments) {
     recorded_->stack = arguments.vec();
+    recorded_->operands.reserve(std::ranges::count_if(arguments, &c10::IValue::isTensor));
     auto statistics = op_.updated_statistics(arguments);
     for (size_t position = 0; position < arguments.size(); position++) {
       c10::IValue& item = recorded_->stack[position];

@@ -235,6 +235,7 @@ struct Package {
 
   Object on_device = records["Location"_]["DEVICE"_], nowhere = records["Location"_]["NOWHERE"_];
   Object on_tier = records["Location"_]["TIER"_], arriving = records["Location"_]["ARRIVING"_];
+  Object fetch = import("superneurons._plan.plan")["Verb"_]["FETCH"_];
   Object drop = import("superneurons._plan.plan")["Verb"_]["DROP"_];
   Object drop_each_time = import("superneurons._plan.plan")["Verb"_]["DROP_EACH_TIME"_];
 

@@ -37,34 +37,37 @@ inline Object view(const Object& saved, const Object& storage, bool is_only_read
 
 // Ticks
 
-// Returns the entry that one of a plan's saved values has in this step, or None.
+// Returns the entry that one of a plan's held or saved values has in this step, or None.
 inline Object entry_of(const Object& moves, const Object& value) {
+  if (Object version = moves["held"_].get(value)) return live_entry(version);
   Object saves = moves["saves"_];
   for (const Object& number : moves["saves_of"_].get(value).items())
     if (Object saved = saves.get(number).referent()) return saved["entry"_];
   return {};
 }
 
-// Carries out the plan's drops up to the tick of this save or load, if it has one. Python does all else.
+// Follows the plan up to the tick of this save or load, if it has one. Python holds, copies and encodes.
 inline void reach(const Store& store, const Object& moves, Name ticks, const Object& number) {
   Object found = moves ? moves[ticks].get(number) : Object();
   if (found.is_none()) return;
-  int64_t tick = found.integer(), next = moves["next"_].integer();
-  bool needs_python = !!moves["unencoded"_];
-  for (Object instructions = moves["instructions"_]; !needs_python && next < instructions.size(); next++) {
-    Object instruction = instructions.at(next), verb = instruction.at(1);
+  if (moves["unencoded"_]) return void(moves.call("reach"_, found));
+  int64_t tick = found.integer();
+  moves.set("tick"_, std::max(tick, moves["tick"_].integer()));
+  for (Object instructions = moves["instructions"_]; moves["next"_].integer() < instructions.size();) {
+    Object instruction = instructions.at(moves["next"_].integer()), verb = instruction.at(1);
     if (instruction.at(0).integer() > tick) break;
-    bool is_drop = verb.is(package->drop) || verb.is(package->drop_each_time);
-    Object entry = is_drop ? entry_of(moves, instruction.at(2)) : Object();
-    if ((needs_python = !entry)) break;
-    entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
-    drop(store, entry);
+    if (verb.is(package->fetch)) {
+      moves["fetches"_].put(instruction.at(2), {});
+    } else if (!verb.is(package->drop) && !verb.is(package->drop_each_time)) {
+      moves.call("run_to_drop"_, found);
+      continue;
+    } else if (Object entry = entry_of(moves, instruction.at(2))) {
+      entry.set("is_dropped_each_time"_, verb.is(package->drop_each_time));
+      drop(store, entry);
+    }
+    moves.add("next"_, 1);
   }
-  moves.set("next"_, next);
-  if (needs_python || moves["fetches"_])
-    moves.call("reach"_, found);
-  else
-    moves.set("tick"_, std::max(tick, moves["tick"_].integer()));
+  if (moves["fetches"_]) moves.call("prefetch"_);
 }
 
 // Saves
