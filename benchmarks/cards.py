@@ -86,25 +86,30 @@ def step_in_turn(loop: str, card: str, entrants: list[Entrant]) -> dict[Entrant,
     return {each: json.loads(line) if line else None for each, line in lines.items()}
 
 
-def settled_seconds(trial: dict) -> float:
-    return statistics.mean(trial["seconds"][len(trial["seconds"]) // 2 :])
+def settled_seconds(trials: list[dict]) -> float:
+    return statistics.mean(step for each in trials for step in each["seconds"][len(each["seconds"]) // 2 :])
 
 
-def compare(loop: str, card: str, columns: list[str]) -> list[dict]:
+def first_steps_seconds(trials: list[dict]) -> float:
+    return statistics.mean(sum(each["seconds"][:_FIRST_STEPS]) for each in trials)
+
+
+def compare(loop: str, card: str, columns: list[str], rounds: int) -> list[dict]:
     pairs = {name: pair for name, pair in heats(loop, *checkpointing_peak(loop)).items() if name in columns}
-    trials = step_in_turn(loop, card, list(dict.fromkeys(each for pair in pairs.values() for each in pair)))
+    entrants = list(dict.fromkeys(each for pair in pairs.values() for each in pair))
+    trials = [step_in_turn(loop, card, entrants) for _ in range(rounds)]
     rows = []
     for name, (entrant, peer) in pairs.items():
-        ours, theirs = trials[entrant], trials[peer]
+        ours, theirs = [each[entrant] for each in trials], [each[peer] for each in trials]
         row = {"loop": loop, "card": card, "column": name, "budget_gib": entrant.budget_gib}
-        if ours and theirs and ours["peak_bytes"] <= entrant.budget_gib * GIB:
+        if all(ours + theirs) and all(each["peak_bytes"] <= entrant.budget_gib * GIB for each in ours):
             row |= {
                 "seconds": settled_seconds(ours),
                 "peer_seconds": settled_seconds(theirs),
-                "each_step_seconds": ours["seconds"],
+                "each_step_seconds": [each["seconds"] for each in ours],
                 "ratio": settled_seconds(ours) / settled_seconds(theirs),
-                "added_seconds": sum(ours["seconds"][:_FIRST_STEPS]) - sum(theirs["seconds"][:_FIRST_STEPS]),
-                "pinned_gib": ours["pinned_bytes"][-1] / GIB,
+                "added_seconds": first_steps_seconds(ours) - first_steps_seconds(theirs),
+                "pinned_gib": max(each["pinned_bytes"][-1] for each in ours) / GIB,
             }
         rows.append(row)
     return rows
@@ -116,6 +121,9 @@ def main() -> None:
     parser.add_argument("--loops", nargs="+", choices=BESIDE_PEERS, default=BESIDE_PEERS)
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     parser.add_argument("--columns", nargs="+", choices=columns, default=columns)
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="how many runs of each loop a mean is taken over"
+    )
     arguments = parser.parse_args()
     RESULTS.mkdir(exist_ok=True)
     print("Simulated, on the model GPU.")
@@ -125,7 +133,7 @@ def main() -> None:
     rows = []
     for card in arguments.cards:
         for loop in arguments.loops:
-            for row in compare(loop, card, arguments.columns):
+            for row in compare(loop, card, arguments.columns, arguments.rounds):
                 cells = "| {card} | {loop} | {column} | {budget_gib:.1f} | " + (
                     _FIGURES if "ratio" in row else "failed"
                 )

@@ -93,8 +93,8 @@ def run_in_a_process(card_gib: int, job: str, contender: str) -> dict | None:
 def figures(ours: dict, plain: dict) -> list[str]:
     return [
         f"{plain['peak_bytes'] / GIB:.0f}",
-        f"{settled_seconds(ours):.1f}",
-        f"{settled_seconds(ours) / settled_seconds(plain):.2f}×",
+        f"{settled_seconds([ours]):.1f}",
+        f"{settled_seconds([ours]) / settled_seconds([plain]):.2f}×",
         f"{ours['seconds'][0]:.0f}",
         f"{max(ours['pinned_bytes']) / GIB:.0f}",
         f"{ours['step_disk_bytes'] / GIB:.0f}",
