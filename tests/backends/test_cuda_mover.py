@@ -69,7 +69,7 @@ def _saved_and_loaded(tensor):
 @pytest.mark.parametrize("read", [torch.Tensor.cpu, torch.clone, copy.deepcopy, _saved_and_loaded])
 @pytest.mark.parametrize("source", ["cpu", "cuda"])
 def test_copies_to_and_from_a_paged_tensor(read, source):
-    """These give CUDA the wrong direction for their addresses. Only a real GPU can judge that."""
+    """Without our C code, these give CUDA the wrong direction. Only a real GPU can judge that."""
     tensor = torch.zeros(LENGTH, device="cuda")
     page_out(new_mover(), tensor)
     tensor.copy_(counting().to(source)).mul_(2)

@@ -27,7 +27,7 @@ class Machine:
 
     budget_bytes: int
     attainable_bytes: int
-    room_bytes: int
+    usable_bytes: int
     margin: Margin
     limits: list[Limit]
     warm_up_bytes: int
@@ -66,7 +66,7 @@ class Remedy:
 
 def choose(demand: Demand, machine: Machine, *, was_refused: bool) -> Remedy:
     """Returns the smallest change that meets a demand. After a refusal, something has to be raised."""
-    is_budget_short = demand.least_floor_bytes > machine.room_bytes or (
+    is_budget_short = demand.least_floor_bytes > machine.usable_bytes or (
         was_refused and not demand.stuck_bytes
     )
     least_bytes = max(
@@ -76,8 +76,8 @@ def choose(demand: Demand, machine: Machine, *, was_refused: bool) -> Remedy:
     if is_budget_short and not can_grow:
         return Remedy(unattainable_bytes=least_bytes)
     raises: tuple[Raise, ...] = ()
-    room_bytes = machine.room_bytes - machine.warm_up_bytes
-    if is_budget_short or (can_grow and demand.floor_bytes > machine.room_bytes):
+    room_bytes = machine.usable_bytes - machine.warm_up_bytes
+    if is_budget_short or (can_grow and demand.floor_bytes > machine.usable_bytes):
         raises = (machine.budget_of(max(machine.budget_for(demand.floor_bytes), least_bytes)),)
         room_bytes = machine.usable_in(raises[0].size_bytes)
 
