@@ -22,6 +22,7 @@ from harness import (
 )
 from programs import batch, mlp, train
 
+from superneurons._base import host_speed
 from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._memory.runner import Runner
 from superneurons._report.slowdown import Slowdown, Timings, estimate
@@ -238,3 +239,10 @@ def test_no_range_is_opened_without_a_profiler():
         observe(lambda: train(mlp(), steps=2), run)
     assert run.report().offloaded_bytes
     begin_range.assert_not_called()
+
+
+def test_a_slow_spell_while_the_host_is_first_timed_is_corrected_by_a_recorded_step(monkeypatch):
+    monkeypatch.setattr(host_speed, "_best_seconds", YEAR_SECONDS)
+    with squeezed_run("cpu", RECOMPUTE):
+        mlp(2)(batch()).sum().backward()
+    assert host_speed.seconds_per_call() < YEAR_SECONDS

@@ -50,6 +50,7 @@ class Workload:
         self._clock_at_end = clock
         if was_recorded:
             self._last_recorded_step = tally.steps
+            host_speed.measure()
         if tally.steps <= self._last_recorded_step + _LATE_STEPS:
             self._kernels.clear()
         if self._device.runs_on_host or not (kind := follower.kind or self._known.largest()):
