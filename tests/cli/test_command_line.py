@@ -62,7 +62,7 @@ def test_the_report_is_saved_after_a_budget_error(script, tmp_path):
 def test_fit_stops_an_endless_script_and_predicts(script):
     text = (
         "import torch\nlayer = torch.nn.Linear(256, 256)\n"
-        "while True:\n    layer(layer(torch.ones(16384, 256)).tanh()).sin().sum().backward()\n"
+        "while True:\n    layer(layer(torch.ones(65536, 256)).tanh()).sin().sum().backward()\n"
         "    print('step')"
     )
     output = script(text, "--steps=2", "--no-check", command="fit").stdout
