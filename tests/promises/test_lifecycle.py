@@ -271,7 +271,8 @@ def test_nothing_grows_over_two_hundred_steps_with_the_collector_off(techniques,
         gc.enable()
     (early_objects, early_disk), (objects, disk) = samples
     assert objects <= early_objects + 500  # one step makes about that many
-    assert disk <= early_disk + 50_000
+    # Timings decide how much of a step is copied. A tensor that leaked in each step would add 5 MB.
+    assert disk <= early_disk + 500_000
     assert skip_every == 1 or run.report().offloaded_bytes or run.report().recomputed_ops
 
 
