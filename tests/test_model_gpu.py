@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -231,6 +232,7 @@ def test_fused_attention_agrees_with_the_plain_one(kernel):
 
 
 def test_results_come_from_the_caching_allocator() -> None:
+    gc.collect()  # An earlier test's run would keep its tensors, and its pool would serve these.
     ones, resized = on_device(1.0), torch.empty(0, device="cuda")
     before_bytes = torch.cuda.memory_allocated()
     assert holds(torch.add(ones, 1, out=resized), 2.0)
