@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 MODEL, STEPS, TIMED_STEPS = "HuggingFaceTB/SmolLM2-135M", 14, 10
 JOBS = {"sft": "SFT", "lora": "SFT with LoRA", "grpo": "GRPO"}
@@ -55,6 +54,8 @@ def train(job: str) -> None:
     """Prints the kernel's peak in MiB and the mean of the last steps, on a line that starts with a word."""
     from transformers import TrainerCallback
 
+    from superneurons._backends import host_memory
+
     ends = []
 
     class Timer(TrainerCallback):
@@ -65,8 +66,8 @@ def train(job: str) -> None:
         trainer = make_trainer(job, folder)
         trainer.add_callback(Timer())
         trainer.train()
-    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    print("measured", peak_kib // 1024, f"{(ends[-1] - ends[-1 - TIMED_STEPS]) / TIMED_STEPS:.2f}")
+    peak_mib = host_memory.lifetime_peak_bytes() >> 20
+    print("measured", peak_mib, f"{(ends[-1] - ends[-1 - TIMED_STEPS]) / TIMED_STEPS:.2f}")
 
 
 def follow_advice(job: str) -> str:
