@@ -4,11 +4,14 @@ It installs nothing, does what matters most first, writes its results as it goes
 """
 
 import argparse
+import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,6 +45,16 @@ FIRST_TESTS += ("attention", "cuda_ops", "operator_sweep", "hard_cases", "random
 TESTS_SHARE = 0.55
 """Of the time. What the tests leave goes to the benchmarks."""
 MAX_TEST_PROCESSES = 14
+REPORTING_SECONDS = 15
+"""Pytest gets so long to print its failures once it has been interrupted."""
+HEATS = [
+    *((loop, ["ours"]) for loop in (*gpu.BESIDE_PEERS, "llama-8b-lora-paged")),
+    *((loop, ["ours-recompute", "plain", "ours-ample"]) for loop in gpu.BESIDE_PEERS),
+    *((loop, ["ours"]) for loop in (*gpu.SHARES, *gpu.LARGER_THAN_THE_CARD)),
+    *((loop, ["save_on_cpu"]) for loop in gpu.BESIDE_PEERS),
+]
+"""Each is a loop and its contenders, in order of importance."""
+BUILD_CORE = "from superneurons._core.build import load_native; load_native()"
 SAY_ALLOCATOR = """
 import sys, superneurons
 report = superneurons.budget(device="cuda:0").report()
@@ -57,9 +70,14 @@ def test_files() -> list[Path]:
     return [*map(files.pop, FIRST_TESTS), *files.values()]
 
 
-def build_pool(on_model: bool) -> bool:
-    """Builds it in place, and returns whether it passed its self-test. Its tests would skip otherwise."""
+def build() -> None:
+    """Builds the pool in place and the core in its cache, without touching the card."""
     subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=ROOT, check=False)
+    subprocess.run([sys.executable, "-c", BUILD_CORE], check=False)
+
+
+def passes_self_test(on_model: bool) -> bool:
+    """Returns whether the pool and the core run. Their tests would skip otherwise."""
     environment = model_gpu.environment(computing=True) if on_model else None
     return subprocess.run([sys.executable, "-c", SAY_ALLOCATOR], env=environment, check=False).returncode == 0
 
@@ -83,6 +101,7 @@ def unfinished_files(log_lines: list[str], environment: dict[str, str]) -> list[
 
 def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
     command = [sys.executable, "-m", "pytest", "-v", "-m", "cuda", "--require-cuda", "--tb=short"]
+    command += ["-rfEs", "--durations=20"]
     if find_spec("xdist"):
         command += ["-n", str(min(os.cpu_count() or 1, MAX_TEST_PROCESSES)), "--dist", "worksteal"]
     environment = model_gpu.environment(computing=True) if on_model else dict(os.environ)
@@ -91,16 +110,19 @@ def run_tests(on_model: bool, log: Path, seconds: float) -> bool:
         tests = psutil.Popen(
             [*command, *test_files()], cwd=ROOT, env=environment, stdout=output, stderr=output
         )
-        try:
-            tests.wait(seconds)
-        except psutil.TimeoutExpired:
-            for process in (*tests.children(recursive=True), tests):
-                process.kill()
+        is_late = bool(psutil.wait_procs([tests], seconds)[1])
+        if is_late:
+            processes = [*tests.children(recursive=True), tests]
+            tests.send_signal(signal.SIGINT)
+            psutil.wait_procs([tests], REPORTING_SECONDS)
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
     lines = log.read_text().splitlines()
-    print(*(line for line in lines if "FAILED" in line or "ERROR" in line), sep="\n")
-    if tests.wait() < 0:
+    print(*(line for line in lines if re.search(r"(FAILED|ERROR) tests/", line)), sep="\n")
+    if is_late:
         print(f"Out of time, so these are unfinished: {', '.join(unfinished_files(lines, environment))}.")
-    print(f"Tests: {lines[-1] if tests.wait() >= 0 else 'out of time'}. See {log}.", flush=True)
+    print(f"Tests: {lines[-1]}. See {log}.", flush=True)
     return tests.wait() == 0
 
 
@@ -117,13 +139,18 @@ def main() -> None:
     deadline = time.monotonic() + 60 * arguments.minutes
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.getenv("PYTHONPATH")]))
     arguments.out.mkdir(parents=True, exist_ok=True)
-    has_pool = build_pool(arguments.on_model)
-    measure_constants(arguments.on_model, arguments.out / "gpu-constants.json")
+    with ThreadPoolExecutor() as beside_the_compiler:
+        beside_the_compiler.submit(
+            measure_constants, arguments.on_model, arguments.out / "gpu-constants.json"
+        )
+        build()
+    has_pool = passes_self_test(arguments.on_model)
+    trials = gpu.Trials(arguments.on_model, deadline, started_ahead=min((os.cpu_count() or 1) // 8, 2))
+    trials.start_ahead()
     passed = run_tests(
         arguments.on_model, arguments.out / "gpu-tests.txt", 60 * arguments.minutes * TESTS_SHARE
     )
-    loops = [gpu.BESIDE_PEERS[0], *gpu.LARGER_THAN_THE_CARD, *gpu.SHARES, *gpu.BESIDE_PEERS[1:]]
-    held = gpu.compare(loops, 1, arguments.on_model, arguments.out, deadline)
+    held = gpu.compare(HEATS, 1, trials, arguments.out)
     sys.exit(not (has_pool and passed and held))
 
 

@@ -6,7 +6,6 @@ half. Run it from the root of the repository, with the CUDA build of torch: pyth
 
 import argparse
 import json
-import math
 import statistics
 import subprocess
 import sys
@@ -14,11 +13,10 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import model_gpu
-from benchmarks.gpu import BESIDE_PEERS, GIB, RESULTS, TRIAL, run_trial
+from benchmarks.gpu import BESIDE_PEERS, EXPANDABLE, GIB, NO_COPIES_SHARE, RESULTS, TRIAL, Trials
 
 CARDS = {"3060": (24, 320, 12), "4090": (150, 900, 24), "H100": (600, 2500, 50)}
 """Each has its TFLOPS, and the GB/s of its memory and of its link."""
-_EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _SLOW_HOST = {"MODEL_GPU_HOST_SPEED": "0.5"}
 _AMPLE_GIB, _PAGED_GIB = 78, 12
 _FIRST_STEPS = 6
@@ -39,7 +37,7 @@ def heats(loop: str, peak_gib: float, allocator: dict[str, str]) -> dict[str, tu
     found = {
         "ours": (Entrant("ours", peak_gib), peer),
         "slow-host": (Entrant("ours", peak_gib, slow), slow_peer),
-        "recompute": (Entrant("ours-recompute", 1.05 * peak_gib), peer),
+        "recompute": (Entrant("ours-recompute", NO_COPIES_SHARE * peak_gib), peer),
         "fits": (Entrant("ours"), Entrant("plain")),
         "twin": (Entrant("ours", peak_gib, (("SUPERNEURONS_CORE", "python"),)), peer),
     }
@@ -53,12 +51,8 @@ def checkpointing_peak(loop: str) -> tuple[float, dict[str, str]]:
     """Returns it in GiB, with the kind of segment that makes it lowest. It doesn't depend on the card."""
     path = RESULTS / f"checkpointing-peak-{loop}.json"
     if not path.exists():
-        base = model_gpu.environment(computing=False)
-        trials = [
-            (run_trial(loop, "checkpoint", None, base | each, math.inf), each) for each in ({}, _EXPANDABLE)
-        ]
-        trial, allocator = min(trials, key=lambda each: each[0]["peak_bytes"])
-        path.write_text(json.dumps([trial["peak_bytes"] / GIB, allocator]))
+        trial = Trials(on_model=True).lowest_checkpointing(loop)
+        path.write_text(json.dumps([trial["peak_bytes"] / GIB, EXPANDABLE if trial["is_expandable"] else {}]))
     return tuple(json.loads(path.read_text()))
 
 

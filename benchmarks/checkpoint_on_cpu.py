@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import peft
 import psutil
@@ -18,6 +17,7 @@ import torch
 import transformers
 
 import superneurons
+from superneurons._backends.host_memory import lifetime_peak_bytes
 
 MODEL, MIB, STEPS = "facebook/bart-large-cnn", 1 << 20, 6
 
@@ -39,10 +39,10 @@ def train(budget: str) -> None:
             optimizer.zero_grad()
             seconds.append(time.perf_counter() - started)
     written_bytes = psutil.Process().io_counters().write_bytes - written_bytes
-    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    peak_bytes = lifetime_peak_bytes()
     digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in trained)).hexdigest()[:12]
     print(
-        f"{budget}: weights {weight_bytes // MIB} MiB, peak {peak_kib // 1024} MiB, "
+        f"{budget}: weights {weight_bytes // MIB} MiB, peak {peak_bytes // MIB} MiB, "
         f"written {written_bytes // MIB} MiB, step {statistics.mean(seconds[STEPS // 2 :]):.1f} s, "
         f"bits {digest}"
     )

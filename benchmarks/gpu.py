@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -40,48 +41,88 @@ LARGER_THAN_THE_CARD = {
     "llama-1b-long-sliced": ("llama-1b-long", 12, ("chunked-checkpoint", "ours-inexact")),
 }
 """Each has a loop, a budget in GiB below its state or its largest op, a peer and our contenders."""
+NO_COPIES_SHARE = 1.05
+"""With replays alone our budget is this much of the peer's peak."""
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _HEADER = (
     "| Loop | Contender | Budget, GiB | Peak, GiB | Live | Step, s | Predicted | Flushes | Late "
     "| Pinned, GiB |\n|---|---|--:|--:|--:|--:|--:|--:|--:|--:|"
 )
 
 
-def run_trial(
-    loop: str, contender: str, budget_gib: float | None, environment: dict, deadline: float
-) -> dict:
-    """Each has a process of its own. One that fails gives its error instead of figures."""
-    command = [sys.executable, TRIAL, loop, contender, *([str(budget_gib)] if budget_gib else [])]
-    timeout = None if math.isinf(deadline) else deadline - time.monotonic()
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
-    return {"error": ended.stderr[-3000:]} if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
+class Trials:
+    """Runs each trial in a process of its own, and remembers the results.
+
+    Imports take as long as a trial, so `started_ahead` processes can do theirs early, on idle cores.
+    """
+
+    def __init__(self, on_model: bool, deadline: float = math.inf, started_ahead: int = 0) -> None:
+        self.on_model, self.results = on_model, {}
+        self._deadline, self._started_ahead = deadline, started_ahead
+        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        self._environment = (
+            model_gpu.environment(computing=False) if on_model else os.environ | {"PYTHONPATH": paths}
+        )
+        self._waiting = {is_expandable: deque() for is_expandable in (False, True)}
+
+    def start_ahead(self) -> None:
+        for is_expandable, waiting in self._waiting.items():
+            waiting.extend(self._start(is_expandable) for _ in range(self._started_ahead - len(waiting)))
+
+    def _start(self, is_expandable: bool) -> subprocess.Popen:
+        environment = self._environment | (EXPANDABLE if is_expandable else {})
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen([sys.executable, TRIAL], env=environment, text=True, **pipes)
+
+    def run(self, loop: str, contender: str, budget_gib: float | None, is_expandable: bool = False) -> dict:
+        """One that fails gives its error instead of figures."""
+        waiting = self._waiting[is_expandable]
+        timeout = None if math.isinf(self._deadline) else self._deadline - time.monotonic()
+        with waiting.popleft() if waiting else self._start(is_expandable) as process:
+            self.start_ahead()
+            try:
+                output, errors = process.communicate(f"{loop} {contender} {budget_gib or ''}\n", timeout)
+            finally:
+                process.kill()
+        return {"error": errors[-3000:]} if process.returncode else json.loads(output.splitlines()[-1])
+
+    def lowest_checkpointing(self, loop: str) -> dict:
+        """Tries both kinds of segment, since either can leave more holes, which would inflate our budget."""
+        trials = [
+            self.run(loop, "checkpoint", None, each) | {"is_expandable": each} for each in (False, True)
+        ]
+        return min(trials, key=lambda trial: trial.get("peak_bytes", math.inf))
+
+    def result(self, loop: str, contender: str, budget_gib: float | None = None, count: int = 1) -> dict:
+        if (key := (loop, contender, budget_gib)) not in self.results:
+            if contender == "checkpoint" and loop in BESIDE_PEERS:
+                trials = [self.lowest_checkpointing(loop)]
+            else:
+                trials = [self.run(*key) for _ in range(count)]
+            self.results[key] = {
+                "loop": loop,
+                "contender": contender,
+                "budget_gib": budget_gib,
+                "trials": trials,
+            }
+        return self.results[key]
 
 
-def measure(
-    loop: str, ours: Sequence[str], rounds: int, environment: dict, deadline: float
-) -> Iterator[dict]:
-    """Ours runs `rounds` times, since only its step depends on the host's speed."""
-    loop, fixed_gib, contenders = LARGER_THAN_THE_CARD.get(loop, (loop, None, ()))
-
-    def result(contender: str, budget_gib: float | None = None, count: int = 1) -> dict:
-        trials = [run_trial(loop, contender, budget_gib, environment, deadline) for _ in range(count)]
-        return {"loop": loop, "contender": contender, "budget_gib": budget_gib, "trials": trials}
-
-    if fixed_gib:
-        yield result(contenders[0])
-        yield from (result(contender, fixed_gib, rounds) for contender in contenders[1:])
+def measure(loop: str, contenders: Sequence[str], rounds: int, trials: Trials) -> Iterator[dict]:
+    """Yields the peer's result and then the contenders'. Only ours run `rounds` times."""
+    if loop in LARGER_THAN_THE_CARD:
+        loop, budget_gib, (peer, *ours) = LARGER_THAN_THE_CARD[loop]
+        yield trials.result(loop, peer)
+        yield from (trials.result(loop, each, budget_gib, rounds) for each in ours)
         return
-    reference = result("checkpoint" if loop in BESIDE_PEERS else "plain")
-    if loop in BESIDE_PEERS:
-        # Either kind of segment can leave more holes, and those would inflate our budget.
-        expandable = environment | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-        trials = [*reference["trials"], run_trial(loop, "checkpoint", None, expandable, deadline)]
-        reference["trials"] = [min(trials, key=lambda trial: trial.get("peak_bytes", math.inf))]
-    yield reference
-    if peak_bytes := reference["trials"][0].get("peak_bytes"):
-        budget_gib = math.ceil(10 * SHARES.get(loop, 1) * peak_bytes / GIB) / 10
-        yield from (result(contender, budget_gib, rounds) for contender in ours)
-    if loop in BESIDE_PEERS:
-        yield from map(result, ("save_on_cpu", "plain"))
+    yield (reference := trials.result(loop, "checkpoint" if loop in BESIDE_PEERS else "plain"))
+    peak_bytes = reference["trials"][0].get("peak_bytes")
+    for contender in contenders:
+        if contender == "ours-ample" or not contender.startswith("ours"):
+            yield from [trials.result(loop, contender)] if loop in BESIDE_PEERS else ()
+        elif peak_bytes:
+            share = SHARES.get(loop, NO_COPIES_SHARE if contender == "ours-recompute" else 1)
+            yield trials.result(loop, contender, math.ceil(10 * share * peak_bytes / GIB) / 10, rounds)
 
 
 def as_row(result: dict) -> str:
@@ -107,34 +148,21 @@ def as_row(result: dict) -> str:
     return f"{start} {' | '.join(map(str, cells))} |"
 
 
-def _environment_with_root() -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    }
-
-
-def compare(
-    loops: list[str],
-    rounds: int,
-    on_model: bool,
-    folder: Path,
-    deadline: float = math.inf,
-    contenders: Sequence[str] = ("ours",),
-) -> bool:
-    """Saves the results after each contender. Returns whether every budget held."""
-    environment = model_gpu.environment(computing=False) if on_model else _environment_with_root()
+def compare(heats: Sequence[tuple[str, Sequence[str]]], rounds: int, trials: Trials, folder: Path) -> bool:
+    """Runs each loop with its contenders, saving results as it goes. Returns whether every budget held."""
     folder.mkdir(parents=True, exist_ok=True)
-    print("Simulated, on the model GPU." if on_model else "Measured on a GPU.", _HEADER, sep="\n", flush=True)
-    results = []
+    print("Simulated, on the model GPU." if trials.on_model else "Measured on a GPU.", _HEADER, sep="\n")
+    results, left = [], deque(heats)
     try:
-        for loop in loops:
-            left = loops[loops.index(loop) :]
-            for result in measure(loop, contenders, rounds, environment, deadline):
+        while left:
+            for result in (each for each in measure(*left[0], rounds, trials) if each not in results):
                 results.append(result)
-                (folder / "gpu.json").write_text(json.dumps({"is_simulated": on_model, "results": results}))
+                saved = {"is_simulated": trials.on_model, "results": results}
+                (folder / "gpu.json").write_text(json.dumps(saved))
                 print(as_row(result), flush=True)
+            left.popleft()
     except subprocess.TimeoutExpired:
-        print(f"Out of time, so these are unfinished: {', '.join(left)}.")
+        print(f"Out of time, so these are unfinished: {', '.join(dict(left))}.")
     ours = [(trial, each["budget_gib"]) for each in results if each["budget_gib"] for trial in each["trials"]]
     return bool(ours) and all(trial.get("peak_bytes", math.inf) <= gib * GIB for trial, gib in ours)
 
@@ -146,11 +174,12 @@ def main() -> None:
     parser.add_argument("--loops", nargs="+", choices=loops, default=loops)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--also", nargs="+", choices=("peer", "tolerance", "no-pool", "recompute"), default=[]
+        "--also", nargs="+", choices=("peer", "tolerance", "no-pool", "recompute", "ample"), default=[]
     )
     arguments = parser.parse_args()
-    ours = ["ours", *(f"ours-{variant}" for variant in arguments.also)]
-    sys.exit(not compare(arguments.loops, arguments.rounds, arguments.on_model, RESULTS, contenders=ours))
+    contenders = ["ours", *(f"ours-{variant}" for variant in arguments.also), "save_on_cpu", "plain"]
+    heats = [(loop, contenders) for loop in arguments.loops]
+    sys.exit(not compare(heats, arguments.rounds, Trials(arguments.on_model), RESULTS))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
+import sys
 import time
 from dataclasses import dataclass
 from unittest import mock
@@ -13,9 +15,12 @@ from gpu_loops import LOOPS, Loop, loss_in_chunks
 
 import model_gpu
 import superneurons
+from superneurons._run import Run, monitor_of
+from superneurons._tiers.pinned import PinnedTier
 
 CONTENDERS = ("plain", "checkpoint", "save_on_cpu", "ours", "ours-update", "ours-checkpoint", "ours-peer")
 CONTENDERS += ("chunked-checkpoint", "ours-inexact", "ours-tolerance", "ours-no-pool", "ours-recompute")
+CONTENDERS += ("ours-ample",)
 _OPTIONS = {
     "ours-inexact": {"exact": False},
     "ours-recompute": {"techniques": ["recompute"]},
@@ -32,25 +37,33 @@ class Trial:
     peak_bytes: int
     peak_live_bytes: int
     seconds: list[float]
+    queueing_seconds: list[float]
+    """Until the host had queued the step's last kernel. The card waits for the host if that is all of it."""
+    losses: list[float | None]
+    """The model GPU's timed kernels compute none."""
+    card_bytes: list[int]
+    """In use after the step, by the driver's count. It includes the context."""
     flushes: list[int]
     refusals: list[int]
     driver_calls: list[int]
     """Maps, unmaps, and their like for ordinary segments."""
-    host_waits: list[int]
-    """Apart from the one that ends each step. Only the model GPU counts them, and its pinned bytes."""
     pinned_bytes: list[int]
+    host_waits: list[int]
+    """Apart from the one that ends each step. Only the model GPU counts these, and the next."""
     bytes_in_place: list[int]
     """That kernels read or wrote across the link."""
     offloaded_bytes: int
     recomputed_ops: int
     predicted_seconds: float | None
     """Of a whole step, by the report."""
+    last_step: dict[str, float] | None
+    notes: tuple[str, ...]
 
 
 def run_trial(
     loop: Loop,
     contender: str,
-    budget_bytes: int | None = None,
+    size: int | str | None = None,
     *,
     predicts: bool = False,
     before_step=lambda: None,
@@ -62,7 +75,7 @@ def run_trial(
     options |= _OPTIONS.get(contender, {})
     no_pool = mock.patch("superneurons._backends.cuda.takeover.why_no_pool", return_value="it isn't wanted")
     with no_pool if contender == "ours-no-pool" else contextlib.nullcontext():
-        run = superneurons.budget(budget_bytes, **options) if contender.startswith("ours") else None
+        run = superneurons.budget(size, **options) if contender.startswith("ours") else None
     rows = []
     with run or contextlib.nullcontext():
         model = loop.build().train()
@@ -73,14 +86,16 @@ def run_trial(
         for step in range(loop.steps):
             before_step()
             started = clock()
-            _train(loop, model, optimizer, scaler, step, contender)
+            loss = _train(loop, model, optimizer, scaler, step, contender)
+            queueing_seconds = clock() - started
             torch.cuda.synchronize()
             seconds = clock() - started
+            loss = None if model_gpu.is_active() else loss.item()
             if shape := loop.validation(step):
                 with torch.no_grad():
                     loop.loss(model.eval(), shape)
                 model.train()
-            rows.append((seconds, *_counts(step + 1)))
+            rows.append((seconds, queueing_seconds, loss, *_counts(step + 1, run)))
     report = run.report() if run else None
     return Trial(
         torch.cuda.max_memory_reserved(),
@@ -88,11 +103,13 @@ def run_trial(
         *map(list, zip(*rows, strict=True)),
         report.offloaded_bytes if report else 0,
         report.recomputed_ops if report else 0,
-        report.predicted_whole_step_seconds()[budget_bytes] if report and predicts else None,
+        report.predicted_whole_step_seconds()[report.budget_bytes] if report and predicts else None,
+        run.last_step() if run else None,
+        report.notes if report else (),
     )
 
 
-def _train(loop: Loop, model, optimizer, scaler, step: int, contender: str) -> None:
+def _train(loop: Loop, model, optimizer, scaler, step: int, contender: str) -> torch.Tensor:
     saves_on_cpu, compute_loss = (
         contender == "save_on_cpu",
         loss_in_chunks if "chunked" in contender else loop.loss,
@@ -109,17 +126,26 @@ def _train(loop: Loop, model, optimizer, scaler, step: int, contender: str) -> N
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+    return loss.detach()
 
 
-def _counts(steps: int) -> tuple[int, ...]:
-    stats = torch.cuda.memory_stats()
+def _counts(steps: int, run: Run | None) -> tuple[int, ...]:
+    stats, (free_bytes, total_bytes) = torch.cuda.memory_stats(), torch.cuda.mem_get_info()
     driver_calls = stats["num_device_alloc"] + stats["num_device_free"]
-    allocators = stats["num_alloc_retries"], stats["num_ooms"], driver_calls
+    allocators = total_bytes - free_bytes, stats["num_alloc_retries"], stats["num_ooms"], driver_calls
     if not model_gpu.is_active():
-        return *allocators, 0, 0, 0
+        tiers = monitor_of(run).tiers if run else ()
+        return *allocators, sum(tier.held_bytes for tier in tiers if isinstance(tier, PinnedTier)), 0, 0
     counts = model_gpu.counts()
     waits = counts.device_syncs + counts.stream_syncs + counts.event_syncs - steps
-    return *allocators, int(waits), int(counts.pinned_bytes), int(counts.bytes_in_place)
+    return *allocators, int(counts.pinned_bytes), int(waits), int(counts.bytes_in_place)
+
+
+def _read_arguments() -> list[str]:
+    """Does the slow imports, and then waits for a line of arguments. It leaves the card alone until then."""
+    for module in ("peft", "transformers.modeling_layers", "superneurons._budget"):
+        importlib.import_module(module)
+    return sys.stdin.readline().split() or sys.exit()
 
 
 def main() -> None:
@@ -128,12 +154,12 @@ def main() -> None:
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("budget_gib", type=float, nargs="?", default=1024)
     parser.add_argument("--in-turn", action="store_true", help="print a line and read one before each step")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(sys.argv[1:] or _read_arguments())
     # The model GPU's pinned memory is never touched, so it needn't be limited by this machine's.
     options = {"host_limit": "112GiB"} if model_gpu.is_active() else {}
-    budget_bytes = int(arguments.budget_gib * (1 << 30))
+    size = "auto" if arguments.contender == "ours-ample" else int(arguments.budget_gib * (1 << 30))
     options |= {"before_step": lambda: input("ready\n")} if arguments.in_turn else {"predicts": True}
-    trial = run_trial(LOOPS[arguments.loop], arguments.contender, budget_bytes, **options)
+    trial = run_trial(LOOPS[arguments.loop], arguments.contender, size, **options)
     print(json.dumps(dataclasses.asdict(trial)))
 
 

@@ -19,6 +19,7 @@ import torch
 from torch.nn import functional
 
 import superneurons
+from superneurons._backends.host_memory import lifetime_peak_bytes
 
 MIB = 1 << 20
 STEPS = 3
@@ -54,10 +55,6 @@ def eager_attention():
 JOBS = {each.__name__.replace("_", "-"): each for each in (segresnet, vae_decoder, eager_attention)}
 
 
-def _peak_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-
 def run_contender(name: str, contender: str, folder: Path, steps: int) -> None:
     torch.manual_seed(0)
     model, loss, largest_bytes = JOBS[name]()
@@ -74,7 +71,7 @@ def run_contender(name: str, contender: str, folder: Path, steps: int) -> None:
             model.zero_grad(set_to_none=False)
             loss().backward()
             seconds.append(time.perf_counter() - started)
-        added_bytes = _peak_bytes() - resting_bytes
+        added_bytes = lifetime_peak_bytes() - resting_bytes
     torch.save([each.grad for each in model.parameters()], folder / contender)
     predicted = run.report().predicted_whole_step_seconds().get(run.report().budget_bytes)
     print(

@@ -249,10 +249,14 @@ def fixed_speeds(link_bytes_per_second=2e9):
     def fixed_link(tiers):
         return (measured := measured_link(tiers)) and replace(link, capacity_bytes=measured.capacity_bytes)
 
+    def fixed(value):
+        """A mock would remember its calls, and so look like a leak."""
+        return lambda *_, **__: value
+
     with (
-        mock.patch.object(OpCost, "add_timing", return_value=None),
+        mock.patch.object(OpCost, "add_timing", fixed(None)),
         mock.patch.object(Tiers, "link", fixed_link),
-        mock.patch.object(host_speed, "seconds_per_call", return_value=1.3e-6),
+        mock.patch.object(host_speed, "seconds_per_call", fixed(1.3e-6)),
     ):
         yield
 

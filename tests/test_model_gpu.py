@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import needs_cuda, needs_model_gpu
+from harness import needs_cuda, needs_model_gpu, stop_gpu_pool
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -232,7 +232,8 @@ def test_fused_attention_agrees_with_the_plain_one(kernel):
 
 
 def test_results_come_from_the_caching_allocator() -> None:
-    gc.collect()  # An earlier test's run would keep its tensors, and its pool would serve these.
+    gc.collect()
+    stop_gpu_pool()
     ones, resized = on_device(1.0), torch.empty(0, device="cuda")
     before_bytes = torch.cuda.memory_allocated()
     assert holds(torch.add(ones, 1, out=resized), 2.0)

@@ -246,6 +246,12 @@ READS = {
 }
 
 
+def test_pytorchs_copies_can_be_made_to_infer_their_direction(gpu_pool):
+    from superneurons._backends.cuda import _pool
+
+    assert _pool.infer_directions()
+
+
 @pytest.mark.parametrize("name", READS)
 def test_a_paged_tensor_is_read_after_the_budget(name):
     values = torch.randn(32, WIDTH, WIDTH)

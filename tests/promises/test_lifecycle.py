@@ -23,6 +23,7 @@ from harness import (
     every_backend,
     every_technique,
     evicting_any_size,
+    fixed_speeds,
     memory_of,
     observe,
     squeezed_run,
@@ -259,7 +260,7 @@ def test_nothing_grows_over_two_hundred_steps_with_the_collector_off(techniques,
     gc.collect()
     gc.disable()
     try:
-        with squeezed_run("cpu", techniques, room_bytes=50_000) as run:
+        with fixed_speeds(), squeezed_run("cpu", techniques, room_bytes=50_000) as run:
             for step in range(1, 203):
                 loss = model(batch(128)).square().mean()
                 total = total + loss.detach()
@@ -271,8 +272,7 @@ def test_nothing_grows_over_two_hundred_steps_with_the_collector_off(techniques,
         gc.enable()
     (early_objects, early_disk), (objects, disk) = samples
     assert objects <= early_objects + 500  # one step makes about that many
-    # Timings decide how much of a step is copied. A tensor that leaked in each step would add 5 MB.
-    assert disk <= early_disk + 500_000
+    assert disk <= early_disk + 50_000
     assert skip_every == 1 or run.report().offloaded_bytes or run.report().recomputed_ops
 
 

@@ -81,12 +81,11 @@ class Steps:
         self._waits_for_update = self._plans_before = 0
         self._replays_before = (0, 0.0)
         self._was_slicing, self._sliced_before = False, 0
-        self._has_evicted_by_plan = False
 
     @property
     def has_been_short(self) -> bool:
         """Says whether anything has had to be evicted so far, with a plan or without one."""
-        return self._has_evicted_by_plan or self.reclaimer.has_been_short
+        return self._tally.planned_steps > 0 or self.reclaimer.has_been_short
 
     def collect(self) -> None:
         """Takes note of what has been freed since the last event."""
@@ -267,7 +266,6 @@ class Steps:
         if self._tally.steps == _SETTLING_SIGHTINGS:
             collect_now()
         self._tally.planned_steps += follower.planned is not None
-        self._has_evicted_by_plan |= follower.planned is not None
         self._tally.settled_steps += not recording and known.plans_made == self._plans_before
         self._plans_before = known.plans_made
         self.workload.end_step(follower, was_recorded=recording is not None)
