@@ -64,6 +64,28 @@ def test_weights_gradients_and_optimizer_state_go_there(techniques, host_limit, 
     assert seen
 
 
+@pytest.mark.parametrize("spare_mib", [24, SPARE_MIB])
+def test_a_graph_that_outlives_the_budget_replays_from_weights_on_disk(spare_mib, slow_link):
+    def gradient(run):
+        torch.manual_seed(0)
+        with run, torch.device("cuda"):
+            model = nn.Sequential(*(nn.Sequential(nn.Linear(SIDE, SIDE), nn.Tanh()) for _ in range(24)))
+            inputs = torch.randn(256, SIDE, requires_grad=True)
+            loss = model.requires_grad_(False)(inputs).sum()
+        were_on_disk = bool(on_disk(model.parameters()))
+        loss.backward()
+        return inputs.grad.cpu(), were_on_disk
+
+    expected, _ = gradient(contextlib.nullcontext())
+    run = superneurons.budget(
+        start_afresh() + spare_mib * MIB, host_limit=0, techniques=("recompute", "page")
+    )
+    actual, were_on_disk = gradient(run)
+    assert torch.equal(actual, expected)
+    assert were_on_disk
+    assert run.report().recomputed_ops
+
+
 def test_an_update_that_is_sliced_reaches_state_on_disk():
     def train():
         table = nn.Embedding(6 * SIDE, SIDE)

@@ -19,6 +19,7 @@ from superneurons._memory.in_use import NOTHING_RUNNING
 from superneurons._memory.needs import Need, need_of
 from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
+from superneurons._memory.paging.visits import visit
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry
 from superneurons._memory.shortage import Shortages
@@ -108,7 +109,11 @@ class Runner:
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
         """Brings a replayed op's operands into memory and runs it. With a `cost`, the op is measured."""
         self.page_in(op, args, kwargs, cost)
-        with Booking("replays"):
+        # Once the budget has ended, operands on disk can only be lent.
+        with (
+            Booking("replays"),
+            contextlib.nullcontext() if self._store.is_limiting else visit(op, args, kwargs),
+        ):
             return self.run_paged_in(op, args, kwargs, cost)
 
     def run_paged_in(

@@ -5,15 +5,11 @@ the model, so they get a fingerprint of all their bytes instead, as does anythin
 replay checks that fingerprint, and raises if the source has changed.
 """
 
-from functools import partial
-
 from torch import UntypedStorage
 
 from superneurons._base.errors import BudgetError, SpillError
 from superneurons._memory.memory import Memory
-from superneurons._memory.paging import pages
 from superneurons._memory.records import UNREADABLE, Version
-from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._plan.step import SMALL_SOURCE_BYTES
 
 
@@ -39,8 +35,6 @@ def _try_to_copy(memory: Memory, version: Version, storage: UntypedStorage) -> b
 
 def _fingerprint_of(memory: Memory, storage: UntypedStorage) -> int:
     try:
-        if memory.pager.is_enabled and (page := pages.find(storage)):
-            memory.pager.use([page], [], memory.runner.allocate)
-        return memory.runner.attempt(partial(fingerprint, storage))
+        return memory.restorer.fingerprint_of(storage)
     except (BudgetError, SpillError):
         return UNREADABLE

@@ -240,7 +240,8 @@ inline Tensors run_again(const Store& store, const Object& runner, const Op& op,
     return_from_python(op, runner.call("run"_, python_op, python.args, python.kwargs, cost), stack);
   };
   if (Tensors operands = tensors_in(arguments);
-      needs_runner(store, runner, op, operands) || needs_pager(store, runner, op, operands)) {
+      needs_runner(store, runner, op, operands) || needs_pager(store, runner, op, operands) ||
+      (!store.python["is_limiting"_] && has_page(operands))) {
     run_in_python();
   } else if (auto failure = (py::gil_scoped_release(), Running(arguments),
                              attempt([&] { op.handle.callBoxed(stack); }))) {

@@ -46,6 +46,11 @@ class Running {
   static inline auto& all_ = *new std::vector<const Running*>;
 };
 
+inline bool has_page(const Tensors& tensors) {
+  auto is_page = [](const at::Tensor& each) { return !!package->pages.get(identity_of(each)); };
+  return std::ranges::any_of(tensors, is_page);
+}
+
 // Says whether an op uses a page that has to be fetched or looked after. If not, it notes the pages' use.
 inline bool needs_pager(const Store& store, const Object& runner, const Op& op, const Tensors& operands) {
   if (!runner["pager"_]["is_active"_] || op.reads_only_shape || !store.python["is_limiting"_]) return false;

@@ -36,8 +36,7 @@ class Visit : public at::ObserverContext {
     const Op* op = handle ? ops->find(*handle) : nullptr;
     if (!op) return nullptr;
     py::gil_scoped_acquire gil;
-    auto is_page = [](const at::Tensor& each) { return !!package->pages.get(identity_of(each)); };
-    if (std::ranges::none_of(operands, is_page)) return nullptr;
+    if (!has_page(operands)) return nullptr;
     PythonArguments python(*op, call.inputs());
     auto visit = std::make_unique<Visit>();
     visit->loan_ = share(new Object(package->visits.call("ProfilersVisit"_, op->python, python.args, python.kwargs)));

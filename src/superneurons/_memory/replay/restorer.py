@@ -1,6 +1,8 @@
 """Brings entries back into memory, by fetching them or by replaying the calls that made them."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,6 +12,8 @@ from superneurons._backends.base import Device
 from superneurons._base.slots import core_slots
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
+from superneurons._memory.paging import pages
+from superneurons._memory.paging.visits import visiting
 from superneurons._memory.records import UNREADABLE, Entry, Location, Version
 from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._memory.runner import Runner
@@ -40,13 +44,25 @@ class Restorer:
 
     def copy_of(self, storage: UntypedStorage) -> UntypedStorage:
         """Copies an operand that a replay will overwrite."""
-        with unobserved():
-            as_bytes(copy := self.runner.allocate(storage.nbytes())).copy_(as_bytes(storage))
+        with self._reading(storage) as data:
+            as_bytes(copy := self.runner.allocate(storage.nbytes())).copy_(data)
         return copy
+
+    def fingerprint_of(self, storage: UntypedStorage) -> int:
+        with self._reading(storage):
+            return self.runner.attempt(partial(fingerprint, storage))
+
+    @contextmanager
+    def _reading(self, storage: UntypedStorage) -> Iterator[Tensor]:
+        """Keeps a source that may be paged within reach of kernels, during the budget or after it."""
+        with unobserved():
+            data = as_bytes(storage)
+            with self.runner.holding([data]), visiting(pages.known_pages([data]), []):
+                yield data
 
     def check_source(self, version: Version, storage: UntypedStorage) -> None:
         """Raises if a source has changed since its fingerprint was taken."""
-        if self.runner.attempt(partial(fingerprint, storage)) != version.fingerprint:
+        if self.fingerprint_of(storage) != version.fingerprint:
             raise _modified_outside_error(version)
 
     def check_replay(self, entry: Entry, result: Tensor) -> None:
