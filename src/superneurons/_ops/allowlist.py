@@ -11,6 +11,9 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+UNTAGGED_POINTWISE = _names("celu elu hardsigmoid hardtanh leaky_relu selu")
+"""Torch 2.11 leaves that tag off some forms of these."""
+
 MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm mv addmv dot")
 
 CONVOLUTIONS = _names("convolution _convolution")
@@ -69,7 +72,7 @@ REPLAYABLE = (
         replication_pad1d replication_pad2d replication_pad3d
         embedding index index_select gather im2col pixel_shuffle pixel_unshuffle channel_shuffle
         _softmax _log_softmax _safe_softmax amax amin max min argmax argmin all any
-        glu elu celu hardtanh hardsigmoid hardswish leaky_relu mish softplus threshold _prelu_kernel
+        glu hardswish mish softplus threshold _prelu_kernel
         floor_divide max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d

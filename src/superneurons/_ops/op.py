@@ -51,10 +51,10 @@ class Op:
         self.is_attention = self.name in allowlist.FUSED_ATTENTION
         self.is_copy = self.full_name in ("aten::_to_copy", "aten::copy_", "aten::clone")
         self.is_random = torch.Tag.nondeterministic_seeded in schema.tags
-        self.is_pointwise = torch.Tag.pointwise in schema.tags
         self.is_reduction = torch.Tag.reduction in schema.tags
 
         self.family = self.name.removesuffix("_")
+        self.is_pointwise = torch.Tag.pointwise in schema.tags or self.family in allowlist.UNTAGGED_POINTWISE
         self.is_product = self.family in allowlist.MATRIX_PRODUCTS
         self.is_autotuned = self.family in allowlist.CONVOLUTIONS
         self.is_tuned = self.family in allowlist.TUNED
