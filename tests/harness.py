@@ -28,7 +28,7 @@ from superneurons._memory.paging import pager, pages
 from superneurons._ops.costs import OpCost
 from superneurons._plan.link import Link
 from superneurons._run import Run
-from superneurons._step import bundles, known_steps, unseen, weights
+from superneurons._step import bundles, known_steps, moving_pages, weights
 from superneurons._tiers.spill_file import default_folder
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling import jobs
@@ -215,7 +215,7 @@ def evicting_any_size():
         mock.patch.object(reclaimer, "BATCH_BYTES", 1),
         mock.patch.object(table, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(pager, "MIN_PAGE_BYTES", 4096),
-        mock.patch.object(unseen, "MIN_PAGE_BYTES", 4096),
+        mock.patch.object(moving_pages, "MIN_PAGE_BYTES", 4096),
         mock.patch.object(weights, "MIN_PAGE_BYTES", 4096),
     ):
         yield

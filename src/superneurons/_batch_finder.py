@@ -69,8 +69,8 @@ def find_batch_sizes(
 def _time_steps(step: Callable[[int], object], batch: int, run: Run, steps: int) -> float:
     """Runs some steps inside the budget, and returns the seconds that the quickest took."""
     monitor = monitor_of(run)
-    device = monitor.device
-    gpus = [] if device.runs_on_host else [device.torch_device]
+    device = monitor.device.torch_device
+    gpus = [device] if device.type == "cuda" else []
     times = []
     with torch.random.fork_rng(gpus), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The peak was")

@@ -6,16 +6,15 @@ from superneurons._backends.reserves import hole_bytes
 
 
 @pytest.mark.parametrize(
-    ("earlier", "cleared", "displaced", "expected"),
+    ("cleared", "displaced", "expected"),
     [
-        (0, [500] * 8, 0, 0),
-        (0, [10] * 9, 0, 40),
-        (0, [500], 20, 0),
-        (0, [500], 60, 60),
-        (70, [], 0, 70),
-        (0, [500] * 9, 0, 100),
+        ([500] * 8, 0, 0),
+        ([10] * 9, 0, 40),
+        ([500], 20, 0),
+        ([500], 60, 60),
+        ([500] * 9, 0, 100),
     ],
-    ids=["few ranges", "many", "a small eviction", "a large one", "it is kept", "a twelfth at most"],
+    ids=["few ranges", "many", "a small eviction", "a large one", "a twelfth at most"],
 )
-def test_room_is_left_for_holes_only_where_a_step_has_shown_the_need(earlier, cleared, displaced, expected):
-    assert hole_bytes(earlier, cleared, displaced, 1200) == expected
+def test_room_is_left_for_holes_only_where_a_step_has_shown_the_need(cleared, displaced, expected):
+    assert hole_bytes(cleared, displaced, 1200) == expected

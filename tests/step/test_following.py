@@ -72,6 +72,26 @@ def test_room_for_holes_is_given_up_if_it_spoils_the_plan_after_a_recorded_step(
     assert 0 < last_recomputed_bytes() <= 1.2 * expected_bytes
 
 
+@pytest.mark.parametrize("is_still_wanted", [False, True])
+def test_room_for_holes_is_kept_only_while_a_step_without_it_wants_it(is_still_wanted, monkeypatch):
+    def offloaded_bytes(*wanted_bytes):
+        """Returns each step's. What is wanted for holes is asked after steps 2, 4 and 8."""
+        answers, figures = iter(wanted_bytes), []
+        monkeypatch.setattr("superneurons._backends.reserves.hole_bytes", lambda *_: next(answers))
+        run = squeezed_run("cpu", OFFLOAD, ROOM_BYTES)
+        monitor_of(run).after_each_step(lambda step: figures.append(step.offloaded_bytes))
+        with fixed_speeds():
+            assert_same_bits(_training(9), run)
+        return figures
+
+    monkeypatch.setattr("superneurons._step.known_steps._FIRST_HOLELESS_SIGHTING", 8)
+    monkeypatch.setattr("superneurons._step.known_steps._is_far_worse", lambda *_: False)
+    *_, least = offloaded_bytes(0, 0, 0)
+    *_, before, trial, after = offloaded_bytes(ROOM_BYTES // 2, 0, int(is_still_wanted))
+    assert before > trial == least
+    assert after == (before if is_still_wanted else least)
+
+
 @planned_backends
 def test_only_a_few_steps_are_recorded(backend, recorded, caplog):
     run = squeezed_run(backend, BOTH, ROOM_BYTES)

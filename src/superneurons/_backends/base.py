@@ -28,6 +28,8 @@ class Streams:
     """Keeps track of the streams that compute runs on. As it stands, it serves a CPU, which has none."""
 
     __slots__ = core_slots("is_default_main", "has_side_streams")
+    runs_ahead = False
+    """It says whether the host goes on while kernels wait in a queue."""
 
     def __init__(self) -> None:
         self.is_default_main, self.has_side_streams = True, False
@@ -65,11 +67,13 @@ class Device(ABC):
     guess_bytes_per_second: float
     """It is how fast an elementwise op runs, for ops that haven't been timed."""
     guess_flops_per_second: float
+    rated_speed = 1.0
+    """It is how many times faster than those guesses its maker says that it is."""
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device, self.streams = torch_device, Streams()
         self.is_plain = private.plain_tensor_test(torch_device, hollow.identities)
-        self.costs = CostTable(self.guess_bytes_per_second)
+        self.costs = CostTable(self.guess_bytes_per_second, times_drift=self.runs_on_host)
         self.largest_op_bytes = 0
         self.blas_threads: set[int] = set()
         """These threads have given `run` a matrix product, for which a library may have to be readied."""

@@ -9,6 +9,7 @@ from typing import ClassVar
 from torch import UntypedStorage
 
 from superneurons._backends import storage_impl
+from superneurons._base import extensions
 from superneurons._tiers.base import Spill, Transfer
 
 TryToAllocate = Callable[[int], UntypedStorage | None]
@@ -125,6 +126,10 @@ class Mover(ABC):
 
     @abstractmethod
     def can_page(self, storage: UntypedStorage) -> bool: ...
+
+    def is_in_extension(self) -> bool:
+        """Returns whether an extension is running whose addresses paging would leave stale."""
+        return not self.keeps_addresses and extensions.is_extension_running()
 
     def is_resident(self, storage: UntypedStorage) -> bool:
         """Returns whether a storage is in memory.

@@ -79,9 +79,7 @@ def planned_bytes(room_bytes: int, memory_bytes: int) -> int:
     return room_bytes - memory_bytes // 100
 
 
-def hole_bytes(
-    earlier_bytes: int, cleared_bytes: Sequence[int], displaced_bytes: int, memory_bytes: int
-) -> int:
+def hole_bytes(cleared_bytes: Sequence[int], displaced_bytes: int, memory_bytes: int) -> int:
     """Returns what later plans leave for holes, given the ranges that a planned step had to have cleared.
 
     Most steps need nothing. One that stays near its peak for long, with tensors of many sizes, can't be
@@ -91,7 +89,7 @@ def hole_bytes(
     wanted_bytes = displaced_bytes if displaced_bytes > memory_bytes // 50 else 0
     if len(cleared_bytes) > _FEW_CLEARINGS:
         wanted_bytes = max(wanted_bytes, 4 * sorted(cleared_bytes)[len(cleared_bytes) * 3 // 4])
-    return min(max(earlier_bytes, wanted_bytes), memory_bytes // 12)
+    return min(wanted_bytes, memory_bytes // 12)
 
 
 # 4. For the next op

@@ -54,7 +54,7 @@ class Tally:
     replay_seconds: float = 0.0
     """This adds up earlier timings of the ops that were replayed."""
     kernel_seconds: float = 0.0
-    """This does so for the program's ops that ran whole on a GPU."""
+    """This does so for the program's ops that ran whole. Only a GPU's estimate needs it."""
     launch_seconds: float = 0.0
     """Plain PyTorch would have taken about this long to launch those."""
     sliced_seconds: float = 0.0

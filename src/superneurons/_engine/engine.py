@@ -1,4 +1,4 @@
-"""Builds the parts, and turns them on and off."""
+"""Builds the parts that a device needs, and turns them on and off."""
 
 import contextlib
 import time
@@ -19,6 +19,7 @@ from superneurons._hooks import disk_state, interception, saving
 from superneurons._memory.memory import Memory
 from superneurons._memory.surviving_graphs import protect_surviving_graphs
 from superneurons._report.last_step import StepMeter
+from superneurons._step.moving_pages import MovingPages
 from superneurons._step.observer import Observer
 from superneurons._step.saver import Saver
 from superneurons._step.steps import Steps
@@ -26,6 +27,7 @@ from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 from superneurons._tiers import checkpoints
 from superneurons._tiers.tiers import Tiers
+from superneurons._variants.tiling.staging import Staging
 
 checkpoints.on_open.append(saving.hear_of_writes)
 
@@ -56,13 +58,21 @@ class Engine:
         )
         self.tally = memory.tally
         self.steps = steps = Steps(
-            memory, may_recompute=may_recompute, may_update_early="update" in techniques
+            memory,
+            may_recompute=may_recompute,
+            may_update_early="update" in techniques,
+            may_fold=device.calls_back and not tolerance,
         )
-        self._observer = Observer(memory, steps, may_recompute=may_recompute)
+        staging = (
+            None if device.runs_on_host else Staging(device, memory.runner, memory.store, memory.reclaimer)
+        )
+        self._observer = Observer(memory, steps, staging, may_recompute=may_recompute)
         self.tiling = self._observer.tiling
         self._saver = Saver(memory, steps, self._observer)
-        self._unseen = UnseenCode(memory, self._observer)
-        self._updates = Updates(memory, steps)
+        moving_pages = MovingPages(memory, self._observer) if memory.pager.must_see_uses else None
+        keeping_room = contextlib.nullcontext if device.calls_back else memory.reclaimer.keeping_room
+        self._unseen = UnseenCode(memory, self._observer, moving_pages, keeping_room)
+        self._updates = Updates(memory, steps, moving_pages)
         self.step_meter = StepMeter(self.tally, tiers.link, is_on_gpu=not device.runs_on_host)
         self._backward_depth = 0
         self._observation = contextlib.ExitStack()

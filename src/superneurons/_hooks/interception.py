@@ -237,12 +237,12 @@ def observing(
     replacements[copy] = _reporting_read(copying_by_kernel(getattr(*copy)))
     for attribute in GIVING_ADDRESS:
         replacements[attribute] = _reporting_address(getattr(*attribute))
-    if observer.pager.must_see_uses:
+    if moving := unseen.moving_pages:
         # On other threads these aren't seen as ops.
         for attribute in Attribute(Tensor, "record_stream"), Attribute(Tensor, "resize_"):
-            replacements[attribute] = _preceded_by(unseen.before_using_allocation, getattr(*attribute))
+            replacements[attribute] = _preceded_by(moving.before_using_allocation, getattr(*attribute))
         capture = Attribute(torch.cuda.CUDAGraph, "capture_begin")
-        replacements[capture] = _preceded_by(lambda graph: unseen.before_capture(), getattr(*capture))
+        replacements[capture] = _preceded_by(moving.before_capture, getattr(*capture))
     for attribute, exposure in _EXPOSING.items():
         replacements[attribute] = _reporting_exposure(getattr(*attribute), exposure)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from superneurons._backends import reserves
-from superneurons._backends.base import Device
 from superneurons._base.errors import BudgetError
 from superneurons._memory.codecs.base import Allocate
 from superneurons._memory.codecs.encoder import Encoder
@@ -16,13 +15,15 @@ from superneurons._memory.runner import Runner
 from superneurons._memory.store import Store
 from superneurons._plan.plan import Verb
 
+Free = Callable[[Entry], object]
+
 
 class Executor:
     def __init__(
-        self, device: Device, store: Store, reclaimer: Reclaimer, runner: Runner, encoder: Encoder | None
+        self, store: Store, reclaimer: Reclaimer, runner: Runner, encoder: Encoder | None, free: Free
     ) -> None:
-        self._device, self._store, self._reclaimer = device, store, reclaimer
-        self._runner, self._encoder = runner, encoder
+        self._device, self._store, self._reclaimer = store.device, store, reclaimer
+        self._runner, self._encoder, self._free = runner, encoder, free
 
     def assign_tier(self, entry: Entry, number: int) -> None:
         self._store.assign_tier(entry, number)
@@ -36,10 +37,9 @@ class Executor:
         store = self._store
         if entry.is_state and (region := store.in_use.region) and entry in store.in_use.pages_of_region():
             region.afterwards.append(partial(self.evict, entry, verb))
-        elif verb is Verb.FREE and not self._device.runs_on_host:
-            # Only the device waits for the copy, and each step then allocates like the last.
-            store.free(entry)
-        elif verb in (Verb.WRITE, Verb.FREE):
+        elif verb is Verb.FREE:
+            self._free(entry)
+        elif verb is Verb.WRITE:
             store.write(entry)
         elif verb is not Verb.PACK:
             entry.is_dropped_each_time = verb is Verb.DROP_EACH_TIME

@@ -15,6 +15,7 @@ from threading import get_ident
 from torch import Tensor
 
 from superneurons._backends.base import Device
+from superneurons._backends.movers import Mover
 from superneurons._base import extensions
 from superneurons._base import torch_private as private
 from superneurons._memory.core import Core
@@ -35,7 +36,7 @@ class Region:
 
     given: list[Tensor]
     made: "list[weakref.ref[Entry]] | None"
-    """It is None if nothing is kept for the function, as for compiled code, whose launches are all seen."""
+    """It is None if nothing is kept for the function, as on a CPU, or if all its launches are seen."""
     addressed: list[Entry] = field(default_factory=list)
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     """What a plan wanted to do to its tensors meanwhile."""
@@ -70,8 +71,8 @@ class _PossibleOperands:
 
 
 class InUse:
-    def __init__(self, device: Device, table: Table, core: Core) -> None:
-        self._device, self._table, self._core = device, table, core
+    def __init__(self, device: Device, table: Table, core: Core, mover: Mover | None) -> None:
+        self._device, self._table, self._core, self._mover = device, table, core, mover
         self.running = NOTHING_RUNNING
         self.is_in_unseen_kernel = False
         self._addresses: dict[Entry, float] = {}
@@ -92,8 +93,7 @@ class InUse:
         return _PossibleOperands(known, trusts_weights=bool(self.region and self.region.trusts_weights))
 
     def is_in_extension(self) -> bool:
-        """Says whether one is running, where that matters. On a CPU a page keeps its address."""
-        return not self._device.runs_on_host and extensions.is_extension_running()
+        return self._mover is not None and self._mover.is_in_extension()
 
     def known_operands(self) -> list[Entry]:
         args, kwargs, _ = self.running
@@ -103,7 +103,7 @@ class InUse:
 
     def pages_of_region(self) -> list[Entry]:
         """Returns what it was given and what it has made, up to half of the budget."""
-        if not (region := self.region) or region.made is None or self._device.runs_on_host:
+        if not (region := self.region) or region.made is None:
             return []
         made = (
             page

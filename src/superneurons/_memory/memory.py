@@ -41,6 +41,8 @@ class Memory:
         self.runner = runner = Runner(
             device, tiers, store, pager, self.reclaimer, encoder, self.shortages, is_exact=is_exact
         )
-        self.executor = Executor(device, store, self.reclaimer, runner, encoder)
+        # If only the device waits for a copy, memory is freed on time, and each step allocates like the last.
+        free = store.write if device.runs_on_host else store.free
+        self.executor = Executor(store, self.reclaimer, runner, encoder, free)
         self.restorer = Restorer(device, store, runner, tally)
         self.writes = Writes(device, store, pager, runner)

@@ -1,5 +1,6 @@
 """Empties a range of a device's memory by moving what lies there, or by evicting what has nowhere to go."""
 
+import math
 from collections.abc import Callable
 
 from torch import UntypedStorage
@@ -9,6 +10,7 @@ from superneurons._backends.evictor import Clearing
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.records import Entry, Location
 from superneurons._memory.store import Store
+from superneurons._memory.victims import Victims
 from superneurons._plan.step import MIN_PAGE_BYTES
 
 Move = Callable[[UntypedStorage], bool]
@@ -18,15 +20,15 @@ _BUSY_COST = 4
 """These costs are against a plain move. This one is high, as compute has to wait for a copy under way."""
 _HELD_COST = 2
 """State is better left where it is, since it can't always be evicted if no hole takes it."""
-_EVICTION_COST = 4
-"""Each copy across the link adds this, and twice as much for what has only just been used."""
-_RECENT_TICKS = 64
+_LEAST_EVICTION_COST, _MOST_EVICTION_COST = 4, 16
+"""They are for the first and the last of the victims."""
 _MOST_TRIES = 8
 _LARGE_BYTES = 1 << 20
 
 
 class Occupants:
-    def __init__(self, store: Store, pager: Pager) -> None:
+    def __init__(self, store: Store, pager: Pager, victims: Victims) -> None:
+        self._victims = victims
         self._store, self._pager, self._may_relocate = store, pager, pager.may_relocate
         self._activations: dict[int, Entry] = {}
         self._pages: dict[int, Entry] = {}
@@ -101,11 +103,13 @@ class Occupants:
 
     def _price_evictions(self, costs: dict[int, float], hole_bytes: int) -> None:
         """Prices the blocks that can only be evicted, since even the largest hole is too small for them."""
-        clock = self._store.clock
-        for address, entry in (self._pages | self._activations).items():
-            if entry.size_bytes > hole_bytes and address in costs:
-                idle, copies = entry.idle_time(clock), 1 if entry.spill else 2
-                costs[address] = _EVICTION_COST * copies * (1 + _RECENT_TICKS / (_RECENT_TICKS + idle))
+        entries = self._pages | self._activations
+        large = [at for at, entry in entries.items() if entry.size_bytes > hole_bytes and at in costs]
+        scores = self._victims.scores() if large else {}
+        large.sort(key=lambda at: scores.get(entries[at], math.inf))
+        for place, address in enumerate(large):
+            share = place / len(large) if entries[address] in scores else 1
+            costs[address] = _LEAST_EVICTION_COST + share * (_MOST_EVICTION_COST - _LEAST_EVICTION_COST)
 
     def _vacate(self, address: int, move: Move, evict: Evict) -> bool:
         """Evicts only what no hole can take, so that blocks mostly live as long as the plan has them."""

@@ -201,7 +201,7 @@ class Reclaimer:
                 return False
             self._store.hold_all()
             self.unplanned.cleared_bytes.append(clearing.size_bytes)
-            return Occupants(self._store, self._pager).clear_range(clearing, self._displace)
+            return Occupants(self._store, self._pager, self._victims).clear_range(clearing, self._displace)
 
     def _displace(self, entry: Entry) -> int:
         if entry.location is not Location.LEAVING:
@@ -211,7 +211,7 @@ class Reclaimer:
     def compact(self, move_down: Callable[[UntypedStorage], bool]) -> None:
         with self._store.lock:
             if self._store.is_limiting:
-                Occupants(self._store, self._pager).compact(move_down)
+                Occupants(self._store, self._pager, self._victims).compact(move_down)
 
     @contextmanager
     def inside_request(self) -> Iterator[None]:

@@ -47,7 +47,7 @@ class Store:
         self.lock = pages.lock
         """It is free while kernels run, as their threads may evict."""
         self.tracker, self.table = Tracker(), Table(device, makes_bundles=bool(mover and mover.makes_bundles))
-        self.in_use = InUse(device, self.table, core)
+        self.in_use = InUse(device, self.table, core, mover)
         self.is_limiting = False
         """It says whether the budget is in force. Graphs outlive the `with`, and still use the store."""
         self.counter = memoryview(bytearray(8)).cast("q")

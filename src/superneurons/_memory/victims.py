@@ -64,6 +64,12 @@ class Victims:
             else:
                 yield victim
 
+    def scores(self) -> dict[Entry, float]:
+        """Returns the ranking, for choosing a range. It lacks what can't leave, and what is newer than it."""
+        if self._store.clock >= self._ranking_expires:
+            self._rank(self._tiers.next_link(_USUAL_BYTES))
+        return {entry: score for score, _, reference in self._ranking if (entry := reference())}
+
     def _rank(self, link: Link | None) -> None:
         resident = self._store.table.resident()
         activations = [each for each in resident if not each.is_state and self._may_leave(each)]

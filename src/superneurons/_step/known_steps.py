@@ -37,6 +37,8 @@ _REMEMBERED_MISSES = _RECORDINGS_PER_MISS = 16
 _RECORDED_SIGHTINGS = (2, 16, 256)
 """A first step is unlike the rest: it has no optimizer state, and its ops' times include warming up. Only a
 CPU's times go on changing after that."""
+_FIRST_HOLELESS_SIGHTING = 64
+"""From this one on, a step in each doubling leaves no room for holes, to see if it still needs that."""
 _BRIEF_EFFORT = 0.2
 """The planner's effort for a plan that serves one step, until its ops have been timed again."""
 _SCALE_STEP = 1.12
@@ -88,9 +90,9 @@ class StepKind:
     __slots__ = core_slots("saves", "scales", "scaling_bytes_so_far", "origins")
 
     def __init__(
-        self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int, *, is_on_cpu: bool
+        self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int, *, times_drift: bool
     ) -> None:
-        self._is_on_cpu = is_on_cpu
+        self._times_drift = times_drift
         self.recording = recording
         self.saves = saves
         """The tape has one byte for each save."""
@@ -130,8 +132,20 @@ class StepKind:
         """Says whether to record the next such step. Where shapes vary, a new trace would be no better."""
         return (
             self.is_stale
-            or self.sightings + 1 in _RECORDED_SIGHTINGS[: None if self._is_on_cpu and not self.varies else 1]
+            or self.sightings + 1
+            in _RECORDED_SIGHTINGS[: None if self._times_drift and not self.varies else 1]
         )
+
+    def hole_bytes_at(self, sighting: int) -> int:
+        """Returns what a step leaves for holes. If shapes vary, no one step shows that none is needed."""
+        is_trial = sighting >= _FIRST_HOLELESS_SIGHTING and sighting.bit_count() == 1 and not self.varies
+        return 0 if is_trial else self.hole_bytes
+
+    def note_holes(self, wanted_bytes: int) -> None:
+        """Takes note of what the step that has just ended wanted for holes."""
+        if wanted_bytes or self.hole_bytes_at(self.sightings):
+            wanted_bytes = max(self.hole_bytes, wanted_bytes)
+        self.hole_bytes = wanted_bytes
 
 
 class KnownSteps:
@@ -198,7 +212,7 @@ class KnownSteps:
 
     def learn(self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int) -> StepKind:
         earlier, self._recordings_due = self._kinds.get(saves), 0
-        kind = StepKind(recording, saves, sizes, saved_bytes, is_on_cpu=self._device.runs_on_host)
+        kind = StepKind(recording, saves, sizes, saved_bytes, times_drift=self._device.costs.times_drift)
         if earlier:
             kind.sightings, kind.hole_bytes = earlier.sightings, earlier.hole_bytes
         else:
@@ -264,7 +278,7 @@ class KnownSteps:
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
         """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
         op_seconds, replay_seconds = (calls * host_speed.seconds_per_call() for calls in self._host_calls)
-        host = Host(op_seconds, replay_seconds, runs_ahead=not self._device.runs_on_host)
+        host = Host(op_seconds, replay_seconds, runs_ahead=self._device.streams.runs_ahead)
         return make_trace(kind.recording, update or self.update, _is_pageable, host)
 
     def away_bytes(self, kind: StepKind) -> int:
@@ -288,7 +302,8 @@ class KnownSteps:
 
     def plan(self, kind: StepKind, room_bytes: int, scale: float) -> Planned:
         """Finds or makes a plan for a step whose tensors are `scale` times as large as the trace's."""
-        room_bytes -= kind.hole_bytes * (kind.peak_bytes * scale > room_bytes)
+        hole_bytes = kind.hole_bytes_at(kind.sightings + 1)
+        room_bytes -= hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
             self._device.usable_bytes() if self._searched and self._searched.plan.pages else room_bytes,
             kind.peak_bytes * kind.has_bundles,
@@ -315,8 +330,8 @@ class KnownSteps:
         earlier = self._latest
         planned = self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
         # Planning is slow, so a plan without holes is made only if an earlier one suggests that it will gain.
-        if kind.hole_bytes and earlier and earlier.scale == planned.scale and _is_far_worse(planned, earlier):
-            room_bytes += kind.hole_bytes
+        if hole_bytes and earlier and earlier.scale == planned.scale and _is_far_worse(planned, earlier):
+            room_bytes += hole_bytes
             holeless = self._make_plan(kind, reserves.planned_bytes(room_bytes, memory_bytes), scale)
             if _is_far_worse(planned, holeless):
                 kind.plans = [each for each in kind.plans if each is not planned]

@@ -33,14 +33,14 @@ from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import speeds_of
-from superneurons._variants.tiling.overlap import Overlap
+from superneurons._variants.tiling.staging import Staging
 from superneurons._variants.tiling.tiling import Tiling
 
 _FAULTED_BYTES = 2 << 20
 
 
 class Observer:
-    def __init__(self, memory: Memory, steps: Steps, *, may_recompute: bool) -> None:
+    def __init__(self, memory: Memory, steps: Steps, staging: Staging | None, *, may_recompute: bool) -> None:
         self._device = device = memory.device
         self.store = store = memory.store
         self.steps, self.pager, self.runner, self.writes = steps, memory.pager, memory.runner, memory.writes
@@ -49,9 +49,8 @@ class Observer:
         self._repeatability = Repeatability(memory.restorer)
         # A bound method would make a cycle, and keep a finished budget alive until the next collection.
         run_op = partial(Observer.on_op, weakref.proxy(self))
-        speeds = partial(speeds_of, device, memory.pager, memory.runner)
-        overlap = Overlap(device, memory.runner, store, memory.reclaimer)
-        run_job = partial(steps.workload.run_sliced, partial(run_slices, memory, steps, overlap))
+        speeds = partial(speeds_of, device, memory.pager, memory.runner, staging)
+        run_job = partial(steps.workload.run_sliced, partial(run_slices, memory, steps, staging))
         deferred = Deferred(store, memory.pager, memory.writes, run_job, speeds)
         self.tiling = Tiling(
             device, memory.pager, memory.runner, memory.tally, deferred, run_op, is_wanted=may_recompute

@@ -12,14 +12,14 @@ from superneurons._step.steps import Steps
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.jobs import OutputFor, SlicedJob
-from superneurons._variants.tiling.overlap import Overlap
+from superneurons._variants.tiling.staging import Staging
 from superneurons._variants.tiling.survey import Slicing
 
 
 def run_slices(
     memory: Memory,
     steps: Steps,
-    overlap: Overlap,
+    staging: Staging | None,
     recipe: SlicedCall,
     slicing: Slicing,
     output_for: OutputFor,
@@ -27,7 +27,7 @@ def run_slices(
 ) -> None:
     tracker, device = memory.store.tracker, memory.device
     job = SlicedJob(
-        device, memory.store, memory.pager, memory.runner, overlap, recipe, slicing, output_for, may_be_away
+        device, memory.store, memory.pager, memory.runner, staging, recipe, slicing, output_for, may_be_away
     )
     ours = [storage for storage in job.reads if storage.device == device.torch_device]
     with private.not_intercepting(), memory.lock:

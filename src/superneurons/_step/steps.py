@@ -47,7 +47,9 @@ class Steps:
         "follower", "recording", "sees_every_save", "reclaimer", "most_replayed_ops", "streak_saves"
     )
 
-    def __init__(self, memory: Memory, *, may_recompute: bool, may_update_early: bool) -> None:
+    def __init__(
+        self, memory: Memory, *, may_recompute: bool, may_update_early: bool, may_fold: bool
+    ) -> None:
         self._memory, self._store, self._tally = memory, memory.store, memory.tally
         self.encoder, self.reclaimer, self.executor = memory.encoder, memory.reclaimer, memory.executor
         self._may_recompute = may_recompute
@@ -66,7 +68,7 @@ class Steps:
         self._checkpoints = Checkpoints(memory.store)
         self.sees_every_save = False
         """It says whether the core has to hand over even the saves that go as the tape says."""
-        self.streak_saves = bundles.STREAK_SAVES * (memory.device.calls_back and not self.encoder)
+        self.streak_saves = bundles.STREAK_SAVES * may_fold
         """With zero, nothing is folded, because Python has to see each op or each save."""
         self.follower: Follower | None = None
         self.recording: Recording | None = None
@@ -228,8 +230,7 @@ class Steps:
         bytes_per_second = self._memory.device.guess_bytes_per_second
         self.recording = Recording(bytes_per_second, self._store.table.least_lone_bytes, is_update=is_update)
         self._most_rows = most_rows
-        if self._memory.device.runs_on_host:
-            self._memory.device.costs.time_again()
+        self._memory.device.costs.time_again()
 
     def _begin_backward(self, follower: Follower) -> None:
         self._checkpoints.release()
@@ -286,8 +287,8 @@ class Steps:
         if follower.planned and kind.affords_holes and kind.sightings.bit_count() == 1:
             # Earlier steps are still moving the optimizer's new state into place.
             displaced_bytes = unplanned.displaced_bytes if kind.sightings > _SETTLING_SIGHTINGS else 0
-            kind.hole_bytes = reserves.hole_bytes(
-                kind.hole_bytes, unplanned.cleared_bytes, displaced_bytes, device.usable_bytes()
+            kind.note_holes(
+                reserves.hole_bytes(unplanned.cleared_bytes, displaced_bytes, device.usable_bytes())
             )
         if kind.recording is recording:
             # A first step also loads libraries' code and fills their buffers, and those stay.

@@ -3,13 +3,12 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from superneurons._backends import storage_impl
 from superneurons._base import refusals
 from superneurons._base import torch_private as private
 from superneurons._base.places import is_in_module_or_optimizer
@@ -17,21 +16,26 @@ from superneurons._base.storages import Exposure
 from superneurons._memory.in_use import Region
 from superneurons._memory.memory import Memory
 from superneurons._memory.paging import pages
-from superneurons._memory.paging.pager import is_frozen_weight, is_quantized_weight
-from superneurons._memory.records import Saved
 from superneurons._ops.op import Arguments, tensors_in
-from superneurons._plan.step import MIN_PAGE_BYTES
+from superneurons._step.moving_pages import MovingPages
 from superneurons._step.observer import Observer
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class UnseenCode:
-    def __init__(self, memory: Memory, observer: Observer) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        observer: Observer,
+        moving_pages: MovingPages | None,
+        keeping_room: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`keeping_room` surrounds compiled code, which allocates without any op."""
         self._observer, self._steps, self._tiling = observer, observer.steps, observer.tiling
         self._device, self._store, self._pager = memory.device, memory.store, memory.pager
-        self._runner, self._reclaimer = memory.runner, memory.reclaimer
-        self._tracker, self._lock = memory.store.tracker, memory.lock
+        self._runner, self._tracker, self._lock = memory.runner, memory.store.tracker, memory.lock
+        self.moving_pages, self._keeping_room = moving_pages, keeping_room
 
     @refusals.announcing
     def on_read(self, args: Arguments) -> None:
@@ -40,17 +44,6 @@ class UnseenCode:
         for target in args if self._runner.is_slicing else ():
             if isinstance(target, Tensor | UntypedStorage):
                 self._tiling.before_unseen_use(target, is_write=False)
-
-    def before_using_allocation(self, tensor: Tensor) -> None:
-        """Stops watching a storage, for two calls that PyTorch gets wrong on one that is copy-on-write."""
-        with private.no_torch_function():
-            if self._pager.is_active and self._pager.must_see_uses and pages.known_pages([tensor]):
-                storage_impl.stop_watching(tensor.untyped_storage())
-
-    def before_capture(self) -> None:
-        """Waits for the copies of state, which a capture couldn't."""
-        with self._lock:
-            self._pager.finish_copies()
 
     def take_address(self, target: Tensor | UntypedStorage, take: Callable[[Any], int]) -> int:
         """Gives the program an address. Triton asks for each operand's, so this has to be quick."""
@@ -104,7 +97,8 @@ class UnseenCode:
             self._store.core.before_unseen_write(self._steps, storage)
             if tensor is not None and exposure is Exposure.POINTER:
                 self._device.lend_address(storage)
-            is_kept = self._ready_page(storage, tensor, exposure)
+            moving = self.moving_pages
+            is_kept = moving and moving.before_write(storage, tensor, exposure, self._expects_kernels)
             if (new := self._observer.prepare_write(storage, "", exposure)) and (
                 recording := self._steps.recording
             ):
@@ -113,32 +107,6 @@ class UnseenCode:
                 if is_kept:
                     recording.add_kept_in_place(new)
                 recording.add_op("unseen write", [], [new], None, False)
-
-    def _ready_page(self, storage: UntypedStorage, tensor: Tensor | None, exposure: Exposure) -> bool:
-        """Returns whether it has to stay where it is for the rest of the step."""
-        pager, store = self._pager, self._store
-        if not pager.must_see_uses or storage.nbytes() < MIN_PAGE_BYTES:
-            return False
-        if exposure > Exposure.ADDRESS:
-            pager.fix(storage, self._runner.allocate)
-            return False
-        page = self._store.table.page_of(storage)
-        if tensor is not None and private.is_of_parameter(tensor):
-            page.is_frozen = is_frozen_weight(tensor)
-        is_in_step = self._steps.follower is not None
-        is_write = not (is_in_step and tensor is not None and is_quantized_weight(tensor))
-        is_for_the_step = bool(exposure) and is_in_step and not page.is_frozen
-        # A storage's own address only tells storages apart, as in `torch.save`, and no kernel follows.
-        if tensor is not None and pager.is_active:
-            self._steps.on_use([page])
-        allocate = self._runner.allocate if tensor is not None else None
-        is_sure = page.is_unreachable and (not exposure or self._expects_kernels())
-        pager.use_unseen(page, allocate, is_write=is_write, is_sure=is_sure)
-        if exposure and not page.is_unreachable:
-            pager.give_address(
-                page, is_for_the_step=is_for_the_step, is_compared=tensor is None and not is_in_step
-            )
-        return is_for_the_step and not store.in_use.region
 
     @contextmanager
     def running_forward(self, function: type, args: Arguments) -> Iterator[None]:
@@ -159,43 +127,24 @@ class UnseenCode:
         """Returns what is to stay in place. Compiled code frees its gradients early, so those aren't held."""
         for gradient in tensors_in(gradients) if self._runner.is_slicing else ():
             self._tiling.before_unseen_use(gradient, is_write=True)
-        if not self._pager.must_see_uses or private.is_compiled(function):
+        if not self.moving_pages or private.is_compiled(function):
             return []
-        # Looking at a save can load it, so that can't wait until the allocator calls back.
-        saves = (each for each in private.saved_by_function(context) if isinstance(each, Saved))
-        return tensors_in(gradients) + [each.tensor for each in saves if not each.entry]
+        return tensors_in(gradients) + self.moving_pages.operands_of_backward(context)
 
     @contextmanager
     def _running(self, function: type, given: list[Tensor]) -> Iterator[None]:
         is_compiled, is_capturing = private.is_compiled(function), self._device.streams.is_capturing()
-        needs_room = is_compiled and not is_capturing and not self._device.calls_back
+        moving = None if is_compiled else self.moving_pages
         with (
-            self._reclaimer.keeping_room() if needs_room else nullcontext(),
-            self._store.in_use.inside(region := Region([], None) if is_compiled else Region(given, [])),
+            self._keeping_room() if is_compiled and not is_capturing else nullcontext(),
+            self._store.in_use.inside(region := Region(given, []) if moving else Region([], None)),
         ):
-            if self._pager.is_active and self._pager.must_see_uses and not is_compiled and not is_capturing:
-                self._fetch_weights(given)
+            if moving and self._pager.is_active and not is_capturing:
+                moving.fetch_weights(given)
             yield
         while region.afterwards:
             with self._lock:
                 region.afterwards.pop(0)()
-
-    def _fetch_weights(self, tensors: list[Tensor]) -> None:
-        """Brings in a custom function's weights, which an extension would read across the link."""
-        with private.no_torch_function(), private.not_intercepting(), self._lock:
-            weights = [
-                each for each in tensors if self._device.is_plain(each) and private.is_of_parameter(each)
-            ]
-            if not self._store.in_use.affords(sum(weight.nbytes for weight in weights)):
-                return
-            used = self._store.table.pages_of(weights)
-            self._steps.on_use(used)
-            for page in used:
-                self._pager.use_unseen(page, self._runner.allocate, is_write=False)
-            if used and (recording := self._steps.recording):
-                recording.add_op(
-                    "unseen read", list(map(self._observer.version_of, weights)), [], None, False
-                )
 
     def must_see_launch(self, written: list[Tensor]) -> bool:
         """Returns False if there is nothing to do for a compiled kernel but launch it."""

@@ -1,6 +1,5 @@
 """Hears of optimizers' steps, to name the gradients that they read and the state that they make."""
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from superneurons._base import torch_private as private
@@ -11,24 +10,17 @@ from superneurons._memory.paging import pages
 from superneurons._plan.placement import least_passing_bytes
 from superneurons._plan.step import Step
 from superneurons._step.labels import label_state
+from superneurons._step.moving_pages import MovingPages
 from superneurons._step.steps import Steps
-from superneurons._variants.optimizers import is_pytorchs
 
 _TRIAL_PIECES = 16
 """Room that many tensors will share is tried for in so many pieces, since it needn't lie together."""
 
 
 class Updates:
-    """Keeps copies out of the way of an optimizer that hands tensors straight to a kernel, as Apex does.
-
-    Its writes would outdate them. So until it has been seen to write every weight by ops, none is made ahead.
-    """
-
-    def __init__(self, memory: Memory, steps: Steps) -> None:
-        self._memory, self._steps = memory, steps
-        self._pager, self._tracker = memory.pager, memory.store.tracker
-        self._using_ops: set[type] = set()
-        self._versions_before: dict[type, list[tuple[Tensor, object]]] = {}
+    def __init__(self, memory: Memory, steps: Steps, moving_pages: MovingPages | None) -> None:
+        self._memory, self._steps, self._pager = memory, steps, memory.pager
+        self._moving_pages = moving_pages
         self._states_before = 0
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> Optimizer | None:
@@ -51,22 +43,13 @@ class Updates:
                 self._steps.weights.name_gradients(weights, recording)
             if pager.is_active:  # A planned step doesn't list its results, and searching for them is slow.
                 self._memory.store.table.pages_of(self._steps.weights.gradients_of(weights))
-            if pager.must_see_uses and type(optimizer) not in self._using_ops and not is_pytorchs(optimizer):
-                pager.forget_copies()
-                self._steps.leave_plan()
-                updated = filter(
-                    self._memory.device.is_plain, (each for each in weights if each.grad is not None)
-                )
-                self._versions_before[type(optimizer)] = [
-                    (each, self._tracker.track(each)) for each in updated
-                ]
+            if self._moving_pages:
+                self._moving_pages.before_update(optimizer, weights)
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._steps.early_update.after_step(optimizer)
-        if before := self._versions_before.pop(type(optimizer), None):
-            with self._memory.lock, private.no_torch_function():
-                if all(self._tracker.track(weight) is not version for weight, version in before):
-                    self._using_ops.add(type(optimizer))
+        if self._moving_pages:
+            self._moving_pages.after_update(optimizer)
         if self._pager.is_active and self._steps.recording:
             with self._memory.lock, private.no_torch_function():
                 label_state(self._memory.store, self._memory.tally, optimizer)
@@ -80,7 +63,7 @@ class Updates:
         The gradients are still there, so the least that backward needs beside them is asked for, and let go.
         """
         memory, known = self._memory, self._steps.known
-        if memory.device.runs_on_host or not (kind := known.expect()):
+        if not (kind := known.expect()):
             return
         with memory.lock:
             state = [each for each in memory.store.table.pages() if not pages.has_file(each)]

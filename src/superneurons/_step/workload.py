@@ -53,7 +53,7 @@ class Workload:
             host_speed.measure()
         if tally.steps <= self._last_recorded_step + _LATE_STEPS:
             self._kernels.clear()
-        if self._device.runs_on_host or not (kind := follower.kind or self._known.largest()):
+        if not (kind := follower.kind or self._known.largest()):
             return
         self._add(
             kind.recording, follower.saved_bytes / max(kind.saved_bytes, 1), is_repeated=kind.has_bundles
@@ -71,14 +71,14 @@ class Workload:
 
     def _kernels_of(self, recording: Recording) -> _Kernels:
         if recording not in self._kernels:
-            timed = [
-                (row.cost.seconds, sum(recording.sizes[index] for index in (*row.reads, *row.makes)))
-                for row in recording.rows
-                if row.cost and not row.name.endswith(" in slices")
-            ]
-            paces = [seconds / size_bytes for seconds, size_bytes in timed if size_bytes >= MIB]
+            ops, seconds, paces = 0, 0.0, []
+            for row in recording.rows:
+                if row.cost and not row.name.endswith(" in slices"):
+                    ops, seconds = ops + 1, seconds + row.cost.seconds
+                    size_bytes = sum(recording.sizes[index] for index in (*row.reads, *row.makes))
+                    paces += [row.cost.seconds / size_bytes] if size_bytes >= MIB else []
             pace = median(paces) * self._device.guess_bytes_per_second if paces else 1
-            self._kernels[recording] = _Kernels(len(timed), sum(seconds for seconds, _ in timed), pace)
+            self._kernels[recording] = _Kernels(ops, seconds, pace)
         return self._kernels[recording]
 
     def run_sliced(self, run: Callable[..., None], recipe: SlicedCall, *arguments: Any) -> None:

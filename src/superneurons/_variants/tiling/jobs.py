@@ -15,7 +15,6 @@ from superneurons._backends.base import Device
 from superneurons._base.errors import BudgetError
 from superneurons._base.sizes import MIB
 from superneurons._base.storages import Layout, as_bytes, unobserved
-from superneurons._memory.paging import pages
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.runner import Runner
 from superneurons._memory.store import Store
@@ -23,8 +22,8 @@ from superneurons._ops.costs import OpCost
 from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.boxes import Box
 from superneurons._variants.tiling.calls import Parts, SlicedCall, SlicedResult
-from superneurons._variants.tiling.overlap import Overlap
 from superneurons._variants.tiling.reader import Reader
+from superneurons._variants.tiling.staging import Staging
 from superneurons._variants.tiling.stored import StoredBoxes
 from superneurons._variants.tiling.survey import Slicing, Speeds
 
@@ -42,20 +41,15 @@ def slice_bytes(device: Device) -> int:
     return min(max(device.budget_bytes // _SLICES_PER_BUDGET, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES)
 
 
-def speeds_of(device: Device, pager: Pager, runner: Runner) -> Speeds:
+def speeds_of(device: Device, pager: Pager, runner: Runner, staging: Staging | None) -> Speeds:
     link = runner.tiers.link() if pager.is_enabled else None
     # A faster tier is soon full, if it is given whatever is cheap to put there.
     links = [each for each in link.chain() if each.capacity_bytes] if link else []
-    size_bytes, factor = slice_bytes(device), 1.0
-    if not device.runs_on_host:
-        # Cards differ tenfold, and their arithmetic roughly keeps step with their memory.
-        gpu = torch.cuda.get_device_properties(device.torch_device)
-        factor = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / device.guess_bytes_per_second or 1
     return Speeds(
-        size_bytes,
-        2 * size_bytes if device.runs_on_host else device.budget_bytes // 8,
-        factor * device.guess_bytes_per_second,
-        factor * device.guess_flops_per_second,
+        slice_bytes(device),
+        staging.most_held_bytes if staging else 2 * slice_bytes(device),
+        device.rated_speed * device.guess_bytes_per_second,
+        device.rated_speed * device.guess_flops_per_second,
         links[-1].write_bytes_per_second if links else 0,
         links[0].write_bytes_per_second if links else 0,
     )
@@ -83,7 +77,7 @@ class SlicedJob:
         store: Store,
         pager: Pager,
         runner: Runner,
-        overlap: Overlap,
+        staging: Staging | None,
         recipe: SlicedCall,
         slicing: Slicing,
         output_for: OutputFor,
@@ -91,7 +85,7 @@ class SlicedJob:
     ) -> None:
         """The hollow storages of the results change only once all the slices are made."""
         self._device, self._store, self._pager, self._runner = device, store, pager, runner
-        self._overlap, self._recipe, self._tile = overlap, recipe, slicing.tile
+        self._staging, self._recipe, self._tile = staging, recipe, slicing.tile
         self._output_for, self._may_be_away = output_for, may_be_away
         self.name = f"{recipe.name} in slices"
         self._slice_bytes = slice_bytes(device)
@@ -148,19 +142,10 @@ class SlicedJob:
         return parts
 
     def _hold_sources(self) -> None:
-        """Keeps a GPU's smaller sources on it, as each slice may read all of one, and later jobs too."""
-        if self._device.runs_on_host or not self._store.is_limiting:
-            return
-        left_bytes, clock = self._device.budget_bytes // 2, self._store.clock
-        for storage in sorted(self.reads, key=UntypedStorage.nbytes):
-            if page := pages.find(storage):
-                left_bytes -= page.size_bytes
-                if left_bytes > 0 and page.size_bytes <= self._device.budget_bytes // 8:
-                    with contextlib.suppress(BudgetError):
-                        self._holds.enter_context(self._runner.holding([as_bytes(storage)]))
-                        self._is_holding = True
-                # How long it has waited for this use says nothing of the next.
-                page.last_used, page.next_use = clock, 0
+        for storage in self._staging.sources_to_hold(self.reads) if self._staging else ():
+            with contextlib.suppress(BudgetError):
+                self._holds.enter_context(self._runner.holding([as_bytes(storage)]))
+                self._is_holding = True
 
     def _insist(self, work: Callable[[], Result]) -> Result:
         """Does work that can be repeated, and lets go of the sources if it finds no room beside them."""
@@ -179,7 +164,8 @@ class SlicedJob:
                     self._tile[dim] < size and not result.follows(dim) for dim, size in enumerate(extent)
                 )
                 outputs.append(_Output(index, result, storage, self._buffer_for(result), is_summed))
-        self._overlap.start(self.cost.seconds, self._work_bytes)
+        if self._staging:
+            self._staging.start_copies(self.cost.seconds, self._work_bytes)
         return outputs
 
     def _buffer_for(self, result: SlicedResult) -> UntypedStorage:
