@@ -27,7 +27,7 @@ from superneurons._step.unseen import UnseenCode
 from superneurons._step.updates import Updates
 from superneurons._tiers import checkpoints
 from superneurons._tiers.tiers import Tiers
-from superneurons._variants.tiling.staging import Staging
+from superneurons._variants.tiling.staging import SourceStaging
 
 checkpoints.on_open.append(saving.hear_of_writes)
 
@@ -64,7 +64,9 @@ class Engine:
             may_fold=device.calls_back and not tolerance,
         )
         staging = (
-            None if device.runs_on_host else Staging(device, memory.runner, memory.store, memory.reclaimer)
+            None
+            if device.runs_on_host
+            else SourceStaging(device, memory.runner, memory.store, memory.reclaimer)
         )
         self._observer = Observer(memory, steps, staging, may_recompute=may_recompute)
         self.tiling = self._observer.tiling

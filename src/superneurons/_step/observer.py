@@ -33,14 +33,16 @@ from superneurons._variants.convolutions import Convolutions
 from superneurons._variants.splitting import group_bytes, split_call, splitting_groups
 from superneurons._variants.tiling.deferred import Deferred
 from superneurons._variants.tiling.jobs import speeds_of
-from superneurons._variants.tiling.staging import Staging
+from superneurons._variants.tiling.staging import SourceStaging
 from superneurons._variants.tiling.tiling import Tiling
 
 _FAULTED_BYTES = 2 << 20
 
 
 class Observer:
-    def __init__(self, memory: Memory, steps: Steps, staging: Staging | None, *, may_recompute: bool) -> None:
+    def __init__(
+        self, memory: Memory, steps: Steps, staging: SourceStaging | None, *, may_recompute: bool
+    ) -> None:
         self._device = device = memory.device
         self.store = store = memory.store
         self.steps, self.pager, self.runner, self.writes = steps, memory.pager, memory.runner, memory.writes

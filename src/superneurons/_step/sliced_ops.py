@@ -12,14 +12,14 @@ from superneurons._step.steps import Steps
 from superneurons._tiers.tiers import Tiers
 from superneurons._variants.tiling.calls import SlicedCall
 from superneurons._variants.tiling.jobs import OutputFor, SlicedJob
-from superneurons._variants.tiling.staging import Staging
+from superneurons._variants.tiling.staging import SourceStaging
 from superneurons._variants.tiling.survey import Slicing
 
 
 def run_slices(
     memory: Memory,
     steps: Steps,
-    staging: Staging | None,
+    staging: SourceStaging | None,
     recipe: SlicedCall,
     slicing: Slicing,
     output_for: OutputFor,

@@ -23,7 +23,7 @@ from superneurons._variants.tiling import boxes
 from superneurons._variants.tiling.boxes import Box
 from superneurons._variants.tiling.calls import Parts, SlicedCall, SlicedResult
 from superneurons._variants.tiling.reader import Reader
-from superneurons._variants.tiling.staging import Staging
+from superneurons._variants.tiling.staging import SourceStaging
 from superneurons._variants.tiling.stored import StoredBoxes
 from superneurons._variants.tiling.survey import Slicing, Speeds
 
@@ -41,7 +41,7 @@ def slice_bytes(device: Device) -> int:
     return min(max(device.budget_bytes // _SLICES_PER_BUDGET, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES)
 
 
-def speeds_of(device: Device, pager: Pager, runner: Runner, staging: Staging | None) -> Speeds:
+def speeds_of(device: Device, pager: Pager, runner: Runner, staging: SourceStaging | None) -> Speeds:
     link = runner.tiers.link() if pager.is_enabled else None
     # A faster tier is soon full, if it is given whatever is cheap to put there.
     links = [each for each in link.chain() if each.capacity_bytes] if link else []
@@ -77,7 +77,7 @@ class SlicedJob:
         store: Store,
         pager: Pager,
         runner: Runner,
-        staging: Staging | None,
+        staging: SourceStaging | None,
         recipe: SlicedCall,
         slicing: Slicing,
         output_for: OutputFor,

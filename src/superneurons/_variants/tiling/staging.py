@@ -17,7 +17,7 @@ _MOST_SHARE = 0.3
 """At most this share of the budget is on its way out, or is on the device ahead of its use."""
 
 
-class Staging:
+class SourceStaging:
     def __init__(self, device: Device, runner: Runner, store: Store, reclaimer: Reclaimer) -> None:
         self._device, self._tiers, self._store, self._reclaimer = device, runner.tiers, store, reclaimer
         self._forward_end = 0
