@@ -48,7 +48,7 @@ MAX_TEST_PROCESSES = 14
 REPORTING_SECONDS = 15
 """Pytest gets so long to print its failures once it has been interrupted."""
 HEATS = [
-    *((loop, ["ours"]) for loop in (*gpu.BESIDE_PEERS, "llama-8b-lora-paged")),
+    *((loop, ["ours"]) for loop in (*gpu.BESIDE_PEERS[:2], "llama-8b-lora-paged", *gpu.BESIDE_PEERS[:1:-1])),
     *((loop, ["ours-recompute", "plain", "ours-ample"]) for loop in gpu.BESIDE_PEERS),
     *((loop, ["ours"]) for loop in (*gpu.SHARES, *gpu.LARGER_THAN_THE_CARD)),
     *((loop, ["save_on_cpu"]) for loop in gpu.BESIDE_PEERS),
@@ -136,6 +136,7 @@ def main() -> None:
         sys.exit(f"Install these first: {', '.join(missing)}.")
     if arguments.on_model and (reason := model_gpu.why_unavailable()):
         sys.exit(f"The model GPU can't run here: {reason}.")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Or a background job's tests would ignore it.
     deadline = time.monotonic() + 60 * arguments.minutes
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.getenv("PYTHONPATH")]))
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -84,7 +84,9 @@ class Trials:
                 output, errors = process.communicate(f"{loop} {contender} {budget_gib or ''}\n", timeout)
             finally:
                 process.kill()
-        return {"error": errors[-3000:]} if process.returncode else json.loads(output.splitlines()[-1])
+        if process.returncode:
+            return {"error": errors[-3000:].strip() or f"It ended with status {process.returncode}."}
+        return json.loads(output.splitlines()[-1])
 
     def lowest_checkpointing(self, loop: str) -> dict:
         """Tries both kinds of segment, since either can leave more holes, which would inflate our budget."""
@@ -138,11 +140,8 @@ def as_row(result: dict) -> str:
     late = max(sum(trial[name][-1] - trial[name][0] for name in ("flushes", "refusals")) for trial in trials)
     live = min(trial["peak_live_bytes"] / trial["peak_bytes"] for trial in trials)
     pinned_bytes = max(trial["pinned_bytes"][-1] for trial in trials)
-    predicted = (
-        f"{statistics.median(trial['predicted_seconds'] for trial in trials):.3f}"
-        if result["budget_gib"]
-        else ""
-    )
+    predictions = list(filter(None, (trial["predicted_seconds"] for trial in trials)))
+    predicted = f"{statistics.median(predictions):.3f}" if predictions else ""
     cells = f"{peak_bytes / GIB:.2f}", f"{live:.1%}", f"{seconds:.3f}", predicted, flushes, late
     cells += (f"{pinned_bytes / GIB:.1f}",)
     return f"{start} {' | '.join(map(str, cells))} |"

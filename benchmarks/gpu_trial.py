@@ -103,7 +103,7 @@ def run_trial(
         *map(list, zip(*rows, strict=True)),
         report.offloaded_bytes if report else 0,
         report.recomputed_ops if report else 0,
-        report.predicted_whole_step_seconds()[report.budget_bytes] if report and predicts else None,
+        report.predicted_whole_step_seconds().get(size) if report and predicts else None,
         run.last_step() if run else None,
         report.notes if report else (),
     )
@@ -158,7 +158,9 @@ def main() -> None:
     # The model GPU's pinned memory is never touched, so it needn't be limited by this machine's.
     options = {"host_limit": "112GiB"} if model_gpu.is_active() else {}
     size = "auto" if arguments.contender == "ours-ample" else int(arguments.budget_gib * (1 << 30))
-    options |= {"before_step": lambda: input("ready\n")} if arguments.in_turn else {"predicts": True}
+    options |= (
+        {"before_step": lambda: input("ready\n")} if arguments.in_turn else {"predicts": size != "auto"}
+    )
     trial = run_trial(LOOPS[arguments.loop], arguments.contender, size, **options)
     print(json.dumps(dataclasses.asdict(trial)))
 

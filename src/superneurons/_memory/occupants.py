@@ -106,6 +106,7 @@ class Occupants:
         entries = self._pages | self._activations
         large = [at for at, entry in entries.items() if entry.size_bytes > hole_bytes and at in costs]
         scores = self._victims.scores() if large else {}
+        scores |= dict.fromkeys(self._store.leaving(), -math.inf)  # These are about to go anyway.
         large.sort(key=lambda at: scores.get(entries[at], math.inf))
         for place, address in enumerate(large):
             share = place / len(large) if entries[address] in scores else 1

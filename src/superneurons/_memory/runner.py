@@ -17,9 +17,8 @@ from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.in_use import NOTHING_RUNNING
 from superneurons._memory.needs import Need, need_of
-from superneurons._memory.paging import pages
+from superneurons._memory.paging import pages, visits
 from superneurons._memory.paging.pager import Pager
-from superneurons._memory.paging.visits import visit
 from superneurons._memory.reclaimer import Reclaimer
 from superneurons._memory.records import Entry
 from superneurons._memory.shortage import Shortages
@@ -110,10 +109,7 @@ class Runner:
         """Brings a replayed op's operands into memory and runs it. With a `cost`, the op is measured."""
         self.page_in(op, args, kwargs, cost)
         # Once the budget has ended, operands on disk can only be lent.
-        with (
-            Booking("replays"),
-            contextlib.nullcontext() if self._store.is_limiting else visit(op, args, kwargs),
-        ):
+        with Booking("replays"), visits.reading([] if self._store.is_limiting else operands_of(args, kwargs)):
             return self.run_paged_in(op, args, kwargs, cost)
 
     def run_paged_in(

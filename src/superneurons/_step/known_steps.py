@@ -136,16 +136,16 @@ class StepKind:
             in _RECORDED_SIGHTINGS[: None if self._times_drift and not self.varies else 1]
         )
 
-    def hole_bytes_at(self, sighting: int) -> int:
-        """Returns what a step leaves for holes. If shapes vary, no one step shows that none is needed."""
-        is_trial = sighting >= _FIRST_HOLELESS_SIGHTING and sighting.bit_count() == 1 and not self.varies
-        return 0 if is_trial else self.hole_bytes
+    @property
+    def is_due_without_holes(self) -> bool:
+        """Says so of the next such step. If shapes vary, no one step shows that none are needed."""
+        sighting = self.sightings + 1
+        return sighting >= _FIRST_HOLELESS_SIGHTING and sighting.bit_count() == 1 and not self.varies
 
-    def note_holes(self, wanted_bytes: int) -> None:
-        """Takes note of what the step that has just ended wanted for holes."""
-        if wanted_bytes or self.hole_bytes_at(self.sightings):
-            wanted_bytes = max(self.hole_bytes, wanted_bytes)
-        self.hole_bytes = wanted_bytes
+    def note_holes(self, wanted_bytes: int, left_bytes: int) -> None:
+        """Takes note of what a step wanted for holes, when its plan had left so much."""
+        has_done_without = not wanted_bytes and left_bytes < self.hole_bytes
+        self.hole_bytes = 0 if has_done_without else max(self.hole_bytes, wanted_bytes)
 
 
 class KnownSteps:
@@ -302,7 +302,7 @@ class KnownSteps:
 
     def plan(self, kind: StepKind, room_bytes: int, scale: float) -> Planned:
         """Finds or makes a plan for a step whose tensors are `scale` times as large as the trace's."""
-        hole_bytes = kind.hole_bytes_at(kind.sightings + 1)
+        hole_bytes = 0 if kind.is_due_without_holes else kind.hole_bytes
         room_bytes -= hole_bytes * (kind.peak_bytes * scale > room_bytes)
         memory_bytes = max(
             self._device.usable_bytes() if self._searched and self._searched.plan.pages else room_bytes,

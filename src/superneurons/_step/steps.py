@@ -287,9 +287,10 @@ class Steps:
         if follower.planned and kind.affords_holes and kind.sightings.bit_count() == 1:
             # Earlier steps are still moving the optimizer's new state into place.
             displaced_bytes = unplanned.displaced_bytes if kind.sightings > _SETTLING_SIGHTINGS else 0
-            kind.note_holes(
-                reserves.hole_bytes(unplanned.cleared_bytes, displaced_bytes, device.usable_bytes())
+            wanted_bytes = reserves.hole_bytes(
+                unplanned.cleared_bytes, displaced_bytes, device.usable_bytes()
             )
+            kind.note_holes(wanted_bytes, follower.room_bytes - follower.planned.room_bytes)
         if kind.recording is recording:
             # A first step also loads libraries' code and fills their buffers, and those stay.
             kind.held_bytes = max(kind.held_bytes, device.live_bytes() - kind.lasting_bytes)

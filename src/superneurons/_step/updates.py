@@ -54,7 +54,8 @@ class Updates:
             with self._memory.lock, private.no_torch_function():
                 label_state(self._memory.store, self._memory.tally, optimizer)
         has_new_state = len(optimizer.state) > self._states_before
-        if self._pager.is_active and has_new_state and not self._steps.early_update.is_expected:
+        is_paging_a_gpu = self._moving_pages and self._pager.is_active
+        if is_paging_a_gpu and has_new_state and not self._steps.early_update.is_expected:
             self._try_next_step()
 
     def _try_next_step(self) -> None:

@@ -57,6 +57,12 @@ def visiting(read: list[Entry], written: list[Entry]) -> Iterator[None]:
         yield
 
 
+def reading(tensors: list[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Surrounds a kernel of our own that reads these. It takes the lock only if any is on disk."""
+    on_disk = list(filter(None, map(page_on_disk, tensors)))
+    return visiting(on_disk, []) if on_disk else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def only_viewing(storage: UntypedStorage) -> Iterator[None]:
     """Surrounds `set_`, which looks at a storage's address but reads none of its bytes."""

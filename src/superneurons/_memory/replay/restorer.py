@@ -12,8 +12,7 @@ from superneurons._backends.base import Device
 from superneurons._base.slots import core_slots
 from superneurons._base.storages import as_bytes, unobserved
 from superneurons._base.tally import Tally
-from superneurons._memory.paging import pages
-from superneurons._memory.paging.visits import visiting
+from superneurons._memory.paging import visits
 from superneurons._memory.records import UNREADABLE, Entry, Location, Version
 from superneurons._memory.replay.fingerprints import fingerprint
 from superneurons._memory.runner import Runner
@@ -57,7 +56,7 @@ class Restorer:
         """Keeps a source that may be paged within reach of kernels, during the budget or after it."""
         with unobserved():
             data = as_bytes(storage)
-            with self.runner.holding([data]), visiting(pages.known_pages([data]), []):
+            with self.runner.holding([data]), visits.reading([data]):
                 yield data
 
     def check_source(self, version: Version, storage: UntypedStorage) -> None:
