@@ -61,7 +61,10 @@ class TightArena(PooledCudaDevice):
         left_bytes = self._ballast.nbytes() - size_bytes
         if is_in_pool and left_bytes > BALLAST_BYTES // 2:
             self._ballast = None
-            _hole, self._ballast = self._storage(size_bytes), self._storage(left_bytes)
+            hole = self._storage(size_bytes)
+            if not _pool.has_place(self._index, left_bytes):
+                del hole  # A planned address has put it in the middle of the ballast's range.
+            self._ballast = self._storage(left_bytes)
         else:
             self._tight_bytes += size_bytes + 2 * MIB
             self._set_limit(self._limit_bytes)
