@@ -50,6 +50,8 @@ class Workload:
         self._clock_at_end = clock
         if was_recorded:
             self._last_recorded_step = tally.steps
+        # The first steps may all share the processor with loaders or compilers that are starting up.
+        if was_recorded or tally.steps.bit_count() == 1:
             host_speed.measure()
         if tally.steps <= self._last_recorded_step + _LATE_STEPS:
             self._kernels.clear()
