@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import importlib
 import json
 import sys
@@ -83,6 +84,8 @@ def run_trial(
         scaler = torch.amp.GradScaler(enabled=loop.autocast is torch.float16)
         if contender.endswith("checkpoint"):
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Or what imports and the model have left would set off a full collection in one of the timed steps.
+        gc.collect()
         for step in range(loop.steps):
             before_step()
             started = clock()
