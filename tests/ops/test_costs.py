@@ -1,5 +1,6 @@
 """What the table of costs remembers."""
 
+import pytest
 import torch
 
 from superneurons._ops import costs
@@ -18,3 +19,16 @@ def test_a_full_table_forgets_only_the_shapes_that_ran_longest_ago(monkeypatch):
         cost_at(length)
         assert cost_at(1) is frequent
     assert cost_at(2) is not rare
+
+
+def test_an_op_with_no_timing_is_priced_by_the_timed_ops_of_its_sort():
+    table, small, large = costs.CostTable(1e9), torch.empty(256, 256), torch.empty(1024, 1024)
+    sine, product = Op(torch.ops.aten.sin.default), Op(torch.ops.aten.mm.default)
+    timed = table.look_up(sine, (small,), {}), table.look_up(product, (small, small), {})
+    untimed = table.look_up(sine, (large,), {}), table.look_up(product, (large, large), {})
+    guesses = [cost.seconds for cost in untimed]
+    for cost, factor in zip(timed, (0.2, 3), strict=True):
+        cost.add_timing(factor * cost.seconds)
+    for _ in range(2):
+        costs.correct_guesses([*timed, *untimed])
+        assert [cost.seconds for cost in untimed] == pytest.approx([0.2 * guesses[0], 3 * guesses[1]])

@@ -1,9 +1,10 @@
 """Estimates each op's time and memory, by the shapes that it runs at."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import zip_longest
+from statistics import median
 from typing import Any, Literal
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from superneurons._ops import allowlist
 from superneurons._ops.op import Arguments, Keywords, Op, tensors_in
 
 _MAX_SIGNATURES = 8192
+_TELLING_SECONDS = 20e-6
+"""An op that is guessed to be shorter is timed too roughly to correct other guesses by."""
 _SIZE_NAMES = ("size", "input_sizes", "input_size")
 TIMED_RUNS = 3
 """An op that is being recorded has to be measured until so many of its runs have been timed."""
@@ -32,6 +35,9 @@ class OpCost:
     """This counts the times received, which on a GPU lag behind `timed_runs`."""
     repeats_under: object = None
     """Fused attention has been seen to repeat its bits under these settings."""
+    guess_seconds: float = 0.0
+    is_arithmetic: bool = False
+    """It says whether arithmetic sets its time, and not the speed of memory."""
 
     @property
     def workspace_bytes(self) -> int:
@@ -41,6 +47,20 @@ class OpCost:
         # A first run often compiles a kernel, so the second replaces it.
         self.seconds = seconds if self.timings < 2 else self.seconds + (seconds - self.seconds) / 4
         self.timings += 1
+
+
+def correct_guesses(costs: Collection[OpCost]) -> None:
+    """Scales the guesses of ops that have no timing by how those of the timed ones turned out.
+
+    A GPU's op isn't timed if it had to wait for memory, and the largest ops do so most often.
+    """
+    for is_arithmetic in (False, True):
+        alike = [each for each in costs if each.guess_seconds and each.is_arithmetic is is_arithmetic]
+        telling = [each for each in alike if each.timings and each.guess_seconds >= _TELLING_SECONDS]
+        factor = median(each.seconds / each.guess_seconds for each in telling) if telling else 1
+        for cost in alike:
+            if not cost.timings:
+                cost.seconds = factor * cost.guess_seconds
 
 
 class CostTable:
@@ -86,9 +106,10 @@ class CostTable:
         is_convolution = "convolution" in op.name
         # Convolutions copy their operands and results into the library's own layouts.
         workspace_bytes = input_bytes + 2 * output_bytes if is_convolution else 0
-        passes = 10 if is_convolution or op.is_product else 1
-        seconds = passes * (input_bytes + output_bytes) / self._guess_bytes_per_second
-        return OpCost(seconds, output_bytes, output_bytes + workspace_bytes)
+        is_arithmetic = is_convolution or op.is_product
+        seconds = (10 if is_arithmetic else 1) * (input_bytes + output_bytes) / self._guess_bytes_per_second
+        peak_bytes = output_bytes + workspace_bytes
+        return OpCost(seconds, output_bytes, peak_bytes, guess_seconds=seconds, is_arithmetic=is_arithmetic)
 
 
 def _signature_part(argument: Any) -> Hashable:

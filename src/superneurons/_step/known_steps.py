@@ -16,6 +16,7 @@ from superneurons._base.timesheet import NamedRange
 from superneurons._memory.core import Core
 from superneurons._memory.paging import pages
 from superneurons._memory.records import Location, Name
+from superneurons._ops.costs import correct_guesses
 from superneurons._plan.completion import complete
 from superneurons._plan.plan import Plan
 from superneurons._plan.planner import DraftSettings, Means, make_plan
@@ -277,6 +278,7 @@ class KnownSteps:
 
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
         """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
+        correct_guesses({row.cost for row in kind.recording.rows if row.cost})
         op_seconds, replay_seconds = (calls * host_speed.seconds_per_call() for calls in self._host_calls)
         host = Host(op_seconds, replay_seconds, runs_ahead=self._device.streams.runs_ahead)
         return make_trace(kind.recording, update or self.update, _is_pageable, host)
