@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from superneurons._base import torch_private as private
+from superneurons._base.finalizers import finalizer
 from superneurons._base.torch_private import Attribute, Kernel
 from superneurons._hooks.patches import replaced
 from superneurons._memory.core import Core
@@ -32,7 +33,7 @@ KEEPING_ADDRESS = (
 )
 
 _hooks: ExitStack | None = None
-_left_on_disk: set[weakref.ref[UntypedStorage]] = set()
+_left_on_disk: dict[int, weakref.ref[UntypedStorage]] = {}
 _budgets: list[object] = []
 
 
@@ -131,9 +132,9 @@ def _install(core: Core) -> ExitStack:
         return stack.pop_all()
 
 
-def _remove_if_unneeded(dead: object = None) -> None:
+def _remove_if_unneeded(dead_identity: int = 0) -> None:
     global _hooks
-    _left_on_disk.discard(dead)
+    _left_on_disk.pop(dead_identity, None)
     if _hooks and not _left_on_disk and not _budgets:
         hooks, _hooks = _hooks, None
         hooks.close()
@@ -154,7 +155,9 @@ def guarding(core: Core, device: Any, *, may_page_to_disk: bool) -> Iterator[Non
         visits.limited.clear()
         storages = (page.version.live_storage() for page in pages.everything() if page.is_unreachable)
         _left_on_disk.clear()
-        _left_on_disk.update(weakref.ref(each, _remove_if_unneeded) for each in storages if each is not None)
+        for storage in (each for each in storages if each is not None):
+            on_death = functools.partial(_remove_if_unneeded, identity := private.identity_of(storage))
+            _left_on_disk[identity] = weakref.ref(storage, finalizer(on_death))
         if _left_on_disk:
             core.see_unwatched_ops(True)
         _remove_if_unneeded()

@@ -6,7 +6,7 @@ What doesn't fit in those goes to disk.
 import contextlib
 import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from torch import UntypedStorage
 
@@ -16,12 +16,14 @@ from superneurons._backends.cuda.disk_paging import DiskCopy
 from superneurons._backends.cuda.streams import ComputeStreams
 from superneurons._backends.movers import Copy, Mover, WatchedCopy
 from superneurons._base import torch_private as private
+from superneurons._base.finalizers import finalizer
+from superneurons._base.log import logger
 from superneurons._tiers import checkpoints
 from superneurons._tiers.base import Tier, Transfer
 from superneurons._tiers.pinned import Allocate, PinnedTier, SlabSpill, SlabTier
 
-_standing_in: "dict[weakref.ref[UntypedStorage], _SlabCopy]" = {}
-"""It owns the memory that each paged storage points at, whatever becomes of the run."""
+_standing_in: "dict[int, _SlabCopy]" = {}
+"""It owns the memory that each paged storage points at, whatever becomes of the run. They go by identity."""
 
 
 @cache
@@ -30,12 +32,16 @@ def _infer_directions() -> None:
     with contextlib.suppress(ImportError):  # It takes a compiler.
         from superneurons._backends.cuda import _pool
 
-        _pool.infer_directions()
+        if not _pool.infer_directions():
+            logger.warning(
+                "PyTorch's CUDA copies couldn't be redirected, so save checkpoints inside the `with`."
+            )
 
 
-def _on_death(storage: weakref.ref[UntypedStorage]) -> None:
-    if copy := _standing_in.pop(storage, None):
+def _on_death(identity: int) -> None:
+    if copy := _standing_in.get(identity):
         copy.note_pending_uses()
+        del _standing_in[identity]
 
 
 class _SlabCopy(WatchedCopy):
@@ -80,13 +86,14 @@ class _SlabCopy(WatchedCopy):
         if is_ours := private.address_of(storage) == self._address:
             storage_impl.exchange(storage, loaded)
             self.watch(storage)
-        if _standing_in.get(key := weakref.ref(storage)) is self:
-            del _standing_in[key]
+        if _standing_in.get(identity := private.identity_of(storage)) is self:
+            del _standing_in[identity]
         return is_ours
 
     def rebind(self, storage: UntypedStorage) -> None:
-        self._storage = weakref.ref(storage)
-        _standing_in[weakref.ref(storage, _on_death)] = self
+        identity = private.identity_of(storage)
+        self._storage = weakref.ref(storage, finalizer(partial(_on_death, identity)))
+        _standing_in[identity] = self
 
     def note_pending_uses(self) -> None:
         """Keeps the piece from being reused too early.

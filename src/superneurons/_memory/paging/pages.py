@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from superneurons._backends.movers import Copy
 from superneurons._backends.state_bundle import StateBundle
 from superneurons._base import torch_private as private
+from superneurons._base.finalizers import finalizer
 from superneurons._base.tally import Origin
 from superneurons._memory.paging.loans import Loans
 from superneurons._memory.records import Entry, Location, Version
@@ -66,14 +67,15 @@ def add(storage: UntypedStorage, origin: Origin) -> Entry:
     if (orphans or _orphans) and not storage.resizable():
         release_unused_copies()  # A checkpoint that is loaded again can use the space of the last one.
 
-    def on_death(_: object) -> None:
-        if page := pages.pop(identity, None):
+    def on_death() -> None:
+        if page := pages.get(identity):
             if page.copy and not page.version.owns_memory and page.location in (where.TIER, where.ARRIVING):
                 orphans.append(page.copy)
             page.location = where.NOWHERE
             page.copy = page.spill = page.arrival = None
+            del pages[identity]
 
-    size_bytes, reference = storage.nbytes(), weakref.ref(storage, on_death)
+    size_bytes, reference = storage.nbytes(), weakref.ref(storage, finalizer(on_death))
     version = Version(size_bytes, reference, origin.op, origin.module, owns_memory=storage.resizable())
     page = pages[identity] = Entry(version, size_bytes, is_state=True)
     return page
@@ -84,13 +86,14 @@ def add_to_bundle(storage: UntypedStorage, page: Entry, bundle: StateBundle) -> 
     identity, size_bytes = private.identity_of(storage), storage.nbytes()
     pages, memberships = by_identity, _memberships
 
-    def on_death(_: object) -> None:
+    def on_death() -> None:
         pages.pop(identity, None)
         memberships.pop(identity, None)
-        del bundle.references[identity]
-        page.version.size_bytes -= size_bytes
+        if identity in bundle.references:
+            del bundle.references[identity]
+            page.version.size_bytes -= size_bytes
 
-    bundle.references[identity] = weakref.ref(storage, on_death)
+    bundle.references[identity] = weakref.ref(storage, finalizer(on_death))
     pages[identity], _memberships[identity] = page, bundle
     page.size_bytes = page.version.size_bytes = page.version.size_bytes + size_bytes
 
