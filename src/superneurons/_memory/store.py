@@ -252,7 +252,8 @@ class Store:
         Those are of what is on the device too, and of activations that can be replayed.
         """
         # An op's operands all start to arrive before any is waited for, and so take room in both places.
-        for page in () if self.in_use.is_in_unseen_kernel else self.in_use.known_operands():
+        may_arrive = self._mover and not self.in_use.is_in_unseen_kernel
+        for page in self.in_use.known_operands() if may_arrive else ():
             if page.arrival:
                 self.finish_fetch(page)
         self._tiers.drain()
