@@ -139,6 +139,9 @@ class Moves:
 
     def begin_update(self) -> None:
         """Moves on to the ticks after backward, by when gradients have their names."""
+        # These hold the whole step's records, which would grow old enough to set off a full collection.
+        self.held.clear()
+        self.saves.clear()
         ticks = self.planned.plan.ticks
         self._first_update_tick = bisect_left(ticks, self._backward_end, key=lambda tick: tick.position)
         self._find_state()

@@ -3,6 +3,7 @@
 from torch.optim import Optimizer
 
 from superneurons._base import torch_private as private
+from superneurons._base.collector import collect_rarely
 from superneurons._base.errors import BudgetError
 from superneurons._base.timesheet import Booking
 from superneurons._memory.memory import Memory
@@ -38,7 +39,7 @@ class Updates:
         if not recording and not pager.is_active:
             return
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        with self._memory.lock, private.no_torch_function():
+        with self._memory.lock, private.no_torch_function(), collect_rarely():
             if recording and recording.is_update:
                 self._steps.weights.name_gradients(weights, recording)
             if pager.is_active:  # A planned step doesn't list its results, and searching for them is slow.
