@@ -12,8 +12,8 @@ class Clearing(Protocol):
 
     size_bytes: int
 
-    def largest_hole_bytes(self) -> int:
-        """Returns the size of the largest block that could be moved just now."""
+    def movable_bytes(self) -> int:
+        """Returns the size of the largest block that a hole outside the range is likely to take."""
 
     def choose(self, costs: Mapping[int, float]) -> list[int] | None:
         """Picks the cheapest range and returns its blocks' addresses, or None if every range has an obstacle.

@@ -54,7 +54,7 @@ class Occupants:
 
     def _move_large_blocks(self, clearing: Clearing) -> bool:
         """Tries to do with moving large blocks. Most blocks are small, and looking them all up is slow."""
-        sizes = range(_LARGE_BYTES, clearing.largest_hole_bytes() + 1)
+        sizes = range(_LARGE_BYTES, clearing.movable_bytes() + 1)
         movable = [each for each in self._store.table.resident() if each.size_bytes in sizes] if sizes else []
         addresses = clearing.choose(self._survey(movable)) if movable else None
         return addresses is not None and all(self._vacate(each, clearing.move, _keep) for each in addresses)
@@ -63,7 +63,7 @@ class Occupants:
         stuck: list[int] = []
         while len(stuck) < _MOST_TRIES:
             costs = self._survey(self._store.table.resident())
-            self._price_evictions(costs, clearing.largest_hole_bytes())
+            self._price_evictions(costs, clearing.movable_bytes())
             for address in stuck:
                 costs.pop(address, None)
             if (addresses := clearing.choose(costs)) is None:
@@ -102,10 +102,12 @@ class Occupants:
         return costs
 
     def _price_evictions(self, costs: dict[int, float], hole_bytes: int) -> None:
-        """Prices the blocks that can only be evicted, since even the largest hole is too small for them."""
+        """Prices the blocks that can only be evicted, since the holes are too small for them."""
         entries = self._pages | self._activations
         large = [at for at, entry in entries.items() if entry.size_bytes > hole_bytes and at in costs]
-        scores = self._victims.scores() if large else {}
+        if not large:
+            return
+        scores = self._victims.scores()
         scores |= dict.fromkeys(self._store.leaving(), -math.inf)  # These are about to go anyway.
         large.sort(key=lambda at: scores.get(entries[at], math.inf))
         for place, address in enumerate(large):

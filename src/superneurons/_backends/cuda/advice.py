@@ -31,12 +31,12 @@ class _Pattern:
 
     @property
     def is_due(self) -> bool:
-        """Returns whether clearing has cost enough to try a plan.
+        """Returns whether clearing has cost as much as a plan would.
 
         Where plans don't help, they become ever rarer.
         """
         plan_cost = len(self.log) / _REQUESTS_PER_CLEARING
-        return self.repeats and self.clearings > plan_cost * _BACKOFF_FACTOR ** (self.plans - 1)
+        return self.repeats and self.clearings > plan_cost * _BACKOFF_FACTOR**self.plans
 
 
 class Adviser:

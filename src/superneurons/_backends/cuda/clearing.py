@@ -52,9 +52,10 @@ class ArenaClearing:
     is_highest: bool = False
     _begin: int = 0
 
-    def largest_hole_bytes(self) -> int:
+    def movable_bytes(self) -> int:
         begins, ends, is_free = np.frombuffer(self.read_layout(), dtype=np.int64).reshape(-1, 3).T
-        return int(((ends - begins) * is_free).max(initial=0))
+        # The cheapest range mostly has the largest hole in it, so this is the second.
+        return int(np.sort((ends - begins) * is_free)[-2:-1].sum())
 
     def choose(self, costs: Mapping[int, float]) -> list[int] | None:
         extents = sorted_extents(self.read_layout())
