@@ -61,11 +61,11 @@ def test_each_folder_imports_only_what_the_layout_allows():
 
 
 def test_few_files_ask_what_kind_of_device_it_is():
-    """Two choose the parts, two work the mover, and the twin has to know who pages."""
+    """Two choose the parts, two work the mover, one plans, and the twin has to know who pages."""
     traits = re.compile("runs_on_host|calls_back|must_see_uses|keeps_addresses")
     above = (path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if traits.search(path.read_text()))
     assert {path.as_posix() for path in above if path.parts[0] != "_backends"} == {
-        *("_engine/engine.py", "_memory/memory.py"),
+        *("_engine/engine.py", "_memory/memory.py", "_step/known_steps.py"),
         *("_memory/store.py", "_memory/paging/pager.py", "_core/twin/__init__.py"),
     }
 

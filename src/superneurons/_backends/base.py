@@ -28,8 +28,6 @@ class Streams:
     """Keeps track of the streams that compute runs on. As it stands, it serves a CPU, which has none."""
 
     __slots__ = core_slots("is_default_main", "has_side_streams")
-    runs_ahead = False
-    """It says whether the host goes on while kernels wait in a queue."""
 
     def __init__(self) -> None:
         self.is_default_main, self.has_side_streams = True, False
@@ -67,8 +65,6 @@ class Device(ABC):
     guess_bytes_per_second: float
     """It is how fast an elementwise op runs, for ops that haven't been timed."""
     guess_flops_per_second: float
-    rated_speed = 1.0
-    """It is how many times faster than those guesses its maker says that it is."""
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device, self.streams = torch_device, Streams()
@@ -85,6 +81,11 @@ class Device(ABC):
         self.notes: list[str] = []
         self.problems: list[str] = []
         """These are like notes, but each means that a promise may have been broken."""
+
+    @property
+    def rated_speed(self) -> float:
+        """Says how many times faster than its guessed speeds its maker says that it is."""
+        return 1.0
 
     def note(self, text: str, *, is_problem: bool = False) -> None:
         if text not in (texts := self.problems if is_problem else self.notes):

@@ -108,9 +108,12 @@ class Runner:
     def run(self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None) -> Any:
         """Brings a replayed op's operands into memory and runs it. With a `cost`, the op is measured."""
         self.page_in(op, args, kwargs, cost)
-        # Once the budget has ended, operands on disk can only be lent.
-        with Booking("replays"), visits.reading([] if self._store.is_limiting else operands_of(args, kwargs)):
-            return self.run_paged_in(op, args, kwargs, cost)
+        with Booking("replays"):
+            if self._store.is_limiting:
+                return self.run_paged_in(op, args, kwargs, cost)
+            # Once the budget has ended, operands on disk can only be lent.
+            with visits.reading(operands_of(args, kwargs)):
+                return self.run_paged_in(op, args, kwargs, cost)
 
     def run_paged_in(
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None = None, is_timed: bool = False

@@ -65,7 +65,7 @@ def correct_guesses(costs: Collection[OpCost]) -> None:
 
 class CostTable:
     def __init__(self, guess_bytes_per_second: float, *, times_drift: bool = False) -> None:
-        self.times_drift = times_drift
+        self._times_drift = times_drift
         """It says whether ops' times go on changing after the first steps, as a CPU's do."""
         self._guess_bytes_per_second = guess_bytes_per_second
         self._costs = LruCache[OpCost](_MAX_SIGNATURES)
@@ -80,7 +80,7 @@ class CostTable:
         return self._costs.get(signature, self._estimate, op, args, kwargs)
 
     def time_again(self) -> None:
-        for cost in self.by_hash.values() if self.times_drift else ():
+        for cost in self.by_hash.values() if self._times_drift else ():
             if cost:
                 cost.timed_runs = 0
 

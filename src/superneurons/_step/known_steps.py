@@ -213,7 +213,7 @@ class KnownSteps:
 
     def learn(self, recording: Recording, saves: bytes, sizes: list[int], saved_bytes: int) -> StepKind:
         earlier, self._recordings_due = self._kinds.get(saves), 0
-        kind = StepKind(recording, saves, sizes, saved_bytes, times_drift=self._device.costs.times_drift)
+        kind = StepKind(recording, saves, sizes, saved_bytes, times_drift=self._device.runs_on_host)
         if earlier:
             kind.sightings, kind.hole_bytes = earlier.sightings, earlier.hole_bytes
         else:
@@ -278,10 +278,12 @@ class KnownSteps:
 
     def trace(self, kind: StepKind, update: Recording | None = None) -> Traced:
         """Makes a trace with the ops' latest times. Keeping it would come out of the user's budget."""
-        correct_guesses({row.cost for row in kind.recording.rows if row.cost})
+        update = update or self.update
+        rows = (*kind.recording.rows, *(update.rows if update else ()))
+        correct_guesses({row.cost for row in rows if row.cost})
         op_seconds, replay_seconds = (calls * host_speed.seconds_per_call() for calls in self._host_calls)
-        host = Host(op_seconds, replay_seconds, runs_ahead=self._device.streams.runs_ahead)
-        return make_trace(kind.recording, update or self.update, _is_pageable, host)
+        host = Host(op_seconds, replay_seconds, runs_ahead=not self._device.runs_on_host)
+        return make_trace(kind.recording, update, _is_pageable, host)
 
     def away_bytes(self, kind: StepKind) -> int:
         """Returns how much is paged out, or yet to be made, of the state that a kind's trace starts with."""

@@ -86,16 +86,19 @@ class CudaDevice(Device):
         self._may_move = may_move
         self._index = device.index
         self.streams = ComputeStreams(device)
-        # Cards differ tenfold, and their arithmetic roughly keeps step with their memory.
-        card = torch.cuda.get_device_properties(device)
-        rated_bytes_per_second = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
-        self.rated_speed = rated_bytes_per_second / self.guess_bytes_per_second or 1
         self._segments: ExpandableSegments | None = None
         self._holding = ExitStack()
         self._users_cap_bytes = self._limit_bytes = 0
         self._sampled_peak_bytes = self._earlier_peak_bytes = 0
         self._known_refusals = self._steps_begun = 0
         self._convolved: set[tuple[int, OpCost]] = set()
+
+    @property
+    def rated_speed(self) -> float:
+        # Cards differ tenfold, and their arithmetic roughly keeps step with their memory.
+        card = torch.cuda.get_device_properties(self.torch_device)
+        rated_bytes_per_second: float = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
+        return rated_bytes_per_second / self.guess_bytes_per_second or 1
 
     def total_bytes(self) -> int:
         return cuda_allocator.total_bytes(self.torch_device)

@@ -28,8 +28,6 @@ class ComputeStreams(Streams):
     so a program with one stream pays nothing.
     """
 
-    runs_ahead = True
-
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.stopwatch = device, Stopwatch()

@@ -31,6 +31,7 @@ _UNTAGGED = frozenset(
         "_prelu_kernel_backward",
     }
 )
+"""These are sliced as pointwise ops are, whatever their tags say. That doesn't let them be replayed."""
 ACTIVATIONS = _UNTAGGED | {"relu", "relu_", "threshold_backward", "silu", "sigmoid", "leaky_relu", "pow"}
 _LISTWISE_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "_amp_foreach")
 _CHOOSING_BY_STRIDES = ("gelu", "gelu_backward")
