@@ -145,8 +145,11 @@ class StepKind:
 
     def note_holes(self, wanted_bytes: int, left_bytes: int) -> None:
         """Takes note of what a step wanted for holes, when its plan had left so much."""
-        has_done_without = not wanted_bytes and left_bytes < self.hole_bytes
-        self.hole_bytes = 0 if has_done_without else max(self.hole_bytes, wanted_bytes)
+        if not wanted_bytes and left_bytes < self.hole_bytes:
+            self.hole_bytes = 0
+        # A little more room wouldn't make up for planning again.
+        elif 4 * wanted_bytes > 5 * self.hole_bytes:
+            self.hole_bytes = wanted_bytes
 
 
 class KnownSteps:
