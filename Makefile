@@ -22,7 +22,7 @@ cuda_tests = $(1) -m model_gpu --computing --if-needed $(1) $(PYTEST) -m cuda
 test test-oldest test-twin test-sanitized: export OMP_WAIT_POLICY := passive
 # The oldest torch repeats the tests that depend on its allocator and on its build of the core.
 FOLDING_TESTS := tests/step/test_folding.py::test_random_programs
-OLDEST_TESTS := tests/backends/test_cuda_pool.py $(FOLDING_TESTS)
+OLDEST_TESTS := $(wildcard tests/backends/test_cuda_pool*.py) $(FOLDING_TESTS)
 OLDEST_TESTS += tests/promises/test_hard_cases.py::test_settled_steps
 # The twin and the sanitized core repeat the tests that reach most of a core.
 CORE_TESTS := tests/step/test_following.py tests/promises/test_surroundings.py tests/promises/test_random_programs.py::test_same_bits_at_random_budgets

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from harness import differences, observe, stop_gpu_pool
 
 import superneurons
+from superneurons._base import torch_private as private
 
 MIB = 1 << 20
 
@@ -105,3 +107,30 @@ def card_filled(left_mib):
         yield
     finally:
         driver.cuMemRelease(handle)
+
+
+def budget_with_spare(spare_mib, **options):
+    return superneurons.budget(start_afresh() + spare_mib * MIB, device="cuda:0", **options)
+
+
+def address_of(tensor):
+    """Unlike `data_ptr`, this doesn't keep a tensor in place."""
+    return private.address_of(tensor.untyped_storage())
+
+
+def is_in_pool(tensor):
+    from superneurons._backends.cuda import _pool
+
+    return _pool.contains(tensor.device.index, address_of(tensor))
+
+
+def train_chain(depth=40, steps=2):
+    first = torch.randn(MIB // 2, device="cuda", requires_grad=True)
+    for _ in range(steps):
+        chain(first, depth).sum().backward()
+    return first.grad
+
+
+def on_another_thread(function, *args):
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(function, *args).result()

@@ -11,7 +11,7 @@ from harness import OFFLOAD, memory_of, needs_cuda
 
 import model_gpu
 import superneurons
-from superneurons._backends.cuda.clearing import _BYTES_PER_MOVE, cheapest_range
+from superneurons._backends.cuda.clearing import _BYTES_PER_MOVE, ArenaClearing, cheapest_range
 from superneurons._base import torch_private as private
 from superneurons._memory.codecs.packing import packing_of
 
@@ -35,6 +35,16 @@ def test_the_cheapest_range_is_found(seed):
 
     best = min(cost_of(extents[first:last]) for last in range(31) for first in range(last))
     assert cost_of(extents[cheapest_range(np.array(extents), costs, size_bytes) or slice(0)]) == best
+
+
+@pytest.mark.parametrize(("holes", "movable_mib"), [((9, 3, 5), 5), ((9,), 0), ((), 0)])
+def test_a_block_counts_as_movable_only_if_a_second_hole_takes_it(holes, movable_mib):
+    extents = [
+        (0, 20 * MIB, 0),
+        *((at * 20 * MIB, (at * 20 + size) * MIB, 1) for at, size in enumerate(holes, 1)),
+    ]
+    clearing = ArenaClearing(12 * MIB, np.array(extents, dtype=np.int64).tobytes, None)
+    assert clearing.movable_bytes() == movable_mib * MIB
 
 
 def _troubles():
