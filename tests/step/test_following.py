@@ -92,6 +92,19 @@ def test_room_for_holes_is_kept_only_while_a_step_without_it_wants_it(is_still_w
     assert after == (before if is_still_wanted else least)
 
 
+@pytest.mark.parametrize(("growth", "is_planned_again"), [(1.2, False), (2, True)])
+def test_only_much_more_room_for_holes_is_worth_a_new_plan(growth, is_planned_again, monkeypatch):
+    answers, figures = iter([ROOM_BYTES // 3, int(growth * ROOM_BYTES / 3)]), []
+    monkeypatch.setattr("superneurons._backends.reserves.hole_bytes", lambda *_: next(answers))
+    monkeypatch.setattr("superneurons._step.known_steps._is_far_worse", lambda *_: False)
+    run = squeezed_run("cpu", OFFLOAD, ROOM_BYTES)
+    monitor_of(run).after_each_step(lambda step: figures.append(step.offloaded_bytes))
+    with fixed_speeds():
+        assert_same_bits(_training(5), run)
+    assert figures[3] > 0
+    assert (figures[4] > figures[3]) == is_planned_again
+
+
 @planned_backends
 def test_only_a_few_steps_are_recorded(backend, recorded, caplog):
     run = squeezed_run(backend, BOTH, ROOM_BYTES)
