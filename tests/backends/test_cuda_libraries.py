@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu_budgets import MIB, block, card_filled, chain, check_in_budget, start_afresh
+from gpu_budgets import MIB, block, budget_with_spare, card_filled, chain, check_in_budget, start_afresh
 from harness import OFFLOAD, RECOMPUTE, assert_same_bits, memory_of, needs_cuda, needs_model_gpu, squeezed_run
 
 import model_gpu
@@ -28,16 +28,12 @@ def address_in_cpp(tensor):
         return torch._C.TensorBase.data_ptr(tensor)
 
 
-def _budget(spare_mib, **options):
-    return superneurons.budget(start_afresh() + spare_mib * MIB, device="cuda:0", **options)
-
-
 # Writes and addresses that nothing announces
 
 
 @pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter])
 def test_an_unseen_write_outlasts_a_copy_that_was_made_before(kind, either_path):
-    with _budget(200):
+    with budget_with_spare(200):
         state = torch.nn.Parameter(block(80)) if kind is torch.nn.Parameter else block(80)
         block(130)
         assert pages.is_out(state.untyped_storage())
@@ -55,7 +51,7 @@ def fill_undeclared(values: torch.Tensor) -> None:
 
 
 def test_a_write_that_an_op_does_not_declare_lasts():
-    with _budget(200):
+    with budget_with_spare(200):
         state = block(80)
         block(130)
         fill_undeclared(state)
@@ -71,7 +67,7 @@ def test_another_thread_can_record_a_stream_on_a_tensor_that_has_a_copy(races):
             state.sum()
             state.record_stream(side)
 
-    with _budget(300), ThreadPoolExecutor(1) as thread:
+    with budget_with_spare(300), ThreadPoolExecutor(1) as thread:
         state, side = block(80), torch.cuda.Stream()
         block(200)
         assert pages.is_out(state.untyped_storage())
@@ -98,7 +94,7 @@ def moves_during_the_call(tmp_path_factory):
 @pytest.mark.usefixtures("gpu_pool")
 def test_an_extensions_operand_stays_while_it_allocates(moves_during_the_call):
     for position in range(8):
-        with _budget(100) as run:
+        with budget_with_spare(100) as run:
             weights = [block(10) for _ in range(8)]
             assert not moves_during_the_call(weights[position], 36)
         assert run.report().page_written_bytes
@@ -182,7 +178,7 @@ def _python_calls(work):
 
 @pytest.mark.usefixtures("gpu_pool")
 def test_an_address_is_cheap_in_a_step_that_fits_and_still_holds_if_that_runs_short():
-    with _budget(200) as run:
+    with budget_with_spare(200) as run:
         first, state = block(1).requires_grad_(), [block(10) for _ in range(12)]
         for step in range(5):
             loss = chain(first, 4).sum()
@@ -202,7 +198,7 @@ def test_an_address_is_cheap_in_a_step_that_fits_and_still_holds_if_that_runs_sh
 
 @pytest.mark.usefixtures("gpu_pool")
 def test_an_address_that_is_taken_during_a_capture_holds_for_good():
-    with _budget(120) as run:
+    with budget_with_spare(120) as run:
         state, graph = [block(10) for _ in range(16)], torch.cuda.CUDAGraph()
         block(70)  # Nothing can be evicted during a capture.
         with torch.cuda.graph(graph):
@@ -216,7 +212,7 @@ def test_an_address_that_is_taken_during_a_capture_holds_for_good():
 
 @pytest.mark.usefixtures("gpu_pool")
 def test_a_weight_that_is_being_fetched_can_be_captured():
-    with _budget(200) as run:
+    with budget_with_spare(200) as run:
         weight, result, graph = block(70), block(1), torch.cuda.CUDAGraph()
         block(150)
         memory_of(run).executor.prefetch(page := pages.find(weight.untyped_storage()))
@@ -251,7 +247,7 @@ def test_nothing_is_replayed_from_what_a_graph_writes():
 @pytest.mark.usefixtures("gpu_pool")
 def test_nothing_is_evicted_from_a_private_pool():
     pool = torch.cuda.MemPool()
-    with _budget(160) as run:
+    with budget_with_spare(160) as run:
         first = block(4).requires_grad_()
         with torch.cuda.use_mem_pool(pool):
             held, loss = block(4), first.exp().sum()
@@ -293,7 +289,7 @@ def needs_its_own_memory(values: torch.Tensor, message: str) -> torch.Tensor:
 @needs_model_gpu
 def test_a_library_that_is_short_of_memory_gets_some_back(either_path):
     message = "CUBLAS_STATUS_ALLOC_FAILED" if either_path == "pool" else "Triton Error [CUDA]: out of memory"
-    with _budget(2000, techniques=OFFLOAD) as run:
+    with budget_with_spare(2000, techniques=OFFLOAD) as run:
         first = block(16).requires_grad_()
         hidden = chain(first, 10)
         with card_filled(2):
@@ -306,7 +302,7 @@ def test_a_library_that_is_short_of_memory_gets_some_back(either_path):
 
 @needs_model_gpu
 def test_a_kernel_that_finds_no_room_to_be_loaded_gets_some(either_path):
-    with _budget(2000, techniques=OFFLOAD) as run:
+    with budget_with_spare(2000, techniques=OFFLOAD) as run:
         hidden = chain(block(8).requires_grad_(), 8)
         # Each of these is new to the process, and four fill what a mapping leaves.
         names = (
@@ -323,7 +319,7 @@ def test_a_kernel_that_finds_no_room_to_be_loaded_gets_some(either_path):
 @needs_model_gpu
 def test_a_refusal_is_recognised_where_the_cards_processes_cannot_be_listed(either_path, monkeypatch):
     monkeypatch.setenv("MODEL_GPU_LISTS_PROCESSES", "0")
-    with _budget(100, techniques=OFFLOAD) as run:
+    with budget_with_spare(100, techniques=OFFLOAD) as run:
         hidden = chain(block(4).requires_grad_(), 12)
         assert hidden.detach()[:1].repeat(10 * MIB).sum().isfinite()
         with pytest.raises(superneurons.BudgetError):
@@ -340,7 +336,7 @@ def test_windows_is_left_a_tenth_of_the_card(monkeypatch):
 
 @pytest.mark.usefixtures("plain_path")
 def test_without_the_pool_a_convolution_first_runs_with_half_of_the_room():
-    with _budget(200, techniques=OFFLOAD) as run, torch.no_grad():
+    with budget_with_spare(200, techniques=OFFLOAD) as run, torch.no_grad():
         with torch.enable_grad():
             hidden = chain(block(4).requires_grad_(), 30)
         assert not run.report().offloaded_bytes

@@ -8,11 +8,11 @@ import pickle
 import select
 import signal
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from gpu_budgets import on_another_thread
 from harness import BOTH, CUDA, assert_same_bits, device_of, differences, observe, squeezed_run
 from programs import batch, mlp
 from torch import nn
@@ -62,11 +62,6 @@ def test_the_bits_are_the_same_and_no_gradient_outlasts_backward(backend, name):
     assert not any("update in backward" in note for note in report.notes)
 
 
-def _on_another_thread(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
-
-
 def _swap_tensors(model, optimizer):
     other = nn.Parameter(torch.randn(64))
     other.grad = torch.ones(64)
@@ -104,7 +99,7 @@ for _name, _reason, _change in [
     ("saved weights", "weight is used", lambda model, _: torch.save(model.state_dict(), io.BytesIO())),
     ("saved state", "state is used", lambda _, optimizer: optimizer.state_dict()),
     ("tolist", "weight is used", lambda model, _: model[2].bias.tolist()),
-    ("thread", "written", lambda model, _: _on_another_thread(model[2].bias.detach().mul_, 2)),
+    ("thread", "written", lambda model, _: on_another_thread(model[2].bias.detach().mul_, 2)),
 ]:
     CHANGES[_name], REASONS[_name] = _change, _reason
 CHANGES_AND_REASONS = pytest.mark.parametrize(("name", "reason"), REASONS.items())
@@ -221,7 +216,7 @@ def test_a_freed_gradient_raises_by_every_route(backend, place):
     def read_all(model, optimizer):
         for read in READS.values():
             with pytest.raises(RuntimeError, match="updated during backward, which freed"):
-                _on_another_thread(read, model, optimizer) if "thread" in place else read(model, optimizer)
+                on_another_thread(read, model, optimizer) if "thread" in place else read(model, optimizer)
 
     def program():
         trained = _trained(device_of(backend))
@@ -266,7 +261,7 @@ def test_the_optimizer_and_the_gradients_look_whole_while_weights_are_updated(mo
     assert seen == [(6, 6, 6), (0, 6, 6)]
 
 
-@pytest.mark.parametrize("scale", [torch.Tensor.mul_, partial(_on_another_thread, torch.Tensor.mul_)])
+@pytest.mark.parametrize("scale", [torch.Tensor.mul_, partial(on_another_thread, torch.Tensor.mul_)])
 def test_a_gradient_that_a_hook_kept_cannot_be_scaled_after_its_update(scale):
     def program():
         model, kept = mlp(3), []
