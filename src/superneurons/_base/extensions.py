@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from superneurons._base import torch_private as private
+from superneurons._base.gradients import gradients_of
 from superneurons._base.heap import all_tensors
 
 _MOST_FRAMES = 128
@@ -52,7 +53,7 @@ def storages_out_of_reach(*, trusts_weights: bool) -> set[int]:
     with private.no_torch_function():
         tensors = list(filter(private.has_plain_shape, all_tensors()))
         weights = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
-        gradients = [each.grad for each in weights if each.grad is not None]
+        gradients = gradients_of(weights)
         found = [each for each in tensors if private.has_owners(each, 1)]
         found += [each for each in gradients if private.has_plain_shape(each) and private.has_owners(each, 2)]
         return set(map(private.storage_identity, found + weights * trusts_weights))

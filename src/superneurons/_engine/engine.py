@@ -9,7 +9,7 @@ from typing import Any
 
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover
-from superneurons._base import refusals
+from superneurons._base import gradients, refusals
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError, finish, spill_error
 from superneurons._base.timesheet import Booking, Spent, timesheet
@@ -87,6 +87,7 @@ class Engine:
     def active(self, budget_bytes: int) -> Iterator[None]:
         core, must_see_uses = self.memory.store.core, self.memory.pager.must_see_uses
         with (
+            gradients.training(),
             disk_state.guarding(core, self.device, may_page_to_disk=must_see_uses),
             self._limiting(budget_bytes),
         ):
@@ -159,6 +160,7 @@ class Engine:
                 raise spill_error(*self.tiers.failure)
 
     def _backward(self, run: Callable[[], Any], *, creates_graph: bool) -> Any:
+        gradients.note_trainer()
         self._backward_depth += 1
         try:
             result = run()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from superneurons._backends.base import Device
 from superneurons._base import torch_private as private
+from superneurons._base.gradients import gradient_of, gradients_of
 from superneurons._base.heap import all_tensors, instances_of
 from superneurons._base.places import moving_modules
 from superneurons._base.storages import unobserved
@@ -83,8 +84,7 @@ def take_census(device: Device, *, has_stepped: bool, updating: Optimizer | None
     with unobserved():
         tensors = all_tensors()
         weights = [each for each in tensors if isinstance(each, torch.nn.Parameter) and device.is_plain(each)]
-        gradients = [each.grad for each in weights if each.is_leaf and each.grad is not None]
-        census.storages = _storages(device, [*tensors, *gradients])
+        census.storages = _storages(device, [*tensors, *gradients_of(weights)])
         optimizers = [updating] if updating else instances_of(Optimizer)
         trained = [weight for each in optimizers for _, weight in _trained_by(each, device)]
         if not trained and has_stepped:
@@ -140,11 +140,10 @@ def _count_weights(census: Census, device: Device, weights: list[Any], trained: 
 
 def _count_gradients(census: Census, device: Device, trained: list[Tensor]) -> None:
     trained = list({id(each): each for each in trained}.values())
-    unmade_bytes = sum(each.nbytes for each in trained if each.grad is None)
+    unmade_bytes = sum(each.nbytes for each in trained if gradient_of(each) is None)
     census.largest_trained_bytes = max((each.nbytes for each in trained), default=0)
     census.unmade_bytes += unmade_bytes
-    made = (each.grad for each in trained if each.grad is not None)
-    census.gradient_bytes = unmade_bytes + _add_state(census, device, made)
+    census.gradient_bytes = unmade_bytes + _add_state(census, device, gradients_of(trained))
 
 
 def _count_moments(census: Census, device: Device, optimizer: Optimizer, *, needs_gradient: bool) -> None:

@@ -6,13 +6,16 @@ Paging is inactive, and costs nothing, until a plan pages or there is no other w
 import contextlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from torch import Tensor, UntypedStorage
 
 from superneurons._backends.base import Device
 from superneurons._backends.movers import Mover, TryToAllocate
 from superneurons._backends.state_bundle import StateBundle
+from superneurons._base import gradients
 from superneurons._base import torch_private as private
 from superneurons._base.errors import BudgetError
 from superneurons._base.heap import all_tensors
@@ -29,6 +32,12 @@ from superneurons._plan.step import MIN_PAGE_BYTES
 
 _ADDRESS_LIFE = 64
 """For so many ops, saves and loads, an address is good that was taken between steps or of a frozen weight."""
+
+
+@dataclass(slots=True)
+class _LastSearch:
+    used_bytes: int = -2 * MIB
+    pause: Pause = field(default_factory=Pause)
 
 
 class Pager:
@@ -96,7 +105,8 @@ class Pager:
     # Finding state
 
     def _allow_search(self) -> None:
-        self._used_at_search_bytes, self._pause = -2 * MIB, Pause()
+        self._searches: dict[bool, _LastSearch] = defaultdict(_LastSearch)
+        """One that couldn't read gradients doesn't stand for one that can."""
 
     def search(self) -> bool:
         """Looks for state that was made unseen, and returns False if there can be little of that.
@@ -105,12 +115,12 @@ class Pager:
         nothing, the next waits a while.
         """
         used_bytes, started = self._device.used_bytes(), time.perf_counter()
-        has_changed = abs(used_bytes - self._used_at_search_bytes) > MIB
-        if not has_changed or not self._pause.is_over():
+        last = self._searches[gradients.are_readable()]
+        if abs(used_bytes - last.used_bytes) <= MIB or not last.pause.is_over():
             return False
-        self._used_at_search_bytes, known = used_bytes, set(pages.everything())
+        last.used_bytes, known = used_bytes, set(pages.everything())
         if known.issuperset(self.find_all()):
-            self._pause.after_failure(started)
+            last.pause.after_failure(started)
         return True
 
     def find_all(self) -> list[Entry]:
@@ -118,8 +128,7 @@ class Pager:
         with private.no_torch_function(), private.not_intercepting():
             # One that another thread is just freeing has no keys any more.
             tensors = list(filter(self._device.is_plain, all_tensors()))
-            tensors += [item.grad for item in tensors if item.is_leaf and item.grad is not None]
-            return self._table.pages_of(tensors)
+            return self._table.pages_of(tensors + gradients.gradients_of(tensors))
 
     def _pageable(self) -> list[Entry]:
         return [page for page in self._table.pages() if not page.is_fixed]
