@@ -1,7 +1,9 @@
 """Errors and notes name the real cause, the real need and a way out that helps."""
 
 import gc
+import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +12,11 @@ import torch.nn.functional as F
 from disk_faults import files_limited_to
 from fresh import MIB, held_bytes, in_fresh_process, peak_bytes
 from gpu_budgets import start_afresh
-from harness import BOTH, RECOMPUTE, needs_cuda, needs_paging, needs_pool, observe, squeezed_run
+from harness import BOTH, RECOMPUTE, needs_cuda, needs_paging, needs_pool, observe, page_out, squeezed_run
 from programs import mlp, train
 
 import superneurons
+from superneurons._memory import needs, shortage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -61,6 +64,35 @@ def _advice_for_each_op():
 def test_needed_bytes_is_enough_and_within_a_tenth():
     for name, (needed_bytes, used_bytes) in in_fresh_process(_advice_for_each_op).items():
         assert needed_bytes <= 1.1 * used_bytes, name
+
+
+def _advice_if_the_operand_leaves_during(stage):
+    """Returns the least that the op takes, `needed_bytes`, and the message's first figure."""
+    operand = torch.ones(SIDE, SIDE)
+    module, name = {"sizing": (needs, "_result_bytes"), "wording": (shortage, "take_census")}[stage]
+    original = getattr(module, name)
+
+    def as_the_watchdog_may(*args, **kwargs):
+        page_out(run, operand)
+        return original(*args, **kwargs)
+
+    operand.to("meta").cummax(1)  # That imports the compiler.
+    held = held_bytes()
+    with (
+        mock.patch.object(module, name, as_the_watchdog_may),
+        pytest.raises(superneurons.BudgetError) as caught,
+        superneurons.budget(held + 100 * MIB, device="cpu") as run,
+    ):
+        operand.cummax(1)
+    stated_mib = re.search(r"at least (\d+) MiB", str(caught.value))[1]
+    return held + 3 * operand.nbytes, caught.value.needed_bytes, int(stated_mib) * MIB
+
+
+@needs_paging
+@pytest.mark.parametrize("stage", ["sizing", "wording"])
+def test_an_operand_that_is_paged_after_the_refusal_still_counts(stage):
+    least_bytes, *advised = in_fresh_process(_advice_if_the_operand_leaves_during, stage)
+    assert all(least_bytes <= each <= 1.15 * least_bytes for each in advised), (least_bytes, advised)
 
 
 @needs_cuda

@@ -97,7 +97,11 @@ def estimate(
     idle_bytes = sum(size_bytes for identity, size_bytes in here.items() if identity not in operands)
     # While the tiers have room, whatever hasn't left by the time of a refusal can't.
     stuck_bytes = idle_bytes if are_tiers_full or not need.more_bytes else 0
-    stopped_bytes = store.device.used_bytes() - stuck_bytes + need.more_bytes
+    # The watchdog may have paged operands out since the refusal.
+    storages = (storage for identity, storage in census.storages.items() if identity in operands)
+    left_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
+    stopped_bytes = store.device.used_bytes() - stuck_bytes + need.more_bytes + left_bytes
+    away_bytes = max(away_bytes - left_bytes, 0)
     op_bytes = sum(operands.values()) + need.more_bytes
     later_op_bytes = max(_later_op_bytes(census, need, stage, saves) - op_bytes, 0)
 

@@ -25,27 +25,33 @@ class Need(NamedTuple):
     """Its backward will take about this much in all, if it has one."""
 
 
-def need_of(
+def own_bytes_of(
     device: Device, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
-) -> Need:
-    """Works out the need of an op that had come to `asked_bytes` when it was stopped."""
-    operands = [
-        tensor for tensor in operands_of(args, kwargs) if device.is_plain(tensor) and not op.reads_only_shape
-    ]
+) -> int:
+    """Works out the results and scratch memory of an op that was stopped at `asked_bytes`."""
+    if cost and cost.runs and cost.peak_bytes >= asked_bytes:
+        return cost.peak_bytes
+    result_bytes = _result_bytes(op, args, kwargs)
+    workspace_bytes = _workspace_bytes(op, _read_by(device, op, args, kwargs), result_bytes)
+    return max(asked_bytes, result_bytes + workspace_bytes)
+
+
+def need_of(device: Device, op: Op, args: Arguments, kwargs: Keywords, own_bytes: int) -> Need:
+    """Adds an op's operands to its `own_bytes`. The result holds only until one of them is paged."""
+    operands = _read_by(device, op, args, kwargs)
     storages = {tensor.untyped_storage() for tensor in operands}
     here = tuple((private.identity_of(each), each.nbytes()) for each in storages if not pages.is_out(each))
     away_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
-    if cost and cost.runs and cost.peak_bytes >= asked_bytes:
-        own_bytes = cost.peak_bytes
-    else:
-        result_bytes = _result_bytes(op, args, kwargs)
-        own_bytes = max(asked_bytes, result_bytes + _workspace_bytes(op, operands, result_bytes))
     gradient_bytes = sum(tensor.nbytes for tensor in operands if tensor.requires_grad)
     backward_bytes = 0
     if gradient_bytes and torch.is_grad_enabled():
         # It makes the operands' gradients, from the operands, the result and the result's gradient.
         backward_bytes = sum(each.nbytes() for each in storages) + 2 * own_bytes + gradient_bytes
     return Need(away_bytes + own_bytes, here, backward_bytes)
+
+
+def _read_by(device: Device, op: Op, args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    return [] if op.reads_only_shape else list(filter(device.is_plain, operands_of(args, kwargs)))
 
 
 def _result_bytes(op: Op, args: Arguments, kwargs: Keywords) -> int:

@@ -16,7 +16,7 @@ from superneurons._base.slots import core_slots
 from superneurons._base.timesheet import Booking
 from superneurons._memory.codecs.encoder import Encoder
 from superneurons._memory.in_use import NOTHING_RUNNING
-from superneurons._memory.needs import Need, need_of
+from superneurons._memory.needs import Need, need_of, own_bytes_of
 from superneurons._memory.paging import pages, visits
 from superneurons._memory.paging.pager import Pager
 from superneurons._memory.reclaimer import Reclaimer
@@ -205,8 +205,11 @@ class Runner:
         self, op: Op, args: Arguments, kwargs: Keywords, cost: OpCost | None, asked_bytes: int
     ) -> Exception:
         is_avoidable = self.is_exact and op.name.startswith("convolution")
-        need = need_of(self._device, op, args, kwargs, cost, asked_bytes)
-        return self._shortages.explain(op.name, need, INEXACT_REMEDY if is_avoidable else "")
+        own_bytes = own_bytes_of(self._device, op, args, kwargs, cost, asked_bytes)
+        # An operand that the watchdog paged in between would count neither as needed nor as in use.
+        with self._store.lock:
+            need = need_of(self._device, op, args, kwargs, own_bytes)
+            return self._shortages.explain(op.name, need, INEXACT_REMEDY if is_avoidable else "")
 
     def explain(self, doing: str, size_bytes: int, hint: str = "") -> Exception:
         return self._shortages.explain(doing, Need(size_bytes), hint)
