@@ -23,9 +23,15 @@ def _take_blas_workspace(*_):
     torch.cuda.current_blas_handle()
 
 
+def collect_finished_runs():
+    """Autograd's thread may hold a run's hooks after `backward()` has returned, but not into the next one."""
+    torch.ones(1, device="cuda", requires_grad=True).neg().backward()
+    gc.collect()
+
+
 def start_afresh():
     """Returns what is still reserved."""
-    gc.collect()
+    collect_finished_runs()
     stop_gpu_pool()
     # cuBLAS keeps a workspace for each thread and stream from its first use on.
     torch._C._cuda_clearCublasWorkspaces()

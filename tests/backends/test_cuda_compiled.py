@@ -1,10 +1,8 @@
 """Real Inductor code with its weights paged. The model GPU only times it, and a real card checks its bits."""
 
-import gc
-
 import torch
 from fresh import in_fresh_process
-from gpu_budgets import MIB
+from gpu_budgets import MIB, collect_finished_runs
 from harness import needs_cuda, needs_model_gpu
 from torch import nn
 
@@ -45,7 +43,7 @@ def _jobs():
         report, bytes_in_place = _job(*job)
         outcomes[job] = bool(report.page_read_bytes), bytes_in_place, bool(report.planned_steps)
         del report
-        gc.collect()
+        collect_finished_runs()
     return outcomes, torch.cuda.max_memory_reserved()
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import ROOT, python
-from gpu_budgets import MIB, chain, start_afresh
+from gpu_budgets import MIB, chain, collect_finished_runs, start_afresh
 from harness import (
     BOTH,
     OFFLOAD,
@@ -92,7 +92,7 @@ def test_pinned_memory_is_no_more_than_was_offloaded_at_once(monkeypatch):
             gradients.append(first.grad)
         return gradients
 
-    gc.collect()
+    collect_finished_runs()
     before_bytes, run = model_gpu.counts().pinned_bytes, offloading_run(0)
     assert_same_bits(program, run, "cuda")
     assert 0 < model_gpu.counts().pinned_bytes - before_bytes < 2 * 4 * 4 * 50_000
@@ -101,7 +101,7 @@ def test_pinned_memory_is_no_more_than_was_offloaded_at_once(monkeypatch):
 @needs_model_gpu
 def test_pinning_goes_on_after_a_failure_and_is_undone_at_the_end(monkeypatch):
     monkeypatch.setattr(pinned, "SLAB_BYTES", 32_768)
-    gc.collect()
+    collect_finished_runs()
     before_bytes, run = model_gpu.counts().pinned_bytes, offloading_run()
     model_gpu.limit_pinning(before_bytes + 2 * 32_768)
     try:
@@ -112,7 +112,7 @@ def test_pinning_goes_on_after_a_failure_and_is_undone_at_the_end(monkeypatch):
     assert_same_bits(lambda: train(mlp(40)), run, "cuda")
     assert model_gpu.counts().pinned_bytes > before_bytes + 2 * 32_768
     del run
-    gc.collect()
+    collect_finished_runs()
     assert model_gpu.counts().pinned_bytes == before_bytes
 
 
@@ -254,7 +254,7 @@ def test_the_report_names_only_the_tiers_that_took_something():
 
 SLOW_LINK = """
 import model_gpu, superneurons, torch
-from gpu_budgets import MIB, chain, start_afresh
+from gpu_budgets import collect_finished_runs, MIB, chain, start_afresh
 
 model_gpu.prepare_torch()
 first = torch.randn(2 * MIB, device="cuda", requires_grad=True)

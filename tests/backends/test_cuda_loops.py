@@ -1,12 +1,12 @@
 """Ordinary loops at full size, on the model GPU's clock or on a GPU, in about half of their plain peak."""
 
-import gc
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from fresh import in_fresh_process
+from gpu_budgets import collect_finished_runs
 from harness import needs_cuda
 
 import model_gpu
@@ -56,7 +56,7 @@ def _trials(budgets_gib):
         trials[name] = _counting_ops(
             partial(run_trial, LOOPS[name], "ours", int(budget_gib * GIB), host_limit="64GiB")
         )
-        gc.collect()
+        collect_finished_runs()
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu_budgets import MIB, chain, check_in_budget
+from gpu_budgets import MIB, chain, check_in_budget, collect_finished_runs
 from harness import OFFLOAD, needs_cuda, needs_model_gpu
 
 import model_gpu
@@ -82,7 +82,7 @@ def _traffic(program=_activations, techniques=OFFLOAD, peer_limit="1GiB"):
     superneurons.budget(device="cuda:0", peer=1, peer_limit=MIB)  # It tries the links, once for the process.
     before, free_bytes = model_gpu.counts(), torch.cuda.mem_get_info(1)[0]
     report = check_in_budget(program, 70, techniques=techniques, peer="cuda:1", peer_limit=peer_limit)
-    gc.collect()
+    collect_finished_runs()
     after = model_gpu.counts()
     assert (after.races, torch.cuda.mem_get_info(1)[0]) == (0, free_bytes)
     to_peer = after.bytes_to_peer - before.bytes_to_peer

@@ -1,12 +1,11 @@
 """How a budget treats PyTorch's caching allocator where the pool can't run: its settings and its cap."""
 
-import gc
 import platform
 
 import pytest
 import torch
 from fresh import in_fresh_process
-from gpu_budgets import MIB, block, chain, check_in_budget, start_afresh, stat
+from gpu_budgets import MIB, block, chain, check_in_budget, collect_finished_runs, start_afresh, stat
 from harness import needs_cuda, stop_gpu_pool
 
 import model_gpu
@@ -48,7 +47,7 @@ def _entered_once_a_step(has_pool):
     peak_bytes, budget_bytes = torch.cuda.max_memory_reserved(), run.report().budget_bytes
     was_expandable = _is_expandable()
     del run
-    gc.collect()
+    collect_finished_runs()
     return driver_calls[-1] - driver_calls[-3], peak_bytes <= budget_bytes, was_expandable, _is_expandable()
 
 
