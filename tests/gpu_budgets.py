@@ -35,6 +35,7 @@ def start_afresh():
     stop_gpu_pool()
     # cuBLAS keeps a workspace for each thread and stream from its first use on.
     torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()  # Otherwise a workspace may land in a large segment, and keep all of it.
     _take_blas_workspace()
     leaf = torch.ones(1, device="cuda", requires_grad=True)
     leaf.register_hook(_take_blas_workspace)

@@ -60,6 +60,8 @@ def test_leaving_restores_everything(backend, error):
             raise error
 
     observe(lambda: train(mlp()), device=device_of(backend))
+    squeezed_run(backend)  # A GPU's pool hooks the sharing of storages for good.
+    gc.collect()  # An earlier test's tensors on disk keep some hooks for as long as they live.
     before, run = global_state(), squeezed_run(backend)
     with pytest.raises(error) if error else torch.enable_grad():
         observe(program, run, device_of(backend))

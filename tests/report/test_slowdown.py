@@ -1,6 +1,7 @@
 """The estimate of a step's time over plain PyTorch's. The clock jumps by years, to drown real time."""
 
 import time
+from threading import get_ident
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ from harness import (
 from programs import batch, mlp, train
 
 from superneurons._base import host_speed
+from superneurons._base import torch_private as private
 from superneurons._base.timesheet import Booking, Spent, timesheet
 from superneurons._memory.runner import Runner
 from superneurons._report.slowdown import Slowdown, Timings, estimate
@@ -43,11 +45,15 @@ class Clock:
         return self._real() + self.years * YEAR_SECONDS
 
     def slowing(self, owner, name, years=1):
-        """Makes each call of a method take so many years."""
-        method = getattr(owner, name)
+        """Makes each call of a method take so many years, unless a pool's watchdog makes it.
+
+        Its jump could fall into any booking of the step's own thread.
+        """
+        method, thread = getattr(owner, name), get_ident()
 
         def slow(*args, **kwargs):
-            self.years += years
+            if get_ident() == thread or private.running_backward_node():
+                self.years += years
             return method(*args, **kwargs)
 
         return mock.patch.object(owner, name, slow)
