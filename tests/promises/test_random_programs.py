@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import traceback
 from functools import partial
 
 import pytest
@@ -24,7 +25,9 @@ from harness import (
 from random_programs import SIDE, Program
 
 from superneurons._memory import surviving_graphs
+from superneurons._memory.paging import pages
 from superneurons._run import monitor_of
+from superneurons._tiers.ranges import Ranges
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -33,6 +36,21 @@ PROGRAMS_PER_TEST = 30
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("programs"), PROGRAMS_PER_TEST))
+
+
+@pytest.fixture(autouse=True)
+def _tiers_are_used_under_the_lock(monkeypatch):
+    """A use without it would only rarely meet the watchdog's, so the lock itself is checked."""
+    collect, unlocked = Ranges._collect, []
+
+    def checked(ranges):
+        if not pages.lock._is_owned():
+            unlocked.append(traceback.format_stack(limit=6))
+        collect(ranges)
+
+    monkeypatch.setattr(Ranges, "_collect", checked)
+    yield
+    assert not unlocked, "".join(unlocked[0])
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

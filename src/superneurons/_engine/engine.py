@@ -104,7 +104,8 @@ class Engine:
             self._entered_at = time.perf_counter()
             self._spent_before, self._allocator_before = timesheet.read(), device.allocator_seconds()
             timesheet.take_unsampled()  # That was another run's.
-            self.tiers.open()
+            with self.memory.lock:
+                self.tiers.open()
             try:
                 with self._observation:
                     self.memory.store.is_limiting = True

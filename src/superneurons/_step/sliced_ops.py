@@ -40,8 +40,8 @@ def run_slices(
                 recording.add_overwrite(read[storage], made[-1])
         if memory.pager.is_active:
             steps.on_use([page for storage in ours if (page := pages.find(storage))])
+        cost = replace(job.cost, seconds=_likely_seconds(slicing, memory.tiers, ours))
 
-    cost = replace(job.cost, seconds=_likely_seconds(slicing, memory.tiers, ours))
     filled = device.measure(cost, job.run, (), {}, is_timed=True) if steps.recording else job.run()
     # A device would count the memory of all the slices together.
     cost.output_bytes, cost.peak_bytes = job.cost.output_bytes, job.cost.peak_bytes

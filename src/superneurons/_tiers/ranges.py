@@ -37,6 +37,7 @@ class Ranges:
 
     A position is a slab's number followed by an offset, so slabs never touch, wherever their addresses are.
     The gaps follow from the slabs and the pieces, and are found afresh if Ctrl-C has cut a change short.
+    Even a question about the gaps may change them, so every caller holds the store's lock.
     """
 
     def __init__(self) -> None:
