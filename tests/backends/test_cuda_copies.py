@@ -254,7 +254,7 @@ def test_the_report_names_only_the_tiers_that_took_something():
 
 SLOW_LINK = """
 import model_gpu, superneurons, torch
-from gpu_budgets import collect_finished_runs, MIB, chain, start_afresh
+from gpu_budgets import MIB, chain, start_afresh
 
 model_gpu.prepare_torch()
 first = torch.randn(2 * MIB, device="cuda", requires_grad=True)

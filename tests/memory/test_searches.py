@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from fresh import MIB, in_fresh_process
+from gpu_budgets import on_another_thread
 from harness import AMPLE, CUDA, memory_of, needs_paging
 from torch.utils.checkpoint import checkpoint
 
@@ -52,14 +53,14 @@ def test_a_gradient_that_is_being_freed_is_not_read(search, is_ours):
 def test_a_search_that_could_not_read_gradients_does_not_hold_up_the_next():
     weight = torch.nn.Parameter(torch.ones(MIB + 1))
     weight.square().sum().backward()
-    with superneurons.budget(AMPLE, device="cpu") as run, ThreadPoolExecutor(1) as watchdog:
+    with superneurons.budget(AMPLE, device="cpu") as run:
         memory = memory_of(run)
 
         def count_after_search():
             assert memory.pager.search()
             return [page.size_bytes for page in memory.store.table.pages()].count(weight.nbytes)
 
-        assert (watchdog.submit(count_after_search).result(), count_after_search()) == (1, 2)
+        assert (on_another_thread(count_after_search), count_after_search()) == (1, 2)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
