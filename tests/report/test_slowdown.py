@@ -89,9 +89,9 @@ def test_nested_bookings_count_each_moment_once_even_after_an_error(clock):
         pytest.param(Timings(0, Spent()), (1, 0, 0, 0, 0), id="no time"),
         pytest.param(Timings(23, Spent(0, 2, 4, 16)), (23, 0, 2, 4, 16), id="a CPU"),
         pytest.param(Timings(3, Spent(), copying_seconds=1.5), (1.5, 0.5, 0, 0, 0), id="copies take cores"),
-        pytest.param(Timings(6, Spent(3)), (3, 2, 0, 0, 0), id="our code cools the caches"),
+        pytest.param(Timings(6, Spent(3)), (2, 1, 0, 0, 0), id="our own work"),
         pytest.param(Timings(6, Spent(), allocator_seconds=3), (2, 1, 0, 0, 0), id="fresh pages"),
-        pytest.param(Timings(6, Spent(), core_seconds=600), (3, 2, 0, 0, 0), id="a slow sample"),
+        pytest.param(Timings(6, Spent(), core_seconds=600), (2, 1, 0, 0, 0), id="a slow sample"),
         pytest.param(
             Timings(10, Spent(6, 1), Spent(0, 2), 8), (1.25, 0, 0.25, 0, 0), id="a GPU hides the host"
         ),
@@ -147,7 +147,7 @@ def test_waits_are_set_against_the_rest_of_the_loop(backend, clock):
 def test_carrying_out_a_plan_is_our_own_work(backend, clock):
     with clock.slowing(Moves, "run_to_drop"):
         figures, years = last_of_slow_steps(clock, squeezed_run(backend, OFFLOAD, 40_000), mlp(6))
-    assert 1 + years / 10 <= figures["slowdown"] <= 2 * (1 + years / 10)
+    assert figures["slowdown"] == pytest.approx(1 + years / 10, rel=0.01)
     assert_only("overhead", figures)
 
 
@@ -252,3 +252,16 @@ def test_a_slow_spell_while_the_host_is_first_timed_is_corrected_by_a_recorded_s
     with squeezed_run("cpu", RECOMPUTE):
         mlp(2)(batch()).sum().backward()
     assert host_speed.seconds_per_call() < YEAR_SECONDS
+
+
+def test_work_is_priced_at_the_hosts_recent_speed_which_is_seldom_timed():
+    with fixed_speeds(), mock.patch.object(host_speed, "measure", side_effect=[1, 3]):
+        host = host_speed.Recent()
+        assert [host.seconds_for(calls) for calls in (10, 1_000_000, 10, 10)] == [10, 1_000_000, 30, 30]
+
+
+def test_the_host_is_not_timed_into_a_profile():
+    host = host_speed.Recent()
+    with torch.profiler.profile() as profile:
+        assert host.seconds_for(1) > 0
+    assert "aten::add" not in {event.name for event in profile.events()}

@@ -1,30 +1,50 @@
-"""Measures how quickly this processor runs PyTorch from Python. Plans price the host's work by that."""
+"""Measures how quickly this processor runs PyTorch from Python, by which the host's work is priced."""
 
 import math
 import time
 
 import torch
 
+from superneurons._base import torch_private as private
 from superneurons._base.storages import unobserved
 
-_ROUNDS, _CALLS = 5, 200
+_ROUNDS, _CALLS = 4, 40
+_PRICED_CALLS_PER_TIMING = 100 * _ROUNDS * _CALLS
+"""So timing the host takes about a hundredth of the work that it prices."""
 _best_seconds = math.inf
 
 
 def seconds_per_call() -> float:
-    """Returns the time of an op on one number."""
+    """Returns the best time so far. A plan outlasts the slow spells of a shared machine, so it takes this."""
     if math.isinf(_best_seconds):
         measure()
     return _best_seconds
 
 
-def measure() -> None:
-    """Times some more rounds. The best so far counts, as a shared machine can be slow for seconds on end."""
+def measure() -> float:
+    """Returns the time that an op on one number takes now, in the best of a few short rounds."""
     global _best_seconds
+    seconds = math.inf
     with unobserved():
         number = torch.ones(1, device="cpu")
         for _ in range(_ROUNDS):
             started = time.perf_counter()
             for _ in range(_CALLS):
                 number.add(number)
-            _best_seconds = min(_best_seconds, (time.perf_counter() - started) / _CALLS)
+            seconds = min(seconds, (time.perf_counter() - started) / _CALLS)
+    _best_seconds = min(_best_seconds, seconds)
+    return seconds
+
+
+class Recent:
+    """Prices work that has just run at the host's speed of the moment, which it times now and then."""
+
+    def __init__(self) -> None:
+        self._seconds_per_call, self._priced_calls = seconds_per_call(), math.inf
+
+    def seconds_for(self, calls: float) -> float:
+        # A profile would show our ops among the program's.
+        if self._priced_calls >= _PRICED_CALLS_PER_TIMING and not private.is_profiling():
+            self._seconds_per_call, self._priced_calls = measure(), 0
+        self._priced_calls += calls
+        return calls * self._seconds_per_call

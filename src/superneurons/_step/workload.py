@@ -38,6 +38,7 @@ class Workload:
         self._kernels: weakref.WeakKeyDictionary[Recording, _Kernels] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[SlicedCall] = weakref.WeakSet()
         self._last_recorded_step = self._clock_at_end = self._ops_between_steps = 0
+        self._host = host_speed.Recent()
 
     def begin_step(self) -> None:
         self._ops_between_steps = self._store.clock - self._clock_at_end
@@ -46,11 +47,11 @@ class Workload:
         tally, clock = self._tally, self._store.clock
         # The clock leaves out folded ops, and their saves and loads.
         calls = _UNTIMED_CALLS_PER_EVENT * (clock - self._clock_at_end + 3 * follower.bundled_saves)
-        tally.core_seconds += calls * host_speed.seconds_per_call() + timesheet.take_unsampled()
+        tally.core_seconds += self._host.seconds_for(calls) + timesheet.take_unsampled()
         self._clock_at_end = clock
         if was_recorded:
             self._last_recorded_step = tally.steps
-        # The first steps may all share the processor with loaders or compilers that are starting up.
+        # Plans take the host's best speed, and the first steps may all run beside loaders that are starting.
         if was_recorded or tally.steps.bit_count() == 1:
             host_speed.measure()
         if tally.steps <= self._last_recorded_step + _LATE_STEPS:
@@ -69,7 +70,7 @@ class Workload:
         kernels = self._kernels_of(recording)
         self._tally.kernel_seconds += scale * kernels.seconds
         calls = _PLAIN_CALLS_PER_OP * kernels.ops * (scale if is_repeated else 1)
-        self._tally.launch_seconds += calls * host_speed.seconds_per_call()
+        self._tally.launch_seconds += self._host.seconds_for(calls)
 
     def _kernels_of(self, recording: Recording) -> _Kernels:
         if recording not in self._kernels:
