@@ -8,12 +8,12 @@ import io
 import random
 import signal
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from gpu_budgets import on_another_thread
 from harness import ALL, BOTH, CUDA, HAS_PAGING, HAS_POOL, differences, observe, squeezed_run
 from programs import WIDTH, batch, mlp
 from torch import nn
@@ -39,11 +39,6 @@ class Skip(Exception):
 
 def _skip(*_):
     raise Skip
-
-
-def _elsewhere(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
 
 
 def _gradients(loop):
@@ -82,8 +77,8 @@ def _save_on_signal(loop):
 ANYWHERE = {
     "nothing": lambda loop: None,
     "log gradients": lambda loop: loop.log.append(_gradients(loop)),
-    "log gradients on a thread": lambda loop: loop.log.append(_elsewhere(_gradients, loop)),
-    "scale gradients on a thread": lambda loop: _elsewhere(_scale_gradients, loop),
+    "log gradients on a thread": lambda loop: loop.log.append(on_another_thread(_gradients, loop)),
+    "scale gradients on a thread": lambda loop: on_another_thread(_scale_gradients, loop),
     "clip": lambda loop: loop.log.append(nn.utils.clip_grad_norm_(loop.model.parameters(), 0.01)),
     "zero in place": lambda loop: loop.optimizer.zero_grad(set_to_none=False),
     "remove a gradient": lambda loop: setattr(loop.bias, "grad", None),
@@ -93,7 +88,7 @@ ANYWHERE = {
     "log a weight": lambda loop: loop.log.append(loop.bias.detach().clone()),
     "list a weight": lambda loop: loop.log.append(loop.bias.tolist()),
     "decay a weight": lambda loop: loop.bias.data.mul_(0.5),
-    "decay a weight on a thread": lambda loop: _elsewhere(loop.bias.detach().mul_, 0.5),
+    "decay a weight on a thread": lambda loop: on_another_thread(loop.bias.detach().mul_, 0.5),
     "new data": lambda loop: setattr(loop.bias, "data", torch.randn(WIDTH)),
     "set_": torch.no_grad()(lambda loop: loop.bias.set_(torch.randn(WIDTH))),
     "swap_tensors": _swap,

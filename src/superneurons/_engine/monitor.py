@@ -70,10 +70,11 @@ class Monitor:
         probe = self.device.allocate(_PROBE_BYTES)
         generator = torch.Generator()  # The program's own random state must stay as it is.
         as_bytes(probe).copy_(torch.randint(256, (_PROBE_BYTES,), dtype=torch.uint8, generator=generator))
-        for tier in self.tiers:
-            spills = [spill for _ in range(_PROBES) if (spill := tier.store(probe))]
-            for spill in spills:
-                spill.written.wait()
-            for spill in spills:
-                spill.load(probe).wait()
+        with self._engine.memory.lock:
+            for tier in self.tiers:
+                spills = [spill for _ in range(_PROBES) if (spill := tier.store(probe))]
+                for spill in spills:
+                    spill.written.wait()
+                for spill in spills:
+                    spill.load(probe).wait()
         as_bytes(probe)[0].item()  # waits for a GPU

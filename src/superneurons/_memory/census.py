@@ -140,10 +140,12 @@ def _count_weights(census: Census, device: Device, weights: list[Any], trained: 
 
 def _count_gradients(census: Census, device: Device, trained: list[Tensor]) -> None:
     trained = list({id(each): each for each in trained}.values())
-    unmade_bytes = sum(each.nbytes for each in trained if gradient_of(each) is None)
+    gradients = list(map(gradient_of, trained))
+    unmade_bytes = sum(each.nbytes for each, grad in zip(trained, gradients, strict=True) if grad is None)
     census.largest_trained_bytes = max((each.nbytes for each in trained), default=0)
     census.unmade_bytes += unmade_bytes
-    census.gradient_bytes = unmade_bytes + _add_state(census, device, gradients_of(trained))
+    made = (each for each in gradients if each is not None)
+    census.gradient_bytes = unmade_bytes + _add_state(census, device, made)
 
 
 def _count_moments(census: Census, device: Device, optimizer: Optimizer, *, needs_gradient: bool) -> None:

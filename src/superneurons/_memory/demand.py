@@ -1,5 +1,6 @@
 """Estimates what a whole job will need, from how far it had got when memory ran short."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -93,15 +94,11 @@ def estimate(
     store: Store, census: Census, need: Need, stage: Stage, means: Techniques, *, are_tiers_full: bool
 ) -> Demand:
     operands, saves = dict(need.operands), Saves.now(store)
-    here, away_bytes = _locate(store, census, means)
+    here, away_bytes, left_bytes = _locate(store, census, operands, means)
     idle_bytes = sum(size_bytes for identity, size_bytes in here.items() if identity not in operands)
     # While the tiers have room, whatever hasn't left by the time of a refusal can't.
     stuck_bytes = idle_bytes if are_tiers_full or not need.more_bytes else 0
-    # The watchdog may have paged operands out since the refusal.
-    storages = (storage for identity, storage in census.storages.items() if identity in operands)
-    left_bytes = sum(storage.nbytes() for storage in storages if pages.is_out(storage))
     stopped_bytes = store.device.used_bytes() - stuck_bytes + need.more_bytes + left_bytes
-    away_bytes = max(away_bytes - left_bytes, 0)
     op_bytes = sum(operands.values()) + need.more_bytes
     later_op_bytes = max(_later_op_bytes(census, need, stage, saves) - op_bytes, 0)
 
@@ -147,12 +144,19 @@ def _later_op_bytes(census: Census, need: Need, stage: Stage, saves: Saves) -> i
     )
 
 
-def _locate(store: Store, census: Census, means: Techniques) -> tuple[dict[int, int], int]:
-    """Returns the size of each storage that could leave the device, and the total of those that have."""
-    here, away_bytes = {}, 0
+def _locate(
+    store: Store, census: Census, operands: Container[int], means: Techniques
+) -> tuple[dict[int, int], int, int]:
+    """Returns the size of each storage that could leave the device, and two totals of those that have.
+
+    The second is of the refused op's operands, which the watchdog may have paged out since the refusal.
+    """
+    here, away_bytes, left_bytes = {}, 0, 0
     for identity, storage in census.storages.items() if means.pages else ():
         page, size_bytes = pages.find(storage), storage.nbytes()
-        if page and page.is_away:
+        if page and page.is_away and identity in operands:
+            left_bytes += size_bytes
+        elif page and page.is_away:
             away_bytes += size_bytes * (identity not in census.filed)
         elif size_bytes >= MIN_PAGE_BYTES and storage.resizable() and not (page and page.is_fixed):
             here[identity] = size_bytes
@@ -163,7 +167,7 @@ def _locate(store: Store, census: Census, means: Techniques) -> tuple[dict[int, 
             away_bytes += entry.size_bytes
         elif entry.storage is not None and store.is_idle(entry):
             here[private.identity_of(entry.storage)] = entry.size_bytes
-    return here, away_bytes
+    return here, away_bytes, left_bytes
 
 
 def _kept_bytes(store: Store) -> int:
