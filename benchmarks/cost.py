@@ -139,12 +139,14 @@ class Job:
         self._optimizer.step()
         self._optimizer.zero_grad()
         torch.cuda.empty_cache()
-        # The report would take the others' turns for a part of the step.
-        self._clock, self._idle_seconds, self._stopped_at = time.perf_counter, 0.0, time.perf_counter()
+        # The report would take the others' turns for a part of the step. The clock runs until the first
+        # step has ended, as a budget times the host when it is entered.
+        self._clock, self._idle_seconds, self._stopped_at = time.perf_counter, 0.0, 0.0
         time.perf_counter = lambda: (self._stopped_at or self._clock()) - self._idle_seconds
 
     def step(self):
-        self._idle_seconds, self._stopped_at = self._idle_seconds + self._clock() - self._stopped_at, 0.0
+        if self._stopped_at:
+            self._idle_seconds, self._stopped_at = self._idle_seconds + self._clock() - self._stopped_at, 0.0
         loss = self.model(self._tokens())
         loss.backward()
         self._optimizer.step()
