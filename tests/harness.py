@@ -257,7 +257,7 @@ def fixed_speeds(link_bytes_per_second=2e9):
         mock.patch.object(OpCost, "add_timing", fixed(None)),
         mock.patch.object(Tiers, "link", fixed_link),
         mock.patch.object(host_speed, "seconds_per_call", fixed(1.3e-6)),
-        mock.patch.object(host_speed, "measure", fixed(1.3e-6)),
+        mock.patch.object(host_speed, "time_calls", fixed(1.3e-6)),
     ):
         yield
 

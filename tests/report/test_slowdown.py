@@ -255,7 +255,7 @@ def test_a_slow_spell_while_the_host_is_first_timed_is_corrected_by_a_recorded_s
 
 
 def test_work_is_priced_at_the_hosts_recent_speed_which_is_seldom_timed():
-    with fixed_speeds(), mock.patch.object(host_speed, "measure", side_effect=[1, 3]):
+    with fixed_speeds(), mock.patch.object(host_speed, "time_calls", side_effect=[1, 3]):
         host = host_speed.Recent()
         assert [host.seconds_for(calls) for calls in (10, 1_000_000, 10, 10)] == [10, 1_000_000, 30, 30]
 
@@ -265,3 +265,9 @@ def test_the_host_is_not_timed_into_a_profile():
     with torch.profiler.profile() as profile:
         assert host.seconds_for(1) > 0
     assert "aten::add" not in {event.name for event in profile.events()}
+
+
+def test_a_round_in_which_the_clock_stands_still_or_jumps_does_not_set_the_hosts_speed():
+    readings = [0, 0, 0, 20, 20, 40, 40, 900, 900, 920]
+    with mock.patch.object(host_speed, "time", mock.Mock(perf_counter=mock.Mock(side_effect=readings))):
+        assert host_speed.time_calls(10) == 2

@@ -2,14 +2,15 @@
 
 import math
 import time
+from statistics import median
 
 import torch
 
 from superneurons._base import torch_private as private
 from superneurons._base.storages import unobserved
 
-_ROUNDS, _CALLS = 4, 40
-_PRICED_CALLS_PER_TIMING = 100 * _ROUNDS * _CALLS
+_ROUNDS, _CALLS, _QUICK_CALLS = 5, 200, 40
+_PRICED_CALLS_PER_TIMING = 100 * _ROUNDS * _QUICK_CALLS
 """So timing the host takes about a hundredth of the work that it prices."""
 _best_seconds = math.inf
 
@@ -21,19 +22,23 @@ def seconds_per_call() -> float:
     return _best_seconds
 
 
-def measure() -> float:
-    """Returns the time that an op on one number takes now, in the best of a few short rounds."""
+def measure() -> None:
+    """Times the host again, in case it is faster now."""
     global _best_seconds
-    seconds = math.inf
+    _best_seconds = min(_best_seconds, time_calls(_CALLS))
+
+
+def time_calls(calls: int) -> float:
+    """Returns the time that an op on one number takes now, by the median of some rounds of so many calls."""
+    rounds = []
     with unobserved():
         number = torch.ones(1, device="cpu")
         for _ in range(_ROUNDS):
             started = time.perf_counter()
-            for _ in range(_CALLS):
+            for _ in range(calls):
                 number.add(number)
-            seconds = min(seconds, (time.perf_counter() - started) / _CALLS)
-    _best_seconds = min(_best_seconds, seconds)
-    return seconds
+            rounds.append(time.perf_counter() - started)
+    return median(rounds) / calls
 
 
 class Recent:
@@ -45,6 +50,6 @@ class Recent:
     def seconds_for(self, calls: float) -> float:
         # A profile would show our ops among the program's.
         if self._priced_calls >= _PRICED_CALLS_PER_TIMING and not private.is_profiling():
-            self._seconds_per_call, self._priced_calls = measure(), 0
+            self._seconds_per_call, self._priced_calls = time_calls(_QUICK_CALLS), 0
         self._priced_calls += calls
         return calls * self._seconds_per_call
