@@ -69,8 +69,9 @@ def _all_overhead(timings: Timings) -> float:
     core_seconds = min(timings.core_seconds, unbooked_seconds / 2)
     left_seconds = unbooked_seconds - core_seconds
     left_seconds -= min(timings.allocator_seconds, left_seconds / 2)
-    # Our copies compete with the program's kernels, which slows those by about the copies' share of the time.
-    drag = timings.copying_seconds / timings.seconds
+    # Our code displaces the program's from the processor's caches, which slows that by about our share of
+    # the time. Our copies compete with its kernels too.
+    drag = (timings.host.overhead + core_seconds + timings.copying_seconds) / timings.seconds
     return timings.host.overhead + unbooked_seconds - left_seconds / (1 + drag)
 
 
