@@ -32,3 +32,18 @@ def test_an_op_with_no_timing_is_priced_by_the_timed_ops_of_its_sort():
     for _ in range(2):
         costs.correct_guesses([*timed, *untimed])
         assert [cost.seconds for cost in untimed] == pytest.approx([0.2 * guesses[0], 3 * guesses[1]])
+
+
+@pytest.mark.parametrize(
+    ("overload", "picking"),
+    [
+        (torch.ops.aten.index.Tensor, ([torch.tensor([3, 5])],)),
+        (torch.ops.aten.index.Tensor, ([None, torch.tensor([[1], [2]]), torch.tensor([0, 1, 2])],)),
+        (torch.ops.aten.index.Tensor, ([torch.ones(100, 8, dtype=torch.bool)],)),
+        (torch.ops.aten.index_select.default, (0, torch.tensor([3, 5]))),
+        (torch.ops.aten.index_select.default, (-1, torch.tensor([1] * 9))),
+    ],
+)
+def test_a_batch_that_is_picked_from_a_dataset_is_guessed_at_its_own_size(overload, picking):
+    args = torch.zeros(100, 8, 4, dtype=torch.uint8), *picking
+    assert costs.CostTable(1e9).look_up(Op(overload), args, {}).peak_bytes == overload(*args).nbytes

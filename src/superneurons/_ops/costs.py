@@ -7,6 +7,7 @@ from itertools import zip_longest
 from statistics import median
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from superneurons._base.lru import LruCache
@@ -135,9 +136,7 @@ def guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[
         return 0
     dtype = kwargs.get("dtype")
     # Indices are wider than the numbers that they pick.
-    typed = (
-        [tensor for tensor in tensors if tensor.is_floating_point()] if op.name.startswith("nll") else tensors
-    )
+    typed = tensors[:1] if op.name.startswith("nll") or op.name in ("index", "index_select") else tensors
     item_bytes = dtype.itemsize if dtype else max((tensor.itemsize for tensor in typed), default=4)
     try:
         return int(item_bytes * _guess_output_count(op, args, kwargs, tensors))
@@ -147,8 +146,14 @@ def guess_output_bytes(op: Op, args: Arguments, kwargs: Keywords, tensors: list[
 
 def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list[Tensor]) -> int:
     if op.is_pointwise:
-        aligned_sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
-        return math.prod(map(max, aligned_sizes))
+        return _broadcast_count(tensors)
+    if op.name == "index":
+        if any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:]):
+            return tensors[0].numel()  # A mask may pick all of it.
+        whole_sizes = (size for size, index in zip_longest(tensors[0].shape, args[1]) if index is None)
+        return math.prod(whole_sizes) * _broadcast_count(tensors[1:])
+    if op.name == "index_select":
+        return int(tensors[0].numel() // tensors[0].shape[args[1]] * tensors[1].numel())
     if op.is_product:
         left, right = tensors[-2:]
         return math.prod(left.shape[:-1]) * math.prod(right.shape[1:][-1:])
@@ -185,3 +190,8 @@ def _guess_output_count(op: Op, args: Arguments, kwargs: Keywords, tensors: list
     if size := op.argument("output_size", args, kwargs):
         return int(math.prod(tensors[0].shape[:2]) * math.prod(size))
     return sum(tensor.numel() for tensor in tensors)
+
+
+def _broadcast_count(tensors: list[Tensor]) -> int:
+    aligned_sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return math.prod(map(max, aligned_sizes))
